@@ -1,0 +1,23 @@
+"""The failures that a retry cannot mend, each with its exit code. Any other exception may be transient."""
+
+
+class PodtuneError(Exception):
+    """The work failed for a known cause, which the message names."""
+
+    exit_code = 1
+
+
+class BadInput(PodtuneError):
+    """The recipe, the data, the model or the credentials are wrong."""
+
+    exit_code = 2
+
+
+class Stopped(PodtuneError):
+    """Training saved a checkpoint and stopped early; the same command resumes it."""
+
+    exit_code = 75
+
+
+def for_exit_code(code: int) -> type[PodtuneError]:
+    return {kind.exit_code: kind for kind in PodtuneError.__subclasses__()}.get(code, PodtuneError)

@@ -1,0 +1,112 @@
+"""The recipe's keys, types and defaults. docs/recipe.md says what each one does."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from tpu_engine.recipe.compute import Compute
+from tpu_engine.recipe.data import Data
+from tpu_engine.recipe.section import Duration, Location, Section, Source
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Lora(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32.0
+    dropout: Beta = 0.0
+    targets: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] = ["all-linear"]
+
+
+class Model(Section):
+    source: Source
+    revision: str | None = None
+    dtype: DType = "auto"
+    attention: Literal["auto", "vanilla", "sdpa", "flash", "splash"] = "auto"
+    lora: Lora | None = None
+
+
+class Train(Section):
+    batch_size: PositiveInt = 16
+    accumulation: PositiveInt = 1
+    epochs: PositiveInt = 1
+    steps: PositiveInt | None = None
+    optimizer: Literal["adamw", "lion", "adafactor"] = "adamw"
+    betas: tuple[Beta, Beta] | None = None
+    learning_rate: NonNegativeFloat = 2e-5
+    learning_rate_end: NonNegativeFloat = 0.0
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup_steps: NonNegativeInt = 0
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat | None = 1.0
+    remat: Literal["auto", "none", "full", "dots"] = "auto"
+    save_every: PositiveInt = 500
+    keep_checkpoints: PositiveInt = 2
+    log_every: PositiveInt = 1
+    time_limit: Duration | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Train":
+        if self.batch_size % self.accumulation:
+            raise ValueError(f"accumulation {self.accumulation} does not divide batch_size {self.batch_size}")
+        if self.betas and self.optimizer == "adafactor":
+            raise ValueError("adafactor has no betas")
+        if self.learning_rate_end and self.schedule == "constant":
+            raise ValueError("a constant schedule has no learning_rate_end")
+        return self
+
+
+class Evaluate(Section):
+    prompts: list[str] = []
+    max_new_tokens: PositiveInt = 128
+
+
+class Export(Section):
+    dtype: DType = "auto"
+    shard_gb: PositiveFloat = 4.0
+
+
+class Wandb(Section):
+    project: str = "podtune"
+    entity: str | None = None
+    tags: list[str] = []
+
+
+class Publish(Section):
+    repo: str = Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")
+    private: bool = True
+    license: str | None = None
+
+
+class Recipe(Section):
+    name: str = Field("run", min_length=1, max_length=100)
+    method: Literal["sft"] = "sft"
+    store: Location = Field("podtune-store", validate_default=True)
+    seed: int = Field(0, ge=0, lt=2**31)
+    model: Model
+    data: Data = Data()
+    train: Train = Train()
+    compute: Compute = Compute()
+    evaluate: Evaluate = Evaluate()
+    export: Export = Export()
+    wandb: Wandb | None = None
+    publish: Publish | None = None
+
+    @model_validator(mode="after")
+    def _name_is_one_folder(self) -> "Recipe":
+        if self.name in (".", "..") or any(c in "/\\" or not c.isprintable() for c in self.name):
+            raise ValueError("name becomes a folder, so it cannot be . or .., or hold a slash or a control character")
+        return self

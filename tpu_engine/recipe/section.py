@@ -1,0 +1,61 @@
+"""What every part of the recipe shares: strict keys, and the field types that need more than pydantic's."""
+
+import difflib
+import os
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+from tpu_engine import store
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                near = difflib.get_close_matches(str(key).lower(), cls.model_fields, n=1, cutoff=0.5)
+                hint = f"did you mean '{near[0]}'?" if near else f"the keys here are {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key '{key}'; {hint}")
+        return values
+
+
+def _anchored(path: str, info: ValidationInfo) -> str:
+    """The path as seen from the recipe's own folder."""
+    if not store.is_local(path):
+        return path.rstrip("/")
+    folder = (info.context or {}).get("folder") or os.getcwd()
+    path = os.path.expanduser(path)
+    if os.path.isabs(path) or store.is_local(folder):
+        return os.path.normpath(os.path.join(folder, path))
+    return store.join(folder, os.path.normpath(path))
+
+
+def _path_or_hub_id(source: str, info: ValidationInfo) -> str:
+    path = _anchored(source, info)
+    could_be_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
+    return source if could_be_id and not store.exists(path) else path
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    part = r"(\d+(?:\.\d+)?)\s*([dhms]|$)\s*"
+    if not re.fullmatch(f"(?:{part})+", text := value.strip().lower()):
+        raise ValueError("write a duration such as 90s, 45m, 7h or 1h30m")
+    unit = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
+    return sum(float(amount) * unit[letter] for amount, letter in re.findall(part, text))
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(_anchored)]
+"""A path or URI. After validation it is absolute."""
+
+Source = Annotated[str, Field(min_length=1), AfterValidator(_path_or_hub_id)]
+"""A `Location`, or a bare `name` or `owner/name` that is not on disk, which is left as written: a Hub id."""
+
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
+"""Seconds, written as a number or as `1h30m`."""

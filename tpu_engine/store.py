@@ -1,0 +1,155 @@
+"""Files in a store, which is a local folder or a gs:// prefix. Locations are plain strings."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from tpu_engine.errors import BadInput
+
+MANIFEST = "manifest.json"
+
+
+def is_local(uri: str) -> bool:
+    return "://" not in uri
+
+
+def join(uri: str, *parts: str) -> str:
+    return "/".join([uri.rstrip("/"), *parts])
+
+
+def filesystem(uri: str) -> Any:
+    if is_local(uri):
+        return fsspec.filesystem("file", auto_mkdir=True)
+    if not uri.startswith("gs://"):
+        raise BadInput(f"{uri}: a location is a path on this machine or a gs:// URI")
+    return fsspec.filesystem("gs", use_listings_cache=False)  # Other processes write here too.
+
+
+def exists(uri: str) -> bool:
+    return filesystem(uri).exists(uri)
+
+
+def remove(uri: str) -> None:
+    """Delete a file or a folder, if it is there."""
+    if is_local(uri):
+        shutil.rmtree(uri) if os.path.isdir(uri) else Path(uri).unlink(missing_ok=True)
+        return
+    for path in filesystem(uri).find(uri):  # Not `rm`, which reads brackets and stars in a name as a pattern.
+        filesystem(uri).rm_file(path)
+
+
+def files(folder: str) -> dict[str, int]:
+    """The size of each file below `folder`, by relative name."""
+    if is_local(folder):  # fsspec would give a link's own size, and the Hub's cache is all links.
+        paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+    root = folder.removeprefix("gs://").rstrip("/") + "/"
+    found = filesystem(folder).find(folder, detail=True)
+    return {path.removeprefix(root): int(info["size"]) for path, info in sorted(found.items()) if path[-1] != "/"}
+
+
+def read_bytes(uri: str, start: int | None = None, end: int | None = None) -> bytes:
+    return filesystem(uri).cat_file(uri, start=start, end=end)
+
+
+def write_bytes(uri: str, content: bytes) -> None:
+    """Readers see the old content or the new, never a part."""
+    if not is_local(uri):
+        filesystem(uri).pipe_file(uri, content)
+        return
+    Path(uri).parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(uri).with_name(f".{uuid.uuid4().hex}.partial")
+    partial.write_bytes(content)
+    partial.replace(uri)
+
+
+def read_json(uri: str) -> Any:
+    return json.loads(read_bytes(uri))
+
+
+def write_json(uri: str, value: Any) -> None:
+    write_bytes(uri, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+def digest(value: Any) -> str:
+    """A short, stable name for a JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def cache_dir(*parts: str) -> Path:
+    """A folder on this machine for what can be made again."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "podtune"
+    path = Path(os.environ.get("PODTUNE_CACHE") or default).joinpath(*parts)
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def file_digest(uri: str) -> str:
+    """Names a file's content. Large local files are read once for each change of their inode."""
+    if not is_local(uri):
+        info = filesystem(uri).info(uri)
+        return digest([info.get("crc32c"), info.get("md5Hash"), int(info["size"])])
+    stat = os.stat(uri)
+    memo = cache_dir("digests") / digest([os.path.realpath(uri), stat.st_ino, stat.st_size, stat.st_ctime_ns])
+    is_large = stat.st_size > 2**26
+    if is_large and memo.exists():
+        return memo.read_text()
+    with open(uri, "rb") as file:
+        found = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    if is_large:
+        write_bytes(str(memo), found.encode())
+    return found
+
+
+def local_file(uri: str) -> Path:
+    """The file on this machine: itself, or a cached download."""
+    if is_local(uri):
+        return Path(uri)
+    path = cache_dir("downloads", file_digest(uri)) / uri.rsplit("/", 1)[-1]
+    if not path.exists():
+        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+        filesystem(uri).get_file(uri, str(partial))
+        partial.replace(path)
+    return path
+
+
+@contextlib.contextmanager
+def writing(uri: str) -> Iterator[Path]:
+    """A local path to write; it becomes `uri` when the block ends without error."""
+    if is_local(uri):
+        Path(uri).parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=Path(uri).parent if is_local(uri) else None) as folder:
+        yield (path := Path(folder) / "file")
+        path.replace(uri) if is_local(uri) else filesystem(uri).put_file(str(path), uri)
+
+
+def seal(folder: str, record: dict[str, Any], version: int) -> dict[str, Any]:
+    """Mark a stage's output as whole. Write this last."""
+    listing = {name: size for name, size in files(folder).items() if name != MANIFEST and ".partial" not in name}
+    manifest = {"format": version, **record, "files": listing}
+    write_json(join(folder, MANIFEST), manifest)
+    return manifest
+
+
+def sealed(folder: str, version: int) -> dict[str, Any] | None:
+    """The record given to `seal`, or None if the output was never finished or has lost a file since."""
+    try:
+        manifest = read_json(join(folder, MANIFEST))
+    except (FileNotFoundError, ValueError):
+        return None
+    check_format(folder, manifest, version)
+    return manifest if manifest["files"].items() <= files(folder).items() else None
+
+
+def check_format(uri: str, record: dict[str, Any], version: int) -> None:
+    if record["format"] > version:
+        raise BadInput(f"{uri} has format {record['format']}, and this podtune reads up to {version}: upgrade podtune")
