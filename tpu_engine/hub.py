@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hf
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from tpu_engine import store
 from tpu_engine.errors import BadInput
@@ -106,7 +106,7 @@ def pin_model(source: str, revision: str | None = None) -> PinnedModel:
 
 
 def _pin_on_hub(source: str, revision: str | None) -> PinnedModel:
-    if hf.constants.HF_HUB_OFFLINE:
+    if constants.HF_HUB_OFFLINE:
         snapshot = Path(hf.hf_hub_download(source, "config.json", revision=revision)).parent
         return PinnedModel(source, snapshot.name, tuple(store.files(str(snapshot))))
     info = hf.model_info(source, revision=revision)
@@ -124,7 +124,7 @@ def _explained(source: str) -> Iterator[None]:
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code not in (401, 403, 404):
             raise
-        if isinstance(error, errors.LocalEntryNotFoundError) and not hf.constants.HF_HUB_OFFLINE:
+        if isinstance(error, errors.LocalEntryNotFoundError) and not constants.HF_HUB_OFFLINE:
             raise
         raise BadInput(
             f"model.source: {source} is neither a folder nor a Hub model that you can read (if private, set HF_TOKEN)"
