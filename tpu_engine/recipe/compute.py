@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, PositiveInt, model_validator
 
 from tpu_engine.errors import BadInput
-from tpu_engine.recipe.section import Section
+from tpu_engine.recipe.section import Duration, Section
 
 
 class Mesh(Section):
@@ -43,3 +43,9 @@ class Compute(Section):
     mesh: Annotated[Mesh, BeforeValidator(lambda value: {} if value == "auto" else value)] = Mesh()
     processes: PositiveInt = 1
     devices_per_process: PositiveInt | None = None
+    platform: Literal["auto", "tpu", "cuda", "cpu"] = "auto"
+    max_silence: Duration = 3600
+
+    def wanted_platform(self) -> str:
+        """What the job must run on; `auto` is whatever the machine has."""
+        return "cpu" if self.processes > 1 or self.devices_per_process else self.platform

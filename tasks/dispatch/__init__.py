@@ -1,0 +1,27 @@
+"""Where jobs run. `lease` gives the workers of a recipe's target, which all have one method: `run`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Protocol
+
+from tasks.dispatch.gang import Event, OnEvent
+from tasks.dispatch.local import LocalWorkers, run_here, stop_local_jobs
+from tpu_engine.job import Job
+from tpu_engine.recipe import Recipe
+
+__all__ = ["Workers", "lease", "run_here", "stop_local_jobs"]
+
+
+class Workers(Protocol):
+    def run(self, job: Job, on_event: OnEvent) -> Event:
+        """Run the job on every host and return its result. Only an error that is no `PodtuneError` is worth a retry."""
+
+
+@contextlib.contextmanager
+def lease(recipe: Recipe, run_dir: str) -> Iterator[Workers]:
+    """Nothing is requested before the first job, and nothing is left after the block."""
+    workers = LocalWorkers(run_dir)
+    try:
+        yield workers
+    finally:
+        workers.release()

@@ -1,0 +1,61 @@
+"""Cloud Storage on loopback, for the real gcsfs and tensorstore clients."""
+
+import threading
+import uuid
+from http.server import ThreadingHTTPServer
+
+import pytest
+
+BUCKET = "podtune-test"
+
+
+class GcsServer(ThreadingHTTPServer):
+    """The emulator's handlers, with a switch for outages and room for the many connections of a checkpoint."""
+
+    request_queue_size = 512
+
+    def __init__(self):
+        from gcp_storage_emulator import server
+        from gcp_storage_emulator.handlers.buckets import create_bucket
+        from gcp_storage_emulator.storage import Storage
+
+        storage, turn, emulator = Storage(use_memory_fs=True), threading.Lock(), self
+        create_bucket(BUCKET, storage)
+        server.logger.setLevel("CRITICAL")
+
+        class Handler(server.RequestHandler):
+            def answer(self):
+                if emulator.is_down:
+                    emulator.refused += 1
+                    self.send_error(503)
+                    return
+                with turn:  # The emulator's storage is not thread-safe.
+                    server.Router(self).handle(self.command)
+
+            do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
+
+        super().__init__(("127.0.0.1", 0), lambda *arguments: Handler(storage, *arguments))
+        self.is_down, self.refused = False, 0
+        url = f"http://127.0.0.1:{self.server_port}"
+        self.env = {"STORAGE_EMULATOR_HOST": url, "TENSORSTORE_GCS_HTTP_URL": url, "TENSORSTORE_GCS_BACKEND": "gcs"}
+
+    def handle_error(self, request, client_address):
+        """Tests kill clients in mid-request."""
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    """One for the session, because tensorstore reads its address once a process."""
+    with GcsServer() as server, pytest.MonkeyPatch.context() as patch:
+        for name, value in server.env.items():
+            patch.setenv(name, value)
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def gcs(gcs_server):
+    """An empty gs:// prefix, which this process and its children can reach."""
+    yield f"gs://{BUCKET}/{uuid.uuid4().hex[:12]}"
+    gcs_server.is_down = False

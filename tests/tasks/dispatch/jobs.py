@@ -1,0 +1,54 @@
+"""Scripted jobs, and ways to start and watch them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tasks.dispatch import lease
+from tests.waiting import wait_for
+from tpu_engine import store
+from tpu_engine.job import Job
+from tpu_engine.recipe import Recipe
+
+SCRIPTED = str(Path(__file__).parent / "scripted")
+
+ORCHESTRATOR = """
+import json, sys
+from tasks.dispatch import lease
+from tpu_engine.job import Job
+
+job = Job.model_validate_json(sys.argv[1])
+with lease(job.recipe, job.run_dir) as workers:
+    print(json.dumps(workers.run(job, lambda event: None)))
+"""
+
+
+def make_job(script, run_dir, stage="train", **compute):
+    values = {"name": script, "store": str(run_dir), "model": {"source": "/none"}, "compute": compute}
+    return Job(stage=stage, recipe=Recipe.model_validate(values), run_dir=str(run_dir), converted=str(run_dir))
+
+
+def run_job(job, events=None):
+    with lease(job.recipe, job.run_dir) as workers:
+        return workers.run(job, ([] if events is None else events).append)
+
+
+def orchestrator(job):
+    """`run_job` in a process that a test can kill."""
+    return subprocess.Popen([sys.executable, "-c", ORCHESTRATOR, job.model_dump_json()], stdout=subprocess.PIPE)
+
+
+def started(job):
+    """The pid of each process that has begun the script `waits`, by rank."""
+    return [int(name.split("-")[1]) for name in store.files(f"{job.run_dir}/pids") if name[0] != "."]
+
+
+def processes_of(job, count):
+    wait_for(lambda: len(started(job)) >= count)
+    return [psutil.Process(pid) for pid in started(job)]
+
+
+def finish(job):
+    store.write_bytes(f"{job.run_dir}/go", b"")

@@ -1,0 +1,61 @@
+"""Stages that fail, hang or finish on request. The recipe's name picks one."""
+
+import os
+import signal
+import time
+
+from tpu_engine import store
+from tpu_engine.errors import BadInput, Stopped
+from tpu_engine.job import emit
+
+
+def run(job):
+    import jax
+
+    print("hello from", jax.process_index())
+    return globals().get(job.recipe.name, describe)(job, jax)
+
+
+def describe(job, jax):
+    from jax.experimental import multihost_utils
+
+    emit("step", step=1, rank=jax.process_index())
+    return {
+        "devices": jax.device_count(),
+        "ranks": multihost_utils.process_allgather(jax.process_index()).ravel().tolist(),
+        "name": job.recipe.name,
+        "run_dir": job.run_dir,
+        "token": store.digest(os.environ.get("HF_TOKEN")),
+    }
+
+
+def last_rank_refuses(job, jax):
+    if jax.process_index() == jax.process_count() - 1:
+        raise BadInput("data.train: no rows")
+    time.sleep(600)
+
+
+def crashes(job, jax):
+    raise ConnectionError("the bucket is away")
+
+
+def exhausts_memory(job, jax):
+    jax.numpy.ones(2**46, "float32").block_until_ready()
+
+
+def waits(job, jax):
+    """Like the training loop: works until the file `go` exists, and saves on SIGTERM."""
+    from jax.experimental import multihost_utils
+
+    signals = []
+    signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+    store.write_bytes(f"{job.run_dir}/pids/{jax.process_index()}-{os.getpid()}", b"")
+    for step in range(1, 6000):
+        flags = multihost_utils.process_allgather(jax.numpy.array([len(signals), store.exists(f"{job.run_dir}/go")]))
+        emit("step", step=step)
+        if flags.reshape(-1, 2)[:, 0].any():
+            store.write_bytes(f"{job.run_dir}/saved", b"")
+            raise Stopped("stopped by SIGTERM")
+        if flags.reshape(-1, 2)[:, 1].any():
+            return {"steps": step, "pid": os.getpid()}
+        time.sleep(0.1)

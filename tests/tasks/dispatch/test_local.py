@@ -1,0 +1,119 @@
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tasks.dispatch import run_here, stop_local_jobs
+from tasks.dispatch.gang import HostFailure
+from tests.tasks.dispatch.jobs import SCRIPTED, finish, make_job, orchestrator, processes_of, run_job, started
+from tests.waiting import is_alive, wait_for
+from tpu_engine.errors import BadInput, PodtuneError, Stopped
+
+
+@pytest.fixture(autouse=True)
+def scripted(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", SCRIPTED)
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor() as threads:
+        yield threads
+        stop_local_jobs()
+
+
+def test_processes_form_one_job_with_one_voice(tmp_path):
+    events = []
+    result = run_job(make_job("describe", tmp_path / "run", processes=2, devices_per_process=3), events)
+    assert (result["devices"], result["ranks"]) == (6, [0, 1])
+    assert [event["rank"] for event in events if event["event"] == "step"] == [0]
+    for rank in (0, 1):
+        assert {"event": "output", "message": f"hello from {rank}", "host": f"process {rank}"} in events
+
+
+def test_bad_input_on_one_rank_stops_all_and_is_final(tmp_path):
+    with pytest.raises(BadInput, match=r"process 1: data\.train: no rows"):
+        run_job(make_job("last_rank_refuses", tmp_path / "run", processes=2))
+
+
+def test_an_unknown_error_may_be_retried(tmp_path):
+    with pytest.raises(HostFailure, match="ConnectionError: the bucket is away"):
+        run_job(make_job("crashes", tmp_path / "run"))
+
+
+def test_out_of_memory_is_final_and_names_remedies(tmp_path):
+    with pytest.raises(PodtuneError, match=r"out of memory\. Raise train\.accumulation"):
+        run_job(make_job("exhausts_memory", tmp_path / "run"))
+
+
+def test_asking_for_a_tpu_never_gives_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with pytest.raises(BadInput, match="asks for a TPU, and this machine has none"):
+        run_job(make_job("describe", tmp_path / "run", platform="tpu"))
+
+
+def test_sigterm_to_one_rank_saves_and_stops_all(tmp_path, pool):
+    job = make_job("waits", tmp_path / "run", processes=2)
+    outcome = pool.submit(run_job, job)
+    processes_of(job, 2)[1].terminate()
+    with pytest.raises(Stopped):
+        outcome.result()
+    assert (tmp_path / "run" / "saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(signal.SIGKILL, "process 0 was killed"), pytest.param(signal.SIGSTOP, "process 0 froze", marks=pytest.mark.full)],
+)
+def test_a_dead_or_frozen_rank_stops_the_rest(tmp_path, pool, fault, message):
+    job = make_job("waits", tmp_path / "run", processes=2)
+    outcome = pool.submit(run_job, job)
+    processes = processes_of(job, 2)
+    processes[0].send_signal(fault)
+    with pytest.raises(HostFailure, match=message):
+        outcome.result()
+    assert not any(map(is_alive, processes))
+
+
+def test_a_silent_job_is_given_up(tmp_path):
+    with pytest.raises(HostFailure, match="max_silence"):
+        run_job(make_job("waits", tmp_path / "run", max_silence=0.01))
+
+
+def test_the_job_of_a_killed_flow_saves_and_leaves(tmp_path):
+    job = make_job("waits", tmp_path / "run")
+    flow = orchestrator(job)
+    (first,) = processes_of(job, 1)
+    flow.kill()
+    flow.communicate()
+    wait_for(lambda: not is_alive(first))
+    assert (tmp_path / "run" / "saved").exists()
+
+
+def test_a_run_has_one_trainer_even_while_an_orphan_lingers_and_other_runs_do_not_wait(tmp_path, pool):
+    job, events = make_job("waits", tmp_path / "run"), []
+    flow = orchestrator(job)
+    (first,) = processes_of(job, 1)
+    first.suspend()
+    try:
+        flow.kill()
+        flow.communicate()
+        second = pool.submit(run_job, job, events)
+        wait_for(lambda: "Waiting for another podtune process" in json.dumps(events))
+        assert run_job(make_job("describe", tmp_path / "other"))["devices"] >= 1
+        assert started(job) == [first.pid]
+    finally:
+        first.kill()
+    finish(job)
+    assert second.result()["pid"] != first.pid
+
+
+def test_run_here_is_one_cpu_process_and_can_be_stopped_from_another_thread(tmp_path, pool):
+    job = make_job("waits", tmp_path / "run", stage="convert", processes=2, platform="cpu")
+    outcome = pool.submit(run_here, job, lambda event: None)
+    processes_of(job, 1)
+    stop_local_jobs()
+    with pytest.raises(Stopped):
+        outcome.result()
+    assert len(started(job)) == 1

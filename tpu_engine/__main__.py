@@ -1,0 +1,60 @@
+"""One process of one job: `python -P -m tpu_engine JOB.json`."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+from tpu_engine import host
+from tpu_engine.errors import PodtuneError, Stopped
+from tpu_engine.job import Job, emit
+
+OUT_OF_MEMORY = (
+    "out of memory. Raise train.accumulation, lower data.max_length, set train.remat: full, "
+    "train with model.lora, or take more chips.\n"
+)
+
+
+def main(job_file: str) -> int:
+    try:
+        if "PODTUNE_RANK" in os.environ:  # Started by hand, a job has no parent to watch.
+            host.watch_lifeline()
+        job = Job.model_validate_json(Path(job_file).read_bytes())
+        host.join(job)
+
+        from tpu_engine import stages
+
+        emit("result", result=stages.run(job))
+        host.leave()
+        return 0
+    except Exception as error:
+        return report(error)
+
+
+def report(error: Exception) -> int:
+    if is_out_of_memory(error):
+        error = PodtuneError(OUT_OF_MEMORY + str(error)[:1000])
+    if not isinstance(error, PodtuneError):
+        traceback.print_exception(error)
+        emit("error", message=f"{type(error).__name__}: {error}", exit_code=None)
+        return 1
+    emit("error", message=str(error), exit_code=error.exit_code)
+    if isinstance(error, Stopped):  # Every process stops at the same step, and some may still be saving.
+        host.leave()
+    return error.exit_code
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    # Cloud Storage says RESOURCE_EXHAUSTED too, of a rate limit, which passes.
+    text = str(error).lower()
+    is_from_xla = "resource_exhausted" in text and any(word in text for word in ("memory", "allocat", "hbm"))
+    return isinstance(error, MemoryError) or is_from_xla
+
+
+if __name__ == "__main__":
+    code = 1
+    try:
+        code = main(sys.argv[1])
+        sys.stdout.flush()
+    finally:
+        os._exit(code)  # JAX's exit handler would wait for peers that are waiting for this process.

@@ -1,0 +1,28 @@
+"""This machine's TPU chips, seen without JAX, which would take their lock."""
+
+import contextlib
+import os
+from pathlib import Path
+
+LOCK_FILE = "/tmp/libtpu_lockfile"
+GOOGLE = "0x1ae0"
+TPU_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # PCI ids, from v2 to 7x.
+
+
+def count() -> int:
+    devices = Path("/sys/bus/pci/devices").glob("*")
+    ids = [[(device / name).read_text().strip() for name in ("vendor", "device")] for device in devices]
+    return sum(vendor == GOOGLE and device in TPU_DEVICES for vendor, device in ids)
+
+
+def holders() -> list[str]:
+    """The other processes that have a chip or libtpu's lock open. Only root sees those of other users."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            opened = [os.path.realpath(link) for link in (process / "fd").iterdir()]
+            holds = any(path.startswith(("/dev/accel", "/dev/vfio/", LOCK_FILE)) for path in opened)
+            if holds and int(process.name) != os.getpid():
+                # The name only: another program's arguments may hold a secret.
+                found.append(f"process {process.name} ({(process / 'comm').read_text().strip()})")
+    return found

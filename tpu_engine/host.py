@@ -1,0 +1,84 @@
+"""Making a process ready for a job: its lifeline, its devices and its peers. JAX is imported here, and no earlier."""
+
+import os
+import signal
+import stat
+import threading
+import time
+
+from tpu_engine import chips
+from tpu_engine.errors import BadInput, PodtuneError
+from tpu_engine.job import Job, emit
+from tpu_engine.process import SAVE_SECONDS
+
+HEARTBEAT_SECONDS = 20  # A peer that is silent for this long is dead. JAX's own threads beat, whatever Python does.
+
+
+def watch_lifeline() -> None:
+    """Take a byte on stdin, its end or Ctrl-C for SIGTERM, on which training saves and the other stages just end."""
+
+    def watch() -> None:
+        asked = os.read(0, 1)  # A parent that wants a stop writes a byte; one that died writes nothing.
+        if not asked and stat.S_ISFIFO(os.fstat(1).st_mode):
+            nowhere = os.open(os.devnull, os.O_WRONLY)  # A write to its pipe would raise, and cost the checkpoint.
+            os.dup2(nowhere, 1)
+            os.dup2(nowhere, 2)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(SAVE_SECONDS)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    signal.signal(signal.SIGINT, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def join(job: Job) -> None:
+    """Take this host's devices and meet the other processes of the job."""
+    compute = job.recipe.compute
+    platform = compute.wanted_platform()
+    if platform == "auto" and chips.count() and not os.environ.get("JAX_PLATFORMS"):
+        platform = "tpu"  # Named, JAX raises when it cannot have the TPU; left to choose, it may settle for the CPU.
+    if platform != "auto":
+        os.environ["JAX_PLATFORMS"] = "cpu" if platform == "cpu" else f"{platform},cpu"
+    if not chips.count():
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
+    if platform == "tpu":
+        _check_tpu()
+
+    import jax
+
+    if compute.devices_per_process:
+        jax.config.update("jax_num_cpu_devices", compute.devices_per_process)
+    if (processes := int(os.environ.get("PODTUNE_PROCESSES", 1))) > 1:
+        address = os.environ["PODTUNE_COORDINATOR"]
+        jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the training loop.
+        jax.distributed.initialize(
+            address,
+            processes,
+            int(os.environ["PODTUNE_RANK"]),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if address.startswith("127.") else None,
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+            shutdown_timeout_seconds=24 * 3600,  # The others wait there while the first writes the export.
+        )
+    try:
+        devices = jax.devices()
+    except RuntimeError as error:
+        if processes > 1 and platform != "cuda":
+            raise  # A peer's failure looks the same from here.
+        raise PodtuneError(f"JAX cannot use this machine's devices (compute.platform: {platform}): {error}") from None
+    # On a pod, the TPU's wiring numbers the processes, so the leader need not be the first host.
+    emit("joined", leader=jax.process_index() == 0, devices=len(devices), platform=devices[0].platform)
+
+
+def _check_tpu() -> None:
+    if holders := chips.holders():
+        raise PodtuneError(f"the TPU is held by {', '.join(holders)}: end that first, or run `podtune pod kill --all`")
+    if not chips.count():
+        raise BadInput("the recipe asks for a TPU, and this machine has none (compute.platform: cpu uses the CPU)")
+
+
+def leave() -> None:
+    """Wait for the other processes, which would take an early exit for a crash."""
+    import jax
+
+    jax.distributed.shutdown()

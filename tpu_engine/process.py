@@ -1,0 +1,48 @@
+"""A job's process, as its parent sees it. The parent is the flow on the local target, and the agent on a host."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+import psutil
+
+SAVE_SECONDS = 300  # How long a job that was told to stop may take over its last checkpoint.
+FROZEN_SECONDS = 10
+
+
+class JobProcess:
+    """Its stdin is a lifeline: on `stop`, or when the parent dies and the pipe closes, the job saves and leaves."""
+
+    def __init__(self, job_file: str, env: Mapping[str, str], output: IO[Any] | int, locks: Sequence[IO[Any]]) -> None:
+        self.child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tpu_engine", job_file],
+            env={**env, "PYTHONUNBUFFERED": "1"},
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            pass_fds=[lock.fileno() for lock in locks],  # So they stay locked while it lives, whatever the parent does.
+        )
+
+    def stop(self) -> None:
+        assert self.child.stdin
+        with contextlib.suppress(OSError, ValueError):  # It has ended already.
+            self.child.stdin.write(b"\n")
+
+    def kill(self) -> None:
+        self.child.kill()
+
+    def wait(self) -> dict[str, Any]:
+        """The `exit` event. A process that stays suspended is killed, since its peers would wait for it for ever."""
+        suspended = 0
+        while self.child.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired, psutil.NoSuchProcess):
+                suspended = suspended + 1 if psutil.Process(self.child.pid).status() == psutil.STATUS_STOPPED else 0
+                if suspended > FROZEN_SECONDS:
+                    self.kill()
+                self.child.wait(timeout=1)
+        assert self.child.stdin
+        self.child.stdin.close()
+        return {"event": "exit", "code": self.child.returncode, "frozen": suspended > FROZEN_SECONDS}
