@@ -16,7 +16,6 @@ from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
 from tpu_engine.recipe.section import Duration, Location, Section, Source
 
-DType = Literal["auto", "float32", "bfloat16", "float16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -34,7 +33,7 @@ class Lora(Section):
 class Model(Section):
     source: Source
     revision: str | None = None
-    dtype: DType = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     attention: Literal["auto", "vanilla", "sdpa", "flash", "splash"] = "auto"
     lora: Lora | None = None
 
@@ -75,7 +74,7 @@ class Evaluate(Section):
 
 
 class Export(Section):
-    dtype: DType = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     shard_gb: PositiveFloat = 4.0
 
 
@@ -93,7 +92,7 @@ class Publish(Section):
 
 class Recipe(Section):
     name: str = Field("run", min_length=1, max_length=100)
-    method: Literal["sft"] = "sft"
+    method: Literal["sft", "dpo", "orpo", "reward"] = "sft"
     store: Location = Field("podtune-store", validate_default=True)
     seed: int = Field(0, ge=0, lt=2**31)
     model: Model
