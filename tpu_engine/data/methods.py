@@ -1,0 +1,65 @@
+"""How each method makes one example of a row's tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpu_engine.data.record import BadRow
+from tpu_engine.recipe.data import Data
+
+
+@dataclass(frozen=True)
+class Form:
+    answers: int
+    """How many of a row's answers an example holds. A packed row has `max_length` tokens of room for each."""
+    example: Callable[[list[np.ndarray], Data], tuple[np.ndarray, bool]]
+    """From the tokens of the prompt with each answer, to the example and whether it was truncated."""
+
+
+def single(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
+    (whole,) = sequences
+    tokens = _cut(whole, data.max_length, data, keep_end=data.truncation == "keep_end")
+    tokens["supervised"][:1] = False
+    if not tokens["supervised"].any():
+        raise BadRow("no_labels", f"nothing to train on is within data.max_length; the row has {len(whole)} tokens")
+    return tokens, len(tokens) < len(whole)
+
+
+def pair(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
+    """The prompt once, then each answer led by the prompt's last token, from which its first is predicted."""
+    shared = min(int(tokens["supervised"].argmax()) for tokens in sequences)
+    differs = np.flatnonzero(sequences[0]["ids"][:shared] != sequences[1]["ids"][:shared])
+    shared = int(differs[0]) if len(differs) else shared
+    if not shared:
+        raise BadRow("empty_prompt", "chosen and rejected share no prompt token")
+    answers = [tokens[shared : np.flatnonzero(tokens["supervised"])[-1] + 1] for tokens in sequences]
+    full_size = shared + sum(map(len, answers))
+
+    answers = [_cut(answer, data.max_completion_length, data) for answer in answers]
+    # Left to itself, the prompt gives way to the answers, but not below half of the room.
+    room = max(data.max_length - max(map(len, answers)), data.max_prompt_length or data.max_length // 2)
+    room = min(room, data.max_prompt_length or room, data.max_length - 1)
+    prompt = _cut(sequences[0][:shared], room, data, keep_end=data.truncation != "keep_start")
+    answers = [_cut(answer, data.max_length - len(prompt), data) for answer in answers]
+    if np.array_equal(answers[0]["ids"], answers[1]["ids"]):
+        raise BadRow("identical_answers", "chosen and rejected have the same tokens, as far as the length limits allow")
+    if not all(answer["supervised"].any() for answer in answers):
+        raise BadRow("no_labels", "nothing of an answer is within the length limits")
+
+    branches = [prompt[:-1], *(np.concatenate([prompt[-1:], answer]) for answer in answers)]
+    tokens = np.concatenate(branches)
+    tokens["branches"] = np.repeat(range(len(branches)), [len(branch) for branch in branches])
+    return tokens, len(tokens) - 1 < full_size
+
+
+def _cut(tokens: np.ndarray, limit: int | None, data: Data, keep_end: bool = False) -> np.ndarray:
+    if limit is None or len(tokens) <= limit:
+        return tokens
+    if data.truncation == "drop":
+        raise BadRow("too_long", f"{len(tokens)} tokens do not fit in {limit}, and data.truncation is drop")
+    return tokens[-limit:] if keep_end else tokens[:limit]
+
+
+SINGLE, PAIR = Form(1, single), Form(2, pair)
+FORMS = {"sft": SINGLE, "dpo": PAIR, "orpo": PAIR, "reward": PAIR}

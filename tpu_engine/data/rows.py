@@ -1,0 +1,59 @@
+"""The stored form of prepared data, and its reader.
+
+`tokens.npy` holds a record for each token, row after row. `examples.npy` holds the token at which each example
+starts, and `rows.npy` the example at which each row starts; both end with the total.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tpu_engine import store
+from tpu_engine.errors import PodtuneError
+
+FORMAT = 1
+# The file names its own fields, and `take` returns all that it finds, so a method can add one.
+TOKEN = np.dtype([("ids", "<i4"), ("supervised", "?"), ("branches", "i1")])
+
+
+class Rows:
+    def __init__(self, uri: str) -> None:
+        if store.sealed(uri, FORMAT) is None:
+            raise PodtuneError(f"the prepared data at {uri} is missing or incomplete; run the same command again")
+        self._tokens, self._examples, self._rows = (
+            np.asarray(np.load(store.local_file(store.join(uri, f"{name}.npy")), mmap_mode="r"))
+            for name in ("tokens", "examples", "rows")
+        )
+        self.lengths: np.ndarray = np.diff(self._examples[self._rows])
+        self.width = int(self.lengths.max())
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def take(self, indices: Sequence[int] | np.ndarray, width: int) -> dict[str, np.ndarray]:
+        """The rows as `[len(indices), width]` arrays, padded on the right. Index -1 is a row of padding."""
+        tokens = np.zeros((len(indices), width), self._tokens.dtype)
+        positions, segments = np.zeros((2, *tokens.shape), np.int32)
+        for row, index in enumerate(indices):
+            if index == -1:
+                continue
+            bounds = self._examples[self._rows[index] : self._rows[index + 1] + 1]
+            size, lengths = bounds[-1] - bounds[0], np.diff(bounds)
+            tokens[row, :size] = self._tokens[bounds[0] : bounds[-1]]
+            segments[row, :size] = np.repeat(np.arange(len(lengths)) + 1, lengths)
+            positions[row, :size] = _positions(tokens["branches"][row, :size], bounds[:-1] - bounds[0], lengths)
+        columns = {name: tokens[name] for name in tokens.dtype.names or ()}
+        widened = {
+            name: part.astype(np.int32 if part.dtype.kind == "i" else part.dtype) for name, part in columns.items()
+        }
+        return {**widened, "positions": positions, "segments": segments}
+
+
+def _positions(branches: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """From 0 in each example, with every branch carrying on from the end of the shared prompt."""
+    index = np.arange(len(branches))
+    is_first = np.diff(branches, prepend=0) != 0
+    is_first[starts] = True
+    in_branch = index - np.maximum.accumulate(index * is_first)
+    shared = np.repeat(np.add.reduceat(branches == 0, starts, dtype=np.int64), lengths)
+    return in_branch + shared * (branches > 0)

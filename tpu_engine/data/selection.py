@@ -1,0 +1,45 @@
+"""Which examples are trained on, how often, and which are held out. Examples are numbers in the pool's index."""
+
+import numpy as np
+
+from tpu_engine.errors import BadInput
+from tpu_engine.recipe.data import Holdout
+
+MAX_REPEATS = 1000
+
+
+def hold_out(keys: np.ndarray, holdout: Holdout, seed: int) -> np.ndarray:
+    """A mask of the rows whose content draws a low number, so copies of a row stay together.
+
+    More data can only lower the bar, so a row that was trained on is never evaluated on later.
+    """
+    draws = keys ^ np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        draws ^= draws >> np.uint64(31)
+        draws *= np.uint64(multiplier)
+    low = np.sort(draws[draws < np.uint64(holdout.share * 2**64)])[: holdout.max_rows]
+    bar = low[-1] if len(low) else draws.min()
+    return (draws <= bar) & (draws < draws.max())
+
+
+def repeats(keys: np.ndarray) -> np.ndarray:
+    """A mask of the rows that an earlier row equals."""
+    order = np.argsort(keys, kind="stable")
+    ordered = keys[order]
+    mask = np.zeros(len(keys), bool)
+    mask[order[1:][ordered[1:] == ordered[:-1]]] = True
+    return mask
+
+
+def mix(sources: list[np.ndarray], weights: list[float | None], seed: int) -> list[np.ndarray]:
+    """Each source's examples in one epoch. Weights are met by repeating rows, never by leaving any out."""
+    if not any(weights):
+        return sources
+    scale = max(len(examples) / (weight or 1) for examples, weight in zip(sources, weights, strict=True))
+    random, mixed = np.random.RandomState(seed), []
+    for i, (examples, weight) in enumerate(zip(sources, weights, strict=True)):
+        times, extra = divmod(round(scale * (weight or 1)), len(examples)) if len(examples) else (0, 0)
+        if times > MAX_REPEATS:
+            raise BadInput(f"data.train.{i}.weight would repeat each row {times} times; the limit is {MAX_REPEATS}")
+        mixed.append(np.concatenate([np.tile(examples, times), random.permutation(examples)[:extra]]))
+    return mixed
