@@ -35,30 +35,35 @@ class Chat:
         self.tokenizer, self.options = tokenizer, options
         self.notes: Counter[str] = Counter()
         specials = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        try:
-            asked, prompted, answered = (
-                self._render([_ASK]),
-                self._render([_ASK], prompt=True),
-                self._render([_ASK, _ANSWER]),
-            )
+        probes = [([_ASK], False), ([_ASK], True), ([_ASK, _ANSWER], False), ([_ASK, _ANSWER, _ASK, _ANSWER], False)]
+        try:  # What follows the first question in each.
+            asked, prompted, answered, continued = (self._render(t, prompt=p).partition("Qq")[2] for t, p in probes)
         except BadRow as error:
-            raise BadInput(f"the chat template fails on one question and answer: {error}") from None
-        before, found, after = answered.partition("Qq")[2].partition("Zz")
+            raise BadInput(f"the chat template fails on a plain conversation: {error}") from None
+        before, found, after = answered.partition("Zz")
+        before_earlier, _, after_earlier = continued.partition("Zz")
         if not found:
             raise BadInput("the chat template leaves out the user's or the assistant's text; see data.chat_template")
-        opening = shared_start(prompted.partition("Qq")[2], before)
+
+        opening = shared_start(shared_start(prompted, before), before_earlier)
+        own_part = opening.removeprefix(shared_start(asked, opening))
         # What opens an assistant's turn. Mistral has no such thing, so the end of the user's turn serves.
-        self.header = opening.removeprefix(shared_start(asked.partition("Qq")[2], opening)) or opening
-        self.filler = before.removeprefix(opening)  # Such as Qwen 3's empty reasoning.
-        first = _any_of(specials).search(after.strip().partition("\n")[0]) or _any_of(specials).search(after)
-        self.end_of_turn = first[0] if first else after.strip()
+        self._header, self._has_header = own_part or opening, bool(own_part)
+        # What the template may put between that and the text, such as Qwen 3's empty reasoning. Longest first.
+        self._fillers = sorted({text.removeprefix(opening) for text in (before, before_earlier, prompted)}, key=len)[
+            ::-1
+        ]
+
+        ends = _any_of(specials).search(after), _any_of(specials).match(after_earlier)
+        self.end_of_turn = ends[0][0] if ends[0] else after.strip()
         if not self.end_of_turn:
             raise BadInput(
                 "the chat template puts nothing after the assistant's text, so the model could not learn to stop; "
                 "give data.chat_template with {{ eos_token }} there"
             )
         self._special = _any_of(specials | {self.end_of_turn})
-        self._end = _any_of({self.end_of_turn, tokenizer.eos_token or self.end_of_turn})
+        # A few templates end the last turn with one token and earlier turns with another.
+        self._end = _any_of({self.end_of_turn, tokenizer.eos_token, ends[1] and ends[1][0]} - {None})
 
     def prompt(self, turns: list[Turn]) -> str:
         return self._render(self._escaped(turns), prompt=True)
@@ -101,15 +106,15 @@ class Chat:
     def _start(self, text: str, turn: Turn, mark: int | None, previous: int, limit: int) -> int:
         if mark is not None:
             space = turn["content"][: -len(turn["content"].lstrip())]
-            was_trimmed = text.endswith((self.header, self.header + self.filler), 0, mark)
+            was_trimmed = text.endswith(tuple(self._header + filler for filler in self._fillers), 0, mark)
             return mark - len(space) if not was_trimmed and text.endswith(space, 0, mark) else mark
-        if (start := text.find(self.header, previous, limit)) >= 0:
-            start += len(self.header)
-        elif closing := self._special.search(text, previous, limit):
+        if (start := text.find(self._header, previous, limit)) >= 0:
+            start += len(self._header)
+        elif not self._has_header and (closing := self._special.search(text, previous, limit)):
             start = closing.end()
         else:
             raise BadRow("template_error", "the start of an assistant's turn cannot be found in the template's text")
-        return start + len(self.filler) if text.startswith(self.filler, start) else start
+        return start + next((len(filler) for filler in self._fillers if text.startswith(filler, start, limit)), 0)
 
     def _note_lost_reasoning(self, turn: Turn, rendered: str) -> None:
         inline = "</think>" if "</think>" in turn["content"] else ""

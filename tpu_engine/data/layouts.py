@@ -126,7 +126,7 @@ class Layouts:
         return fits[0], label or fits[0], chosen
 
     def _answered(self, parts: dict[str, Any], given: dict[str, Any]) -> Sample:
-        prompt = (
+        prompt: Any = (
             as_turns(parts["messages"], "messages")
             if "messages" in parts
             else self._side(parts.get("prompt"), "prompt")

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StrictInt, field_validator, model_validator
 
 from tpu_engine.recipe.section import Location, Section, Source
 
@@ -22,14 +22,18 @@ ROLES = {
 }
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
 
+Template = Annotated[
+    dict[str, str], BeforeValidator(lambda value: {"text": value} if isinstance(value, str) else value)
+]
+
 
 class DataSource(Section):
     source: Source
     config: str | None = None
     split: str | None = None
     revision: str | None = None
-    columns: dict[str, str] = {}
-    template: Annotated[dict[str, str], BeforeValidator(lambda v: {"text": v} if isinstance(v, str) else v)] = {}
+    columns: dict[str, str] = Field(default={})
+    template: Template = Field(default={})
     languages: tuple[str, str] | None = None
     encoding: str | None = None
     weight: PositiveFloat | None = None
@@ -94,17 +98,17 @@ class Holdout(Section):
 
 
 class Data(Section):
-    train: Sources = []
+    train: Sources = Field(default=[])
     eval: Sources | None = None
     holdout: Holdout = Holdout()
-    max_length: int = Field(2048, ge=2)
+    max_length: int = Field(default=2048, ge=2)
     max_prompt_length: PositiveInt | None = None
     max_completion_length: PositiveInt | None = None
     truncation: Literal["auto", "keep_start", "keep_end", "drop"] = "auto"
     packing: bool = True
     chat: bool = True
     chat_template: Annotated[Jinja | Location, Field(union_mode="left_to_right")] | None = None
-    chat_options: dict[str, bool | int | str] = {}
+    chat_options: dict[str, Annotated[StrictInt | bool | str, Field(union_mode="left_to_right")]] = Field(default={})
     max_dropped: Share | None = None
     remove_duplicates: bool = False
     remove_overlap: bool = False
@@ -113,6 +117,14 @@ class Data(Section):
     def _consistent(self) -> "Data":
         if any(source.weight for source in self.eval or ()):
             raise ValueError("an eval source has no weight: each of its rows counts once")
+        if taken := self.chat_options.keys() & {
+            "conversation",
+            "messages",
+            "tools",
+            "tokenize",
+            "add_generation_prompt",
+        }:
+            raise ValueError(f"chat_options cannot set {min(taken)}")
         if self.eval is not None and self.holdout != Holdout():
             raise ValueError("holdout applies only when eval is absent")
         return self
