@@ -1,0 +1,1 @@
+"""One Prefect task a stage. Nothing here imports JAX: accelerator work runs in child processes."""

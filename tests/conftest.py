@@ -3,8 +3,15 @@ from pathlib import Path
 
 import tests.offline  # noqa: F401
 
+# isort: split
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)  # Not through the environment: child processes keep one.
+
 # Kept between test runs, because compiled programs are most of their time.
 os.environ["PODTUNE_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "podtune")
 
 pytest_plugins = ["tests.standins.gcs"]
 pytest_plugins += ["tests.standins.prefect_server"]
+pytest_plugins += ["tests.standins.sshd", "tests.standins.tpu_api"]
+pytest_plugins += ["tests.reference.fixture"]

@@ -17,6 +17,7 @@ class Stopped(PodtuneError):
     """Training saved a checkpoint and stopped early; the same command resumes it."""
 
     exit_code = 75
+    result: dict[str, object] | None = None  # The run so far, as in its result.json.
 
 
 def for_exit_code(code: int) -> type[PodtuneError]:

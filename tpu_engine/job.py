@@ -23,6 +23,10 @@ class Job(BaseModel):
     eval_data: str | None = None
 
     @property
+    def has_work(self) -> bool:
+        return self.stage != "evaluate" or bool(self.eval_data or self.recipe.evaluate.prompts)
+
+    @property
     def id(self) -> str:
         """The same work has the same id, in any process."""
         return f"{self.stage}-{store.digest(self.model_dump(mode='json'))}"

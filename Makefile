@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+REFERENCE := .venv-reference
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+# libtpu, which holds the TPU compiler, is built for x86-64 Linux only.
+EXTRAS := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),[tpu])
+
+.PHONY: install quickstart test test-full lint constraints
+
+install: $(VENV)/.installed
+
+quickstart: install
+	$(BIN)/podtune run quickstart
+
+test: install
+	$(PYTEST) -m "not full"
+
+# What `make test` leaves out: comparisons with PyTorch, sshd, a browser, real models and installations.
+test-full: install $(REFERENCE)/.installed
+	$(PYTEST) -m full
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+constraints: install
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra tpu --group dev \
+		--no-header --no-annotate pyproject.toml -o constraints.txt
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/python -m pip install --quiet -c constraints.txt uv; }
+	$(INSTALL) --python $(VENV) -c constraints.txt -e '.$(EXTRAS)' --group dev
+	touch $@
+
+# PyTorch has a venv of its own, so that it cannot hide a missing import. pip, not uv: it honours a local CPU build.
+$(REFERENCE)/.installed: constraints-reference.txt | $(VENV)/.installed
+	$(PYTHON) -m venv $(REFERENCE)
+	$(REFERENCE)/bin/python -m pip install --quiet --no-deps -c constraints-reference.txt torch
+	$(INSTALL) --python $(REFERENCE) -c constraints-reference.txt torch transformers peft trl
+	touch $@

@@ -1,0 +1,22 @@
+"""The `podtune` command. Heavy libraries are imported inside the commands, which keeps `--help` quick."""
+
+import sys
+
+from cyclopts import App, CycloptsError
+
+from flows.cli import recipes
+from tpu_engine.errors import PodtuneError, Stopped
+
+app = App(name="podtune", help="Fine-tune open language models on TPUs: one recipe, one Prefect flow.")
+for order, command in enumerate(recipes.COMMANDS):
+    app.command(command, sort_key=order)
+
+
+def main() -> None:
+    try:
+        app(exit_on_error=False)
+    except CycloptsError:  # It has printed the cause.
+        sys.exit(2)
+    except PodtuneError as error:
+        print(f"podtune: {error}" if isinstance(error, Stopped) else f"podtune: error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,121 @@
+"""What a command shows while a flow runs, and when it ends."""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+
+from tpu_engine.errors import PodtuneError, Stopped
+
+Result = dict[str, Any]
+
+
+def plain(text: object) -> str:
+    """Data and model output must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
+
+
+@contextlib.contextmanager
+def reporting(as_json: bool) -> Iterator[Callable[[Result], None]]:
+    """Yields the function that prints the result. All else, a child process's output too, goes to stderr."""
+    sys.stdout.flush()
+    with open(os.dup(1), "w") as stdout:
+        os.dup2(2, 1)
+
+        def report(result: Result) -> None:
+            print(json.dumps(result), file=stdout) if as_json else _summarise(result, _console(stdout))
+
+        try:
+            yield report
+        except Exception as error:
+            if as_json:
+                so_far = error.result or {"status": "stopped"} if isinstance(error, Stopped) else {"status": "failed"}
+                report({**so_far, "error": str(error)})
+            raise
+
+
+def _console(file: Any) -> Console:
+    return Console(file=file, markup=False, highlight=False, emoji=False)
+
+
+def _summarise(result: Result, console: Console) -> None:
+    if list(result["stages"]) == ["prepare"]:
+        from tpu_engine.data.report import show
+
+        return show(result["data"], console)
+    scores = result.get("eval", {})
+    for prompt in scores.get("base", {}).get("answers", ()):
+        console.print(f"\nPrompt: {plain(prompt)}", style="bold", soft_wrap=True)
+        for label, found in zip(("Before", "After"), scores.values(), strict=False):
+            console.print(f"{label}: {plain(found['answers'][prompt])}", soft_wrap=True)
+    if names := [name for name in scores.get("base", {}) if name != "answers"]:
+        table = Table("held out", *names)
+        for model, found in scores.items():
+            table.add_row(model, *(f"{found[name]:.4f}" for name in names))
+        console.print("", table)
+    lines = {
+        "Stages": ", ".join(f"{name} {state}" for name, state in result["stages"].items()),
+        "Run": result.get("run_dir"),
+        "Converted": None if "data" in result else result["convert"]["directory"],
+        "Model": result.get("model_dir"),
+        "Adapter": result.get("adapter_dir"),
+        "Published": result.get("publish", {}).get("url"),
+    }
+    console.print("\n".join(f"{label}: {value}" for label, value in lines.items() if value), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def following(style: str) -> Iterator[None]:
+    """Shows the stages' own messages and progress in place of Prefect's log, which the server still gets whole."""
+    from tasks.stage import STEPS
+
+    console = _console(sys.stderr)
+    columns = ("step", progress.MofNCompleteColumn(), progress.BarColumn(), progress.TimeRemainingColumn())
+    bar = progress.Progress(*columns, "{task.description}", console=console, speed_estimate_period=600)
+    draws = style == "bar" or (style == "auto" and console.is_terminal)
+
+    def show_step(record: Any) -> None:
+        event = record.msg
+        if not draws:
+            return print(json.dumps(event), file=sys.stderr, flush=True)
+        if not bar.tasks:
+            bar.add_task("", total=event["steps"], completed=event["step"])
+            bar.start()
+        text = "loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s".format(**event)
+        bar.update(bar.task_ids[0], completed=event["step"], description=text)
+        if bar.finished:
+            bar.stop()
+
+    def show_log(record: logging.LogRecord) -> None:
+        error = record.exc_info and record.exc_info[1]
+        is_ours = record.name.endswith("_runs") and not record.pathname.startswith(prefect_folder)
+        # A failure's own message comes last, from `main`; Prefect's three tracebacks of it would bury it.
+        is_news = record.levelno == logging.WARNING or "Retry " in record.getMessage()
+        if (is_ours or is_news) and not hasattr(record, "is_step") and not isinstance(error, PodtuneError):
+            console.print(plain(record.getMessage()), soft_wrap=True)
+
+    prefect_folder = sys.modules["prefect"].__path__[0] + os.sep
+    logging.getLogger().handlers, STEPS.handlers = [_Handler(show_log)], [_Handler(show_step)]
+    STEPS.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        if bar.tasks:
+            bar.stop()
+
+
+class _Handler(logging.Handler):
+    def __init__(self, show: Callable[[logging.LogRecord], None]) -> None:
+        super().__init__()
+        self.show = show
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.show(record)

@@ -1,0 +1,34 @@
+"""The whole pipeline."""
+
+from typing import Any
+
+from prefect import flow
+
+from tasks.dispatch import lease
+from tasks.evaluate import evaluate
+from tasks.export import export
+from tasks.pin import pin
+from tasks.publish import publish
+from tasks.run import open_run
+from tasks.train import train
+from tpu_engine.recipe import load_recipe
+
+
+@flow
+def finetune(recipe: str, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Fine-tune, evaluate, export and publish a model. Stages that are done are not done again.
+
+    Args:
+        recipe: A bundled recipe's name, or the path or gs:// URI of a YAML file.
+        overrides: Recipe keys to change, such as {"train.steps": 100}.
+    """
+    run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "train", "publish"))
+    with lease(run.recipe, run.directory) as workers:
+        run.outcomes["train"] = train(run, workers)
+        if run.job("evaluate").has_work:
+            run.outcomes["evaluate"] = evaluate(run, workers)
+        run.outcomes["export"] = export(run, workers)
+    if run.recipe.publish:
+        run.save_result("unpublished")
+        run.outcomes["publish"] = publish(run)
+    return run.save_result()

@@ -1,0 +1,78 @@
+"""Each stage as a flow of its own. They take what `finetune` takes, and share its store and caches."""
+
+from dataclasses import replace
+from typing import Any
+
+from prefect import flow
+
+from tasks.convert import convert
+from tasks.dispatch import lease
+from tasks.evaluate import evaluate
+from tasks.export import export
+from tasks.pin import pin
+from tasks.prepare import prepare
+from tasks.publish import publish
+from tasks.run import open_run, state
+from tasks.train import train
+from tpu_engine.errors import BadInput
+from tpu_engine.recipe import load_recipe
+
+Overrides = dict[str, Any] | None
+
+
+@flow(name="convert")
+def convert_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+    """Convert the recipe's model to Orbax."""
+    outcome = convert(pin(load_recipe(recipe, overrides), "convert"))
+    return {"status": "completed", "stages": {"convert": state(outcome.cached)}, "convert": outcome.result}
+
+
+@flow(name="prepare")
+def prepare_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+    """Tokenise, pack and audit the recipe's data, without loading weights."""
+    data = prepare(pin(load_recipe(recipe, overrides), "prepare"))
+    return {"status": "completed", "stages": {"prepare": state(data.cached)}, "data": data.audit}
+
+
+@flow(name="train")
+def train_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+    """Train to the last checkpoint, without evaluating or exporting."""
+    run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "train"))
+    with lease(run.recipe, run.directory) as workers:
+        run.outcomes["train"] = train(run, workers)
+    return run.result()
+
+
+@flow(name="evaluate")
+def evaluate_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+    """Evaluate `model.source` on the recipe's evaluation data."""
+    run = replace(open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "evaluate")), directory="")
+    if not run.job("evaluate").has_work:
+        raise BadInput("data.eval: there are no rows to evaluate on")
+    with lease(run.recipe, run.directory) as workers:
+        run.outcomes["evaluate"] = evaluate(run, workers)
+    return run.result()
+
+
+@flow(name="export")
+def export_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+    """Export and verify the model that this recipe trained."""
+    run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare"))
+    run.recall("train")
+    run.recall("evaluate", required=False)
+    with lease(run.recipe, run.directory) as workers:
+        run.outcomes["export"] = export(run, workers)
+    return run.save_result()
+
+
+@flow(name="publish")
+def publish_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+    """Publish the model that this recipe exported."""
+    if not (settings := load_recipe(recipe, overrides)).publish:
+        raise BadInput("publish.repo: name the Hub repository to publish to")
+    run = open_run(pin(settings, "convert", "prepare", "publish"))
+    run.recall("train")
+    run.recall("evaluate", required=False)
+    run.recall("export")
+    run.outcomes["publish"] = publish(run)
+    return run.save_result()

@@ -1,0 +1,78 @@
+"""One run as the flows see it: its inputs, the outcomes of its stages, and its result.json."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tasks.convert import convert
+from tasks.dispatch import stop_local_jobs
+from tasks.pin import Pinned
+from tasks.prepare import prepare
+from tasks.stage import Outcome
+from tpu_engine import runs, store
+from tpu_engine.data.prepare import Prepared
+from tpu_engine.errors import BadInput
+from tpu_engine.job import Job
+from tpu_engine.recipe import Recipe
+
+RESULT_KEYS = {"evaluate": "eval"}
+
+
+@dataclass
+class Run:
+    recipe: Recipe
+    directory: str  # Empty when only the source model is evaluated.
+    converted: str
+    data: Prepared
+    outcomes: dict[str, Outcome] = field(default_factory=dict)
+
+    def job(self, stage: Any) -> Job:
+        return Job(
+            stage=stage,
+            recipe=self.recipe,
+            converted=self.converted,
+            run_dir=self.directory,
+            train_data=self.data.train,
+            eval_data=self.data.eval,
+        )
+
+    def recall(self, stage: str, required: bool = True) -> None:
+        """Take a stage's outcome from the store, for a flow that does not run that stage."""
+        if (result := runs.finished(self.job(stage))) is not None:
+            self.outcomes[stage] = Outcome(result, cached=True)
+        elif required:
+            raise BadInput(f"this recipe's {stage} stage is not done in {self.directory}: run `podtune {stage}` first")
+
+    def result(self, status: str = "completed") -> dict[str, Any]:
+        cached = {"prepare": self.data.cached} | {name: outcome.cached for name, outcome in self.outcomes.items()}
+        exports = {"model_dir": "model"} | ({"adapter_dir": "adapter"} if self.recipe.model.lora else {})
+        return {
+            "format": runs.FORMAT,
+            "status": status,
+            "run_dir": self.directory or None,
+            **{key: store.join(self.directory, name) if "export" in cached else None for key, name in exports.items()},
+            "stages": {name: state(was) for name, was in cached.items()},
+            "data": self.data.audit,
+            "eval": {},
+            **{RESULT_KEYS.get(name, name): outcome.result for name, outcome in self.outcomes.items()},
+        }
+
+    def save_result(self, status: str = "completed") -> dict[str, Any]:
+        store.write_json(store.join(self.directory, "result.json"), result := self.result(status))
+        return result
+
+
+def state(cached: bool) -> str:
+    return "cached" if cached else "ran"
+
+
+def open_run(pinned: Pinned) -> Run:
+    """Converts and prepares, side by side; their content names the run."""
+    converting = convert.submit(pinned)
+    try:
+        data = prepare(pinned)
+        converted = converting.result()
+    except BaseException:
+        stop_local_jobs()  # No signal reaches a submitted task.
+        raise
+    directory = runs.run_dir(pinned.recipe, pinned.model.digest(), data.train_digest) if data.train else ""
+    return Run(pinned.recipe, directory, pinned.converted, data, {"convert": converted})

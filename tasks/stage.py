@@ -1,0 +1,86 @@
+"""What the stages share: their retry policy, and how a job's events reach Prefect and the terminal."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Task, get_run_logger, task
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.cache_policies import NO_CACHE
+
+from tasks.dispatch import Workers
+from tpu_engine import runs
+from tpu_engine.errors import PodtuneError
+from tpu_engine.job import Job
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+STEPS = logging.getLogger("podtune.steps")
+"""Gets every step's event as its record's message, for a terminal to draw."""
+STEPS.propagate = False
+REPORT_EVERY_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: dict[str, Any]
+    cached: bool
+
+
+def stage(*delays: float) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """A task that is retried after each of `delays` seconds.
+
+    Prefect's cache is off: it would not notice a deleted output, so the stages cache in the store.
+    """
+    return task(
+        retries=len(delays),
+        retry_delay_seconds=list(delays),
+        retry_condition_fn=_is_transient,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+    )
+
+
+def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
+    return not isinstance(state.result(raise_on_failure=False), PodtuneError)
+
+
+def run_job(job: Job, workers: Workers) -> Outcome:
+    """The workers are not touched if the job is done."""
+    if (result := runs.finished(job)) is not None:
+        get_run_logger().info(f"{job.stage}: already done")
+        return Outcome(result, cached=True)
+    get_run_logger().info(f"{job.stage}: starting")
+    return Outcome(workers.run(job, Relay()), cached=False)
+
+
+class Relay:
+    """Passes a job's events on. Prefect hears of a step every few seconds; metrics.jsonl has them all."""
+
+    def __init__(self) -> None:
+        self.logger, self.reported = get_run_logger(), -float("inf")
+        self.progress: Any = None
+
+    def __call__(self, event: dict[str, Any]) -> None:
+        if event["event"] == "log":
+            self.logger.log(logging.getLevelNamesMapping()[event["level"].upper()], event["message"])
+        elif event["event"] == "output" and event["message"]:
+            self.logger.info(f"[{event.get('host', 'local')}] {event['message']}")
+        elif event["event"] == "step":
+            STEPS.info(event)
+            if event["step"] == event["steps"] or time.monotonic() - self.reported > REPORT_EVERY_SECONDS:
+                self.reported = time.monotonic()
+                self._report(event)
+
+    def _report(self, event: dict[str, Any]) -> None:
+        line = "step {step}/{steps}: loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s".format(**event)
+        self.logger.info(line, extra={"is_step": True})
+        percent = 100 * event["step"] / event["steps"]
+        try:
+            self.progress = self.progress or create_progress_artifact(percent, description="Training")
+            update_progress_artifact(self.progress, percent)
+        except Exception as error:  # A server that is away for a moment must not cost the training.
+            self.logger.warning(f"Prefect's progress bar was not updated: {error}")

@@ -1,0 +1,26 @@
+"""Training on the leased workers. A retry resumes from the newest checkpoint."""
+
+from prefect.artifacts import create_markdown_artifact
+
+from tasks.dispatch import Workers
+from tasks.run import Run
+from tasks.stage import Outcome, run_job, stage
+from tpu_engine import runs
+from tpu_engine.errors import Stopped
+from tpu_engine.markdown import table
+
+COLUMNS = ("step", "loss", "learning_rate", "grad_norm", "tokens_per_second")
+
+
+@stage(1, 10, 60)
+def train(run: Run, workers: Workers) -> Outcome:
+    runs.write_recipe(run.directory, run.recipe)
+    try:
+        outcome = run_job(run.job("train"), workers)
+    except Stopped as stop:
+        stop.result = run.save_result("stopped")
+        raise
+    rows = runs.read_metrics(run.directory)
+    sample = rows[:: -(len(rows) // 20 + 1)][::-1]
+    create_markdown_artifact(table(COLUMNS, [[f"{row[c]:.6g}" for c in COLUMNS] for row in sample]), key="training")
+    return outcome

@@ -1,0 +1,59 @@
+"""Runs the engine's stages in the test's own process, without Prefect."""
+
+import jax
+import numpy as np
+
+from tpu_engine import runs, stages, store
+from tpu_engine.data.prepare import prepare
+from tpu_engine.data.rows import Rows
+from tpu_engine.hub import pin_model
+from tpu_engine.job import Job
+from tpu_engine.model import Model
+from tpu_engine.recipe import load_recipe
+from tpu_engine.weights.checkpoint import read_header
+
+
+class Engine:
+    def __init__(self, path, overrides=None, devices=1):
+        self.recipe, self.devices = load_recipe(path, overrides), jax.devices()[:devices]
+        source = pin_model(self.recipe.model.source)
+        self.data = prepare(self.recipe, source)
+        self.converted = runs.converted_dir(self.recipe, source.digest())
+        self.dir = runs.run_dir(self.recipe, source.digest(), self.data.train_digest)
+        self.run("convert")
+
+    def job(self, stage):
+        places = {"converted": self.converted, "run_dir": self.dir}
+        return Job(stage=stage, recipe=self.recipe, train_data=self.data.train, eval_data=self.data.eval, **places)
+
+    def run(self, *names):
+        return [stages.run(self.job(name), self.devices) for name in names][-1]
+
+    def model(self):
+        return Model.open(self.recipe, self.converted, self.devices)
+
+    def start_weights(self):
+        return self.model().load_frozen(self.converted) | self.model().load_start(self.converted)
+
+    def metrics(self, name="loss"):
+        return [row[name] for row in runs.read_metrics(self.dir)]
+
+    def examples(self, side="train"):
+        """For each prepared row, its examples as lists: what a reference is given."""
+        rows = Rows(getattr(self.data, side))
+        batch = rows.take(range(len(rows)), rows.width)
+        return [
+            [{name: x[i][segments == s].tolist() for name, x in batch.items()} for s in range(1, segments.max() + 1)]
+            for i, segments in enumerate(batch["segments"])
+        ]
+
+
+def tensors(folder):
+    files = [store.join(str(folder), name) for name in store.files(str(folder)) if name.endswith(".safetensors")]
+    return {name: tensor.read() for file in files for name, tensor in read_header(file).items()}
+
+
+def assert_same(first, second, atol=0.0):
+    assert first.keys() == second.keys() and first
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], rtol=0, atol=atol, err_msg=name)

@@ -1,0 +1,24 @@
+import pickle
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def reference():
+    python = ROOT / ".venv-reference" / "bin" / "python"
+    assert python.exists(), "`make test-full` builds the reference venv"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([python, "-m", "tests.reference"], cwd=ROOT, **pipes) as server:
+
+        def call(name, /, **arguments):
+            server.stdin.write(pickle.dumps((name, arguments)))
+            server.stdin.flush()
+            error, result = pickle.load(server.stdout)
+            assert error is None, error
+            return result
+
+        yield call

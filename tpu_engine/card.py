@@ -1,0 +1,49 @@
+"""The model card, made from a run. It holds no data rows and no paths: a card may become public."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCardData
+
+from tpu_engine.hub import is_hub_id
+from tpu_engine.markdown import fenced, table, text
+from tpu_engine.recipe import Recipe
+
+
+def model_card(recipe: Recipe, result: dict[str, Any]) -> str:
+    assert recipe.publish
+    base, data = recipe.model, result["data"]["train"]
+    sources = [entry.source for entry in recipe.data.train]
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="text-generation",
+        license=recipe.publish.license,
+        base_model=base.source if is_hub_id(base.source) else None,
+        datasets=[source for source in sources if is_hub_id(source)] or None,
+        tags=["podtune", recipe.method],
+    )
+    settings = recipe.model_dump(mode="json", include={"method": True, "seed": True, "model": {"lora"}, "train": True})
+    parts = [
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# {text(recipe.name)}",
+        f"{text(_public(base.source))}{f' at {base.revision}' * bool(base.revision)}, fine-tuned with podtune for "
+        f"{result['train']['steps']:,} steps on {data['rows_used']:,} rows ({data['supervised_tokens']:,} supervised "
+        f"tokens) of {', '.join(text(_public(source)) for source in sources)}.",
+        f"The weights are {result['export']['dtype']}. They were read back and compared with the trainer's."
+        + " The LoRA update is merged in, and is also in `adapter/` for PEFT." * bool(base.lora),
+        *(["## Held-out scores", scores] if (scores := score_table(result["eval"])) else []),
+        "## Settings",
+        fenced(yaml.safe_dump(settings, sort_keys=False), "yaml"),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def score_table(scores: dict[str, dict[str, Any]]) -> str:
+    names = [name for name, value in scores.get("base", {}).items() if isinstance(value, float)]
+    rows = [[model, *(f"{found[name]:.4g}" for name in names)] for model, found in scores.items()]
+    return table(["model", *names], rows) if names else ""
+
+
+def _public(source: str) -> str:
+    return source if is_hub_id(source) else PurePosixPath(source).name

@@ -1,0 +1,1 @@
+"""What a model computes. `architecture`, `families` and `config` load no JAX."""

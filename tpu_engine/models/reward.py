@@ -1,0 +1,26 @@
+"""What makes a language model's config that of transformers' sequence classifier with one label."""
+
+from typing import Any
+
+from tpu_engine.models.families import Config, family
+from tpu_engine.recipe.data import Data
+
+
+def head_settings(config: Config) -> Config:
+    name = f"{family(config).classes}ForSequenceClassification"
+    return {"architectures": [name], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+
+
+def padding(tokenizer: Any, data: Data) -> tuple[Config, Config]:
+    """Changes to the config and to the tokenizer's.
+
+    We read the score at an example's last token, and transformers at the last that is not padding. So the pad
+    token must be one with which no example ends.
+    """
+    endings = {tokenizer.eos_token_id}
+    if data.chat and tokenizer.chat_template:
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        endings = {tokenizer.apply_chat_template(turns, return_dict=False, **data.chat_options)[-1]}
+    special = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special]
+    pad = next((i for i in [tokenizer.pad_token_id, *reversed(special)] if i is not None and i not in endings), None)
+    return {"pad_token_id": pad}, {} if pad is None else {"pad_token": tokenizer.convert_ids_to_tokens(pad)}

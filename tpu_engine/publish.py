@@ -1,0 +1,78 @@
+"""The publish stage: a verified export goes to the Hub in one commit."""
+
+import fnmatch
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
+
+from tpu_engine import store
+from tpu_engine.errors import BadInput
+from tpu_engine.recipe.schema import Publish
+
+# Left from an earlier model in the same repository, these would be loaded in place of the new one's.
+REPLACED = ("model*.safetensors", "model.safetensors.index.json", "adapter/*", "chat_template.*")
+REMEDY = "set HF_TOKEN to a token that may write, or run `hf auth login`"
+
+
+def check_access(settings: Publish) -> None:
+    """Raises for what would make publishing fail, or show a private model to the world."""
+    if not get_token():
+        raise BadInput(f"publish: no Hub token; {REMEDY}")
+    try:
+        user = HfApi().whoami()
+    except HfHubHTTPError as error:
+        if error.response.status_code in (401, 403):
+            raise BadInput(f"publish: the Hub rejects the token; {REMEDY}") from None
+        user = {}  # Mirrors and proxies need not have this route.
+    if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise BadInput(f"publish: the token is read-only; {REMEDY}")
+    _existing_files(settings.repo if "/" in settings.repo else f"{user.get('name', 'user')}/{settings.repo}", settings)
+
+
+def publish(settings: Publish, run_dir: str, card: str) -> dict[str, Any]:
+    api = HfApi()
+    try:
+        repo = api.create_repo(settings.repo, private=settings.private, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=store.cache_dir("uploads")) as scratch:
+            files: dict[str, Any] = {**_local_files(run_dir, Path(scratch)), "README.md": card.encode()}
+            stale = [
+                name
+                for name in _existing_files(repo.repo_id, settings)
+                if name not in files and any(fnmatch.fnmatch(name, pattern) for pattern in REPLACED)
+            ]
+            changes: list[Any] = [
+                *map(CommitOperationDelete, stale),
+                *(CommitOperationAdd(*item) for item in files.items()),
+            ]
+            commit = api.create_commit(repo.repo_id, changes, commit_message=f"podtune run {Path(run_dir).name}")
+    except HfHubHTTPError as error:
+        if error.response.status_code in (400, 401, 403):
+            raise BadInput(f"publish: the Hub refuses {settings.repo}: {error.server_message or REMEDY}") from None
+        raise
+    return {"repo": repo.repo_id, "url": repo.url, "commit": commit.oid}
+
+
+def _existing_files(repo: str, settings: Publish) -> list[str]:
+    try:
+        info = HfApi().model_info(repo)
+    except HfHubHTTPError as error:
+        if error.response.status_code in (401, 404):
+            return []
+        raise
+    if settings.private and info.private is False:
+        raise BadInput(f"publish: {repo} exists and is public; make it private, or set publish.private: false")
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def _local_files(run_dir: str, scratch: Path) -> dict[str, str]:
+    files = {}
+    for folder, prefix in (("model", ""), ("adapter", "adapter/")):
+        for name in store.files(store.join(run_dir, folder)):
+            uri = store.join(run_dir, folder, name)
+            files[prefix + name] = uri if store.is_local(uri) else str(scratch / folder / name)
+            if not store.is_local(uri):
+                store.filesystem(uri).get_file(uri, files[prefix + name])
+    return files

@@ -1,0 +1,56 @@
+"""The mesh, and the one table from logical axes to it."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils, multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+AXES = {
+    "batch": ("dp", "fsdp"),
+    "length": ("sp",),
+    "tokens": ("dp", "fsdp", "sp"),  # Batch and length as one axis.
+    "embed": ("fsdp", "sp"),  # Of weights only: it is gathered a layer at a time.
+    "heads": ("tp",),
+    "mlp": ("tp",),
+    "vocab": ("tp",),
+    "kernel_heads": ("tp", "sp"),  # A fused kernel needs whole rows, so there sp splits the heads instead.
+}
+
+
+def make_mesh(sizes: dict[str, int], devices: Sequence[Any]) -> Mesh:
+    grid = mesh_utils.create_device_mesh(tuple(sizes.values()), devices, allow_split_physical_axes=True)
+    return Mesh(grid, tuple(sizes), axis_types=(jax.sharding.AxisType.Auto,) * len(sizes))
+
+
+def platform(mesh: Mesh) -> str:
+    return mesh.devices.flat[0].platform
+
+
+def shards(mesh: Mesh, axis: str) -> int:
+    return math.prod(mesh.shape[name] for name in AXES[axis])
+
+
+def sharding(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[str | None] = ()) -> NamedSharding:
+    """A mesh axis that does not divide its dimension is left out, which replicates over it."""
+    spec = []
+    for size, axis in zip(shape, axes, strict=False):
+        used = []
+        for name in AXES[axis] if axis else ():
+            if size % mesh.shape[name] == 0:
+                used.append(name)
+                size //= mesh.shape[name]
+        spec.append(tuple(used) or None)
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
+    return jax.lax.with_sharding_constraint(x, sharding(mesh, x.shape, axes))
+
+
+def any_process(flag: bool) -> bool:
+    """Whether the flag is set anywhere. Every process must call this, so it is a barrier too."""
+    return flag if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.bool_(flag)).any())

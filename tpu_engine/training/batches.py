@@ -1,0 +1,71 @@
+"""Which rows a step trains on, and how they reach the devices."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from tpu_engine.data.rows import Rows
+from tpu_engine.models.attention import SPLASH_TILE
+from tpu_engine.models.layers import Setup
+from tpu_engine.objectives.base import Batch
+from tpu_engine.recipe.schema import Train
+from tpu_engine.sharding import sharding, shards
+
+T = TypeVar("T")
+
+
+def total_steps(train: Train, rows: int) -> int:
+    return train.steps or train.epochs * math.ceil(rows / train.batch_size)
+
+
+def step_rows(step: int, rows: int, batch_size: int, seed: int) -> np.ndarray:
+    """The rows of a step (from 1). This is the whole data position: a resume on any hosts needs only the step."""
+    epoch, within = divmod(step - 1, math.ceil(rows / batch_size))
+    return _epoch_order(rows, seed, epoch)[within * batch_size : (within + 1) * batch_size]
+
+
+@functools.lru_cache(maxsize=1)
+def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises that RandomState's streams never change, and does not promise that of Generator's.
+    return np.random.RandomState([seed, epoch]).permutation(rows)
+
+
+def batch_shape(rows: Rows, train: Train, setup: Setup) -> tuple[int, int]:
+    """Rows and width of one pass. A small data set is not padded out to `batch_size` or `max_length`."""
+    count = min(train.batch_size, len(rows))
+    tile = math.lcm(SPLASH_TILE if setup.attention in ("splash", "cudnn") else 16, shards(setup.mesh, "length"))
+    return _round_up(math.ceil(count / train.accumulation), shards(setup.mesh, "batch")), _round_up(rows.width, tile)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def load_batch(rows: Rows, indices: np.ndarray, shape: tuple[int, int, int], setup: Setup) -> Batch:
+    """Columns of [passes, rows, width], padded with empty rows. Each host reads the rows of its own devices."""
+    grid = np.pad(indices, (0, shape[0] * shape[1] - len(indices)), constant_values=-1).reshape(shape[:2])
+    placed = sharding(setup.mesh, shape, (None, "batch", "length"))
+    mine = np.zeros(shape[1], bool)
+    for index in placed.addressable_devices_indices_map(shape).values():
+        mine[index[1] if index else slice(None)] = True
+    columns = rows.take(np.where(mine, grid, -1).ravel(), shape[2])
+    return {
+        name: jax.make_array_from_callback(shape, placed, x.reshape(shape).__getitem__) for name, x in columns.items()
+    }
+
+
+def prefetched(load: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+    """`map(load, items)`, with the next one loading while the caller works."""
+    with ThreadPoolExecutor(1) as pool:
+        ahead = None
+        for item in items:
+            ready, ahead = ahead, pool.submit(load, item)
+            if ready:
+                yield ready.result()
+        if ahead:
+            yield ahead.result()

@@ -1,0 +1,70 @@
+"""Where a logged step goes: metrics.jsonl, the orchestrator and W&B, from process 0 alone."""
+
+import json
+import os
+import time
+from typing import Any
+
+import jax
+
+from tpu_engine import runs, store
+from tpu_engine.job import emit
+from tpu_engine.recipe import Recipe
+
+UPLOAD_EVERY_SECONDS = 30
+
+
+class Metrics:
+    def __init__(self, recipe: Recipe, run_dir: str, resumed_at: int, steps: int) -> None:
+        self.path, self.steps, self.active = store.join(run_dir, "metrics.jsonl"), steps, jax.process_index() == 0
+        # Steps after the checkpoint are about to run again.
+        self.lines = [json.dumps(row) + "\n" for row in runs.read_metrics(run_dir) if row["step"] <= resumed_at]
+        self.uploaded = 0.0
+        self.wandb = _start_wandb(recipe, run_dir) if self.active and recipe.wandb else None
+        self._rewrite()
+
+    def log(self, row: dict[str, Any]) -> None:
+        if not self.active:
+            return
+        self.lines.append(json.dumps(row) + "\n")
+        if store.is_local(self.path):
+            with open(self.path, "a") as file:
+                file.write(self.lines[-1])
+        elif time.monotonic() - self.uploaded > UPLOAD_EVERY_SECONDS:
+            self._rewrite()
+        emit("step", steps=self.steps, **row)
+        if self.wandb:
+            self.wandb.log({f"train/{name}": value for name, value in row.items() if value is not None})
+
+    def flush(self) -> None:
+        """Call before a checkpoint, so that none exists without its rows."""
+        if not store.is_local(self.path):
+            self._rewrite()
+
+    def close(self) -> None:
+        self.flush()
+        if self.wandb:
+            self.wandb.finish()
+
+    def _rewrite(self) -> None:
+        if self.active:
+            store.write_bytes(self.path, "".join(self.lines).encode())
+            self.uploaded = time.monotonic()
+
+
+def _start_wandb(recipe: Recipe, run_dir: str) -> Any:
+    import wandb
+
+    assert recipe.wandb
+    run = wandb.init(
+        **recipe.wandb.model_dump(),
+        id=store.digest(run_dir),
+        resume="allow",
+        name=recipe.name,
+        config=recipe.model_dump(mode="json"),
+        dir=os.environ.get("WANDB_DIR") or (run_dir if store.is_local(run_dir) else store.cache_dir("wandb")),
+        settings=wandb.Settings(console="off", silent=True),
+    )
+    # W&B drops steps lower than its last, and a resume repeats some: so the step is a metric of ours.
+    run.define_metric("train/*", step_metric="train/step")
+    return run

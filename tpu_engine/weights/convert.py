@@ -1,0 +1,62 @@
+"""The convert stage: a Hugging Face checkpoint to Orbax, with one tensor in memory at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import orbax.checkpoint as ocp
+import tensorstore as ts
+
+from tpu_engine import runs, store
+from tpu_engine.hub import PinnedModel
+from tpu_engine.models.architecture import Spec, weight_specs
+from tpu_engine.models.config import read_config
+from tpu_engine.models.families import architecture
+from tpu_engine.weights.checkpoint import Weight, main_dtype, open_checkpoint
+
+
+class _Lazy:
+    """A leaf that stands for a weight until its turn to be written."""
+
+    def __init__(self, weight: Weight, spec: Spec) -> None:
+        self.weight, self.spec, self.shape, self.dtype = weight, spec, weight.shape, weight.dtype
+
+    def chunks(self) -> list[int]:
+        """A layer at most, cut along the axis that FSDP shards, so that a device reads little but its own part."""
+        stacked = len(next(iter(self.weight.parts)))
+        chunks = [1] * stacked + list(self.shape[stacked:])
+        if "embed" in self.spec.axes:
+            axis = self.spec.axes.index("embed")
+            while chunks[axis] % 2 == 0 and math.prod(chunks) > 2**21:
+                chunks[axis] //= 2
+        return chunks
+
+
+class _Streaming(ocp.type_handlers.NumpyHandler):
+    """Orbax's own handlers want each array whole, and one stacked weight is a quarter of the model."""
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
+        for value, info in zip(values, infos, strict=True):
+            await info.await_path_creation()
+            spec = ocp.type_handlers.get_json_tspec_write(info, False, value.shape, tuple(value.chunks()), value.dtype)
+            spec["metadata"] |= {"chunks": value.chunks(), "compressor": None}  # Weights barely compress.
+            array = await ts.open(spec, create=True)
+            for index, part in value.weight.parts.items():
+                await array[index].write(part.read().astype(value.dtype, copy=False))
+        return []
+
+
+def convert(model: PinnedModel, folder: str) -> dict[str, Any]:
+    if record := store.sealed(folder, runs.FORMAT):
+        return record
+    config = read_config(model.uri("config.json"))
+    weights, specs = open_checkpoint(model, config), weight_specs(architecture(config))
+    store.remove(folder)
+    for name in model.side_files():
+        store.write_bytes(store.join(folder, "source", name), store.read_bytes(model.uri(name)))
+    registry = ocp.type_handlers.create_type_handler_registry((_Lazy, _Streaming()))
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, type_handler_registry=registry)
+    tree = {name: _Lazy(weight, specs[name]) for name, weight in weights.items()}
+    ocp.Checkpointer(handler).save(store.join(folder, "weights"), args=ocp.args.PyTreeSave(tree))
+    record = {"config": config, "dtype": main_dtype(weights), "dtypes": {n: w.dtype.name for n, w in weights.items()}}
+    return store.seal(folder, record, runs.FORMAT)

@@ -1,0 +1,115 @@
+"""Writing weights as transformers and PEFT read them. Every process calls these; process 0 writes."""
+
+import json
+from functools import partial
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from safetensors.numpy import save_file
+
+from tpu_engine import store
+from tpu_engine.data.tokenizer import load_tokenizer, stop_ids
+from tpu_engine.hub import INDEX, SINGLE, is_hub_id, pin_model
+from tpu_engine.model import Model
+from tpu_engine.models import lora, reward
+from tpu_engine.models.families import Tensor, tensor_table
+from tpu_engine.models.layers import Weights
+from tpu_engine.sharding import constrain
+
+ADAPTER_FILE = "adapter_model.safetensors"
+
+
+def write_model(model: Model, weights: Weights, folder: str) -> None:
+    """The host holds one shard file at a time."""
+    table = tensor_table(model.config)
+    sizes = {
+        name: weights[w].nbytes // int(np.prod(weights[w].shape[: len(index)])) for name, (w, index) in table.items()
+    }
+    groups: list[list[str]] = []
+    room = 0.0
+    for name, size in sizes.items():
+        if size > room:
+            groups.append([])
+            room = model.recipe.export.shard_gb * 1e9
+        groups[-1].append(name)
+        room -= size
+    files = (
+        [f"model-{i + 1:05}-of-{len(groups):05}.safetensors" for i in range(len(groups))] if groups[1:] else [SINGLE]
+    )
+    for file, names in zip(files, groups, strict=True):
+        _write_file(store.join(folder, file), {name: table[name] for name in names}, weights, model.setup.mesh)
+    if groups[1:] and jax.process_index() == 0:
+        where = {name: file for file, names in zip(files, groups, strict=True) for name in names}
+        store.write_json(
+            store.join(folder, INDEX), {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
+        )
+
+
+def adapter_table(model: Model) -> dict[str, Tensor]:
+    table = tensor_table(model.config, list(model.added_specs()))
+    return {f"base_model.model.{name.removesuffix('.weight')}.weight": tensor for name, tensor in table.items()}
+
+
+def write_adapter(model: Model, weights: Weights, folder: str) -> None:
+    source, settings = model.recipe.model, model.recipe.model.lora
+    assert settings
+    _write_file(store.join(folder, ADAPTER_FILE), adapter_table(model), weights, model.setup.mesh)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if model.setup.arch.scores else "CAUSAL_LM",
+        "modules_to_save": ["score"] if model.setup.arch.scores else None,
+        "base_model_name_or_path": source.source,
+        "revision": source.revision if is_hub_id(source.source) else None,
+        "r": settings.rank,
+        "lora_alpha": settings.alpha,
+        "lora_dropout": settings.dropout,
+        "target_modules": sorted(set(lora.targets(model.config, settings).values())),
+        "inference_mode": True,
+    }
+    if jax.process_index() == 0:
+        store.write_json(store.join(folder, "adapter_config.json"), config)
+
+
+def write_side_files(model: Model, source: str, folder: str, dtype: str) -> None:
+    """The source's own files, so that settings we do not know survive; only what training changed is patched."""
+    files = {name: store.read_bytes(store.join(source, name)) for name in store.files(source)}
+
+    def patch(name: str, changes: dict[str, object]) -> None:
+        files[name] = json.dumps(json.loads(files.get(name, "{}")) | changes, indent=2).encode() + b"\n"
+
+    config = json.loads(files["config.json"])
+    patch("config.json", dict.fromkeys({"dtype", "torch_dtype"} & set(config) or {"dtype"}, dtype))
+    data = model.recipe.data
+    if model.setup.arch.scores:
+        patch("config.json", reward.head_settings(model.config))
+        config_changes, tokenizer_changes = reward.padding(load_tokenizer(pin_model(source).side_folder(), data), data)
+        patch("config.json", config_changes)
+        for name in {"tokenizer_config.json", "special_tokens_map.json"} & set(files):
+            patch(name, tokenizer_changes)
+    if data.chat_template:
+        tokenizer = load_tokenizer(pin_model(source).side_folder(), data)
+        files["chat_template.jinja"] = tokenizer.chat_template.encode()
+        patch("tokenizer_config.json", {"chat_template": tokenizer.chat_template})
+        # The new template may end a turn with a token that the source does not stop at.
+        known = json.loads(files.get("generation_config.json", "{}")).get("eos_token_id", config.get("eos_token_id"))
+        known = [] if known is None else known if isinstance(known, list) else [known]
+        patch("generation_config.json", {"eos_token_id": list(dict.fromkeys(known + stop_ids(tokenizer)))})
+    for name, content in files.items():
+        store.write_bytes(store.join(folder, name), content)
+
+
+def _write_file(uri: str, table: dict[str, Tensor], weights: Weights, mesh: Mesh) -> None:
+    tensors = {}
+    for name, (weight, index) in table.items():
+        whole = _gather(weights[weight], index, mesh).block_until_ready()
+        if jax.process_index() == 0:
+            tensors[name] = np.ascontiguousarray(whole)
+    if jax.process_index() == 0:
+        with store.writing(uri) as path:
+            save_file(tensors, path, metadata={"format": "pt"})
+
+
+@partial(jax.jit, static_argnums=2)
+def _gather(weight: jax.Array, index: tuple[int, ...], mesh: Mesh) -> jax.Array:
+    return constrain(weight[index], mesh)
