@@ -22,9 +22,9 @@ def main(job_file: str) -> int:
         job = Job.model_validate_json(Path(job_file).read_bytes())
         host.join(job)
 
-        from tpu_engine import stages
+        from tpu_engine.stages import run
 
-        emit("result", result=stages.run(job))
+        emit("result", result=run(job))
         host.leave()
         return 0
     except Exception as error:

@@ -1,21 +1,30 @@
 """A job's process, as its parent sees it. The parent is the flow on the local target, and the agent on a host."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 import psutil
+
+from tpu_engine import store
 
 SAVE_SECONDS = 300  # How long a job that was told to stop may take over its last checkpoint.
 FROZEN_SECONDS = 10
 
 
+def jobs_folder() -> Path:
+    """Holds this host's lock and its recent jobs. Hosts may share a home folder."""
+    return store.cache_dir("jobs", socket.gethostname())
+
+
 class JobProcess:
     """Its stdin is a lifeline: on `stop`, or when the parent dies and the pipe closes, the job saves and leaves."""
 
-    def __init__(self, job_file: str, env: Mapping[str, str], output: IO[Any] | int, locks: Sequence[IO[Any]]) -> None:
+    def __init__(self, job_file: str, env: Mapping[str, str], output: IO[Any] | int, locks: Sequence[int]) -> None:
         self.child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tpu_engine", job_file],
             env={**env, "PYTHONUNBUFFERED": "1"},
@@ -23,7 +32,7 @@ class JobProcess:
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
-            pass_fds=[lock.fileno() for lock in locks],  # So they stay locked while it lives, whatever the parent does.
+            pass_fds=locks,  # So they stay locked while it lives, whatever the parent does.
         )
 
     def stop(self) -> None:

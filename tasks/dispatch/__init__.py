@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from tasks.dispatch.gang import Event, OnEvent
-from tasks.dispatch.local import LocalWorkers, run_here, stop_local_jobs
+from tasks.dispatch.leases import Lease, check_target
+from tasks.dispatch.local import run_here, stop_local_jobs
 from tpu_engine.job import Job
 from tpu_engine.recipe import Recipe
 
-__all__ = ["Workers", "lease", "run_here", "stop_local_jobs"]
+__all__ = ["Workers", "check_target", "lease", "run_here", "stop_local_jobs"]
 
 
 class Workers(Protocol):
@@ -20,7 +21,7 @@ class Workers(Protocol):
 @contextlib.contextmanager
 def lease(recipe: Recipe, run_dir: str) -> Iterator[Workers]:
     """Nothing is requested before the first job, and nothing is left after the block."""
-    workers = LocalWorkers(run_dir)
+    workers = Lease(recipe, run_dir)
     try:
         yield workers
     finally:

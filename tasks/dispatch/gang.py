@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from tasks.dispatch.tokens import redacted
 from tpu_engine.errors import Stopped, for_exit_code
 
 Event = dict[str, Any]
@@ -17,6 +18,10 @@ KILL_SECONDS = 10  # How long to wait for word that a killed process is gone.
 
 class HostFailure(Exception):
     """A process died for no known cause, or its host was lost. Another try may succeed."""
+
+
+def log(message: str, level: str = "info") -> Event:
+    return {"event": "log", "level": level, "message": message}
 
 
 class Rank(Protocol):
@@ -69,6 +74,8 @@ class Gang:
 
     def _take(self, timeout: float) -> None:
         rank, event = self.inbox.get(timeout=timeout)
+        if "message" in event:
+            event["message"] = redacted(str(event["message"]))
         match event["event"]:
             case "exit":
                 self.running.remove(rank)
@@ -84,7 +91,7 @@ class Gang:
                 self.last_lines[rank].append(event["message"])
                 self.on_event({**event, "host": rank.name})
             case "notice":  # From the launcher, about any host.
-                self.on_event({**event, "event": "log", "message": f"{rank.name}: {event['message']}"})
+                self.on_event(log(f"{rank.name}: {event['message']}", event["level"]))
             case _ if rank is self.leader:
                 self.on_event(event)
 

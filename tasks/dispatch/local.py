@@ -1,6 +1,5 @@
 """The `local` target: jobs are children of the flow, and end when it does."""
 
-import contextlib
 import io
 import os
 import socket
@@ -12,9 +11,10 @@ from typing import IO
 
 from tasks.dispatch.gang import Event, Gang, OnEvent
 from tasks.dispatch.locks import lock, lock_folder
-from tpu_engine import chips, store
+from tpu_engine import chips
 from tpu_engine.job import Job, parse_event
-from tpu_engine.process import SAVE_SECONDS, JobProcess
+from tpu_engine.process import SAVE_SECONDS, JobProcess, jobs_folder
+from tpu_engine.recipe.compute import Compute
 
 _running: set["LocalRank"] = set()
 
@@ -22,7 +22,7 @@ _running: set["LocalRank"] = set()
 class LocalRank:
     def __init__(self, name: str, job_file: str, env: Mapping[str, str], locks: Sequence[IO[str]]) -> None:
         self.name = name
-        self.process = JobProcess(job_file, env, subprocess.PIPE, locks)
+        self.process = JobProcess(job_file, env, subprocess.PIPE, [file.fileno() for file in locks])
         self.stop, self.kill = self.process.stop, self.process.kill
 
     def start(self, report: OnEvent) -> None:
@@ -43,34 +43,25 @@ class LocalRank:
         threading.Thread(target=wait, daemon=True).start()
 
 
-class LocalWorkers:
-    def __init__(self, run_dir: str) -> None:
-        self.run_dir = run_dir
-        self.run_lock: IO[str] | None = None
-
-    def run(self, job: Job, on_event: OnEvent) -> Event:
-        compute = job.recipe.compute
-        if self.run_dir and job.stage != "devices":
-            self.run_lock = self.run_lock or lock_folder(self.run_dir, on_event)
-        with contextlib.ExitStack() as stack:
-            locks = [self.run_lock] if self.run_lock else []
-            if chips.count() and compute.wanted_platform() != "cpu":
-                waiting = "Waiting for the podtune run that has this machine's TPU"
-                locks.append(stack.enter_context(lock(store.cache_dir("jobs") / "host.lock", waiting, on_event)))
-            return _run(job, compute.processes, locks, on_event)
-
-    def release(self) -> None:
-        if self.run_lock:
-            self.run_lock.close()
+def run(job: Job, locks: Sequence[IO[str]], on_event: OnEvent) -> Event:
+    if not chips.count() or job.recipe.compute.wanted_platform() == "cpu":
+        return _run(job, locks, on_event)
+    with lock(jobs_folder() / "host.lock", "Waiting for the podtune run that has this machine's TPU", on_event) as tpu:
+        (jobs_folder() / "current.json").unlink(missing_ok=True)  # The agent would take the lock for that job's.
+        return _run(job, [*locks, tpu], on_event)
 
 
 def run_here(job: Job, on_event: OnEvent) -> Event:
     """Run a job as one process on this machine's CPU, whatever the recipe's target."""
-    on_cpu = type(job.recipe.compute)(platform="cpu", max_silence=job.recipe.compute.max_silence)
-    job = job.model_copy(update={"recipe": job.recipe.model_copy(update={"compute": on_cpu})})
-    with contextlib.ExitStack() as stack:
-        locks = [stack.enter_context(lock_folder(job.converted, on_event))] if job.stage == "convert" else []
-        return _run(job, 1, locks, on_event)
+    job = with_compute(job, Compute(platform="cpu", max_silence=job.recipe.compute.max_silence))
+    if job.stage != "convert":
+        return _run(job, [], on_event)
+    with lock_folder(job.converted, on_event) as folder:
+        return _run(job, [folder], on_event)
+
+
+def with_compute(job: Job, compute: Compute) -> Job:
+    return job.model_copy(update={"recipe": job.recipe.model_copy(update={"compute": compute})})
 
 
 def stop_local_jobs() -> None:
@@ -79,14 +70,16 @@ def stop_local_jobs() -> None:
         rank.stop()
 
 
-def _run(job: Job, processes: int, locks: Sequence[IO[str]], on_event: OnEvent) -> Event:
+def _run(job: Job, locks: Sequence[IO[str]], on_event: OnEvent) -> Event:
+    compute = job.recipe.compute
+    env = {**os.environ, **compute.env, "PODTUNE_PROCESSES": str(compute.processes)}
     with socket.create_server(("127.0.0.1", 0)) as free:
-        peers = {"PODTUNE_PROCESSES": str(processes), "PODTUNE_COORDINATOR": f"127.0.0.1:{free.getsockname()[1]}"}
+        env["PODTUNE_COORDINATOR"] = f"127.0.0.1:{free.getsockname()[1]}"
     with tempfile.NamedTemporaryFile("w", prefix=f"podtune-{job.stage}-", suffix=".json", encoding="utf-8") as file:
         file.write(job.model_dump_json())
         file.flush()
         ranks = [
-            LocalRank(f"process {rank}", file.name, {**os.environ, **peers, "PODTUNE_RANK": str(rank)}, locks)
-            for rank in range(processes)
+            LocalRank(f"process {rank}", file.name, {**env, "PODTUNE_RANK": str(rank)}, locks)
+            for rank in range(compute.processes)
         ]
-        return Gang(ranks, on_event).run(job.recipe.compute.max_silence, patience=SAVE_SECONDS)
+        return Gang(ranks, on_event).run(compute.max_silence, patience=SAVE_SECONDS)

@@ -26,13 +26,24 @@ with lease(job.recipe, job.run_dir) as workers:
 
 
 def make_job(script, run_dir, stage="train", **compute):
-    values = {"name": script, "store": str(run_dir), "model": {"source": "/none"}, "compute": compute}
+    """The store is the folder that holds `run_dir`."""
+    compute = {"env": {"PYTHONPATH": SCRIPTED}, **compute}
+    values = {
+        "name": script,
+        "store": str(run_dir).rpartition("/")[0],
+        "model": {"source": "/none"},
+        "compute": compute,
+    }
     return Job(stage=stage, recipe=Recipe.model_validate(values), run_dir=str(run_dir), converted=str(run_dir))
 
 
 def run_job(job, events=None):
     with lease(job.recipe, job.run_dir) as workers:
         return workers.run(job, ([] if events is None else events).append)
+
+
+def said(events):
+    return "\n".join(event["message"] for event in list(events) if event["event"] == "log")
 
 
 def orchestrator(job):

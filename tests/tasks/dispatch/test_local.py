@@ -1,6 +1,5 @@
 import json
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,18 +8,6 @@ from tasks.dispatch.gang import HostFailure
 from tests.tasks.dispatch.jobs import SCRIPTED, finish, make_job, orchestrator, processes_of, run_job, started
 from tests.waiting import is_alive, wait_for
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
-
-
-@pytest.fixture(autouse=True)
-def scripted(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", SCRIPTED)
-
-
-@pytest.fixture
-def pool():
-    with ThreadPoolExecutor() as threads:
-        yield threads
-        stop_local_jobs()
 
 
 def test_processes_form_one_job_with_one_voice(tmp_path):
@@ -109,7 +96,8 @@ def test_a_run_has_one_trainer_even_while_an_orphan_lingers_and_other_runs_do_no
     assert second.result()["pid"] != first.pid
 
 
-def test_run_here_is_one_cpu_process_and_can_be_stopped_from_another_thread(tmp_path, pool):
+def test_run_here_is_one_cpu_process_and_can_be_stopped_from_another_thread(tmp_path, pool, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", SCRIPTED)
     job = make_job("waits", tmp_path / "run", stage="convert", processes=2, platform="cpu")
     outcome = pool.submit(run_here, job, lambda event: None)
     processes_of(job, 1)

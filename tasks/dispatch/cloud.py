@@ -1,0 +1,174 @@
+"""The Cloud TPU API, for the few things that podtune asks of it. A slice is a queued resource with one node."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import requests
+from google.api_core import exceptions as api
+from google.auth import exceptions as auth
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import tpu_v2
+
+from tpu_engine.errors import BadInput, PodtuneError
+from tpu_engine.recipe.compute import Tpu
+
+T = TypeVar("T")
+State = tpu_v2.QueuedResourceState.State
+LABEL = "podtune"  # On all that we create: `run` for a run's slice, `pod` for one from `podtune pod up`.
+LEASE = "podtune-lease"  # In a node's metadata: where to read whether a run still holds it.
+RUNTIMES = {"v5litepod": "v2-alpha-tpuv5-lite", "v5p": "v2-alpha-tpuv5", "v6e": "v2-alpha-tpuv6e"}
+OUTAGE_SECONDS = 600
+DELETE_SECONDS = 1800
+LOGIN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+
+
+class NoCapacity(PodtuneError):
+    """The zone has no such slice to give at present."""
+
+
+def client() -> tpu_v2.TpuClient:
+    return _client(os.environ.get("PODTUNE_TPU_EMULATOR_HOST"))
+
+
+@functools.cache
+def _client(emulator: str | None) -> tpu_v2.TpuClient:
+    if emulator:
+        options = {"api_endpoint": emulator}
+        return tpu_v2.TpuClient(transport="rest", credentials=AnonymousCredentials(), client_options=options)
+    return tpu_v2.TpuClient(transport="rest")
+
+
+def pauses() -> Iterator[float]:
+    return itertools.chain((0.25, 0.5, 1, 1, 2, 2, 4, 4, 8), itertools.repeat(10))
+
+
+def call(request: Callable[[tpu_v2.TpuClient], T]) -> T:
+    """Sit out rate limits and outages. NotFound and Conflict pass through; other refusals get their remedy."""
+    deadline, pause = time.monotonic() + OUTAGE_SECONDS, pauses()
+    while True:
+        try:
+            return request(client())
+        except (api.NotFound, api.Conflict):
+            raise
+        except (auth.DefaultCredentialsError, auth.RefreshError) as error:
+            raise BadInput(f"no usable Google credentials: {LOGIN} ({error})") from None
+        except (api.GoogleAPIError, auth.TransportError, requests.RequestException, TimeoutError) as error:
+            if refusal := explained(error):
+                raise refusal from None
+            if time.monotonic() > deadline:
+                raise PodtuneError(f"the Cloud TPU API has failed for {OUTAGE_SECONDS} s: {error}") from None
+        time.sleep(next(pause))
+
+
+def explained(error: Exception) -> PodtuneError | None:
+    """What to tell the user; None if the error will pass by itself."""
+    said = getattr(error, "message", str(error))
+    text = said.lower()
+    if isinstance(error, api.TooManyRequests) and "capacity" in text:
+        return NoCapacity(said)
+    if isinstance(error, api.TooManyRequests) and ("quota" not in text or "per minute" in text):
+        return None
+    if isinstance(error, api.TooManyRequests):
+        return BadInput(
+            f"{said}\nQuota is granted by zone, type and capacity (spot or on-demand): match compute.tpu to your "
+            "grant, delete the idle slices that `podtune pod status` lists, or ask for more under IAM & Admin > Quotas"
+        )
+    if isinstance(error, api.Unauthorized):
+        return BadInput(f"{said}\nTo sign in, {LOGIN}")
+    if isinstance(error, api.Forbidden) and ("has not been used" in text or "is disabled" in text):
+        return BadInput(f"{said}\nRun `gcloud services enable tpu.googleapis.com`")
+    if isinstance(error, api.Forbidden):
+        return BadInput(
+            f"{said}\nYour account needs roles/tpu.admin and roles/iam.serviceAccountUser on the project, "
+            "and the project must be allowed this TPU type in this zone"
+        )
+    return BadInput(f"compute.tpu: {said}") if isinstance(error, api.ClientError) else None
+
+
+def location(tpu: Tpu, zone: str) -> str:
+    return f"projects/{tpu.project}/locations/{zone}"
+
+
+def create(tpu: Tpu, zone: str, name: str, seconds: float, *, public: bool, **node: Any) -> None:
+    """Join the zone's queue. The request lapses after `seconds`, even if nobody is left to withdraw it."""
+    assert tpu.type
+    parent, kind = location(tpu, zone), tpu.type.replace("v5e-", "v5litepod-")
+    node |= {
+        "accelerator_type": kind,
+        "runtime_version": tpu.runtime or RUNTIMES.get(kind.partition("-")[0], "tpu-ubuntu2204-base"),
+        "network_config": {"enable_external_ips": public, "network": tpu.network, "subnetwork": tpu.subnetwork},
+        "service_account": {"email": tpu.service_account} if tpu.service_account else None,
+    }
+    resource = tpu_v2.QueuedResource(
+        tpu={"node_spec": [{"parent": parent, "node_id": name, "node": node}]},
+        spot={} if tpu.capacity == "spot" else None,
+        reservation_name=f"{parent}/reservations/{tpu.reservation or '-'}" if tpu.capacity == "reserved" else None,
+        queueing_policy={"valid_until_duration": datetime.timedelta(seconds=int(seconds) + 60)},
+    )
+    request = {"parent": parent, "queued_resource_id": name, "queued_resource": resource}
+    try:
+        with contextlib.suppress(api.Conflict):  # An earlier try got through, though its answer did not.
+            call(lambda tpus: tpus.create_queued_resource(request, timeout=60).result(timeout=300))
+    except api.NotFound as error:
+        raise BadInput(f"compute.tpu: {error.message}") from None
+
+
+def get(path: str) -> tpu_v2.QueuedResource | None:
+    with contextlib.suppress(api.NotFound):
+        return call(lambda tpus: tpus.get_queued_resource(name=path, timeout=60))
+    return None
+
+
+def node(path: str) -> tpu_v2.Node | None:
+    """The node of this name; a queued resource's own path will do."""
+    with contextlib.suppress(api.NotFound):
+        return call(lambda tpus: tpus.get_node(name=path.replace("/queuedResources/", "/nodes/"), timeout=60))
+    return None
+
+
+def slices(parent: str) -> list[tpu_v2.QueuedResource]:
+    """The slices in a zone that podtune created."""
+    return [r for r in call(lambda tpus: list(tpus.list_queued_resources(parent=parent, timeout=60))) if purpose(r)]
+
+
+def locations(project: str) -> list[str]:
+    found, token = [], None
+    while token != "":
+        request = {"name": f"projects/{project}", "page_token": token}
+        page = call(functools.partial(tpu_v2.TpuClient.list_locations, request=request, timeout=60))
+        found += [f"projects/{project}/locations/{zone.location_id}" for zone in page.locations]
+        token = page.next_page_token
+    return found
+
+
+def purpose(resource: tpu_v2.QueuedResource) -> str | None:
+    return next((spec.node.labels.get(LABEL) for spec in resource.tpu.node_spec), None)
+
+
+def delete(path: str) -> bool:
+    """Delete a slice of ours, and wait until it is gone. False if there was none."""
+    deadline, pause, existed, refusal = time.monotonic() + DELETE_SECONDS, pauses(), False, ""
+    while resource := get(path):
+        if not purpose(resource):
+            raise BadInput(f"podtune did not create {path}, so it will not delete it")
+        if time.monotonic() > deadline:
+            raise PodtuneError(f"{path} is still there, and may be billed: delete it in the Cloud console. {refusal}")
+        existed = True
+        if resource.state.state not in (State.DELETING, State.SUSPENDING):
+            refusal = call(functools.partial(_ask_to_delete, path))
+        time.sleep(next(pause))
+    return existed
+
+
+def _ask_to_delete(path: str, tpus: tpu_v2.TpuClient) -> str:
+    try:
+        tpus.delete_queued_resource({"name": path, "force": True}, timeout=60)
+    except (api.BadRequest, api.Conflict, api.NotFound) as error:  # It cannot be deleted while it is provisioned.
+        return error.message
+    return ""

@@ -1,0 +1,92 @@
+"""Running a command on a host, through the system's ssh with the user's own config and known hosts."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tasks.dispatch.gang import HostFailure
+from tpu_engine.errors import BadInput
+from tpu_engine.recipe.compute import Ssh
+
+T = TypeVar("T")
+SSH_FAILED = 255
+# Never prompt, and notice a dead host in about 15 s.
+OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=5", "-oServerAliveCountMax=3"]
+REMEDIES = {
+    "Host key verification failed": "connect once with plain ssh, to check and record the host's key",
+    "Permission denied": "set compute.ssh.user and compute.ssh.key, or compute.ssh.via: gcloud",
+    "Could not resolve hostname": "check the name in compute.hosts",
+    "Can't open user config": "check compute.ssh.config",
+}
+_open: set[subprocess.Popen[bytes]] = set()
+
+
+class Unreachable(HostFailure):
+    def __init__(self, host: str, output: str) -> None:
+        self.remedy = next((remedy for sign, remedy in REMEDIES.items() if sign in output), None)
+        super().__init__(f"cannot reach {host}: {output.strip()[-500:]}" + (f" ({self.remedy})" if self.remedy else ""))
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    before: tuple[str, ...]  # The words of the ssh or gcloud command, before and after the remote one.
+    after: tuple[str, ...] = ()
+
+    @contextlib.contextmanager
+    def connect(self, command: str, **streams: Any) -> Iterator[subprocess.Popen[bytes]]:
+        """`command` is shell code, in which the caller has quoted any text that is not its own."""
+        try:
+            # In a session of its own: Ctrl-C and Cancel must leave us the connection over which to stop the job.
+            process = subprocess.Popen([*self.before, command, *self.after], start_new_session=True, **streams)
+        except FileNotFoundError:
+            raise BadInput(f"{self.before[0]} is not installed on this machine") from None
+        _open.add(process)
+        with contextlib.suppress(BrokenPipeError), process:
+            try:
+                yield process
+            finally:
+                _open.discard(process)
+                _end(process)
+
+    def run(self, command: str, stdin: bytes = b"", timeout: float = 120) -> str:
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with self.connect(command, **pipes) as process:
+            try:
+                output, errors = (text.decode(errors="replace") for text in process.communicate(stdin, timeout))
+            except subprocess.TimeoutExpired:
+                raise Unreachable(self.name, f"no answer in {timeout:.0f} s") from None
+        if process.returncode == SSH_FAILED or process.returncode < 0:
+            raise Unreachable(self.name, errors)
+        if process.returncode:
+            raise HostFailure(f"{self.name}: {errors.strip()[-2000:]}")
+        return output
+
+
+def ssh_host(name: str, destination: str, settings: Ssh, *options: str) -> Host:
+    given = {"-F": settings.config, "-l": settings.user, "-i": settings.key}
+    flags = [word for flag, value in given.items() if value for word in (flag, value)]
+    return Host(name, ("ssh", *flags, *OPTIONS, *options, "--", destination))
+
+
+def on_all(hosts: Sequence[T], work: Callable[[T], Any]) -> list[Any]:
+    """`work` for every host at once. An interrupt hangs up, so that nothing waits for a slow installation."""
+    with ThreadPoolExecutor(max(len(hosts), 1)) as pool:
+        others = set(_open)
+        try:
+            return list(pool.map(work, hosts))
+        except BaseException as error:
+            for process in () if isinstance(error, Exception) else _open - others:
+                _end(process)
+            raise
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # gcloud and ProxyCommand have children.

@@ -1,0 +1,42 @@
+"""Hub and W&B tokens: from the environment or Prefect Secret blocks, to the hosts, and into no log."""
+
+import contextlib
+import netrc
+import os
+from urllib.parse import urlparse
+
+BLOCKS = {"HF_TOKEN": "hf-token", "WANDB_API_KEY": "wandb-api-key"}
+SETTINGS = ("HF_ENDPOINT", "WANDB_BASE_URL", "WANDB_MODE", "WANDB_ENTITY")
+
+
+def load_tokens() -> None:
+    """Within a flow: fill in, from Secret blocks, the tokens that the environment lacks."""
+    from prefect.blocks.system import Secret
+
+    for variable, block in BLOCKS.items():
+        with contextlib.suppress(ValueError):  # There is no such block.
+            if not os.environ.get(variable):
+                os.environ[variable] = str(Secret.load(block, _sync=True).get())  # type: ignore[call-arg, union-attr]
+
+
+def tokens() -> dict[str, str]:
+    """The tokens at hand, with those that `hf auth login` and `wandb login` left on this machine."""
+    from huggingface_hub import get_token
+
+    found = {"HF_TOKEN": get_token(), "WANDB_API_KEY": os.environ.get("WANDB_API_KEY")}
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        login = netrc.netrc().hosts.get(urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc)
+        found["WANDB_API_KEY"] = found["WANDB_API_KEY"] or (login[2] if login else None)
+    return {name: value for name, value in found.items() if value}
+
+
+def host_environment() -> dict[str, str]:
+    return {**{name: os.environ[name] for name in SETTINGS if name in os.environ}, **tokens()}
+
+
+def redacted(text: str) -> str:
+    """A library may print a token in an error."""
+    for name in BLOCKS:
+        if len(token := os.environ.get(name, "")) >= 8:
+            text = text.replace(token, f"<{name}>")
+    return text

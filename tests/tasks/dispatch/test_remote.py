@@ -1,0 +1,218 @@
+"""Scripted jobs on real sshd hosts."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tasks.dispatch import lease, leases
+from tests.tasks.dispatch.jobs import finish, make_job, orchestrator, processes_of, run_job, said, started
+from tests.waiting import is_alive, wait_for
+from tpu_engine import store
+from tpu_engine.errors import BadInput, PodtuneError, Stopped
+
+pytestmark = pytest.mark.full
+TPU = {"project": "p", "zone": ["zone-a", "zone-b"], "type": "v5e-16"}
+
+
+@pytest.fixture
+def on_tpu(cluster, tpu_api):
+    tpu_api.hosts = cluster.hosts
+    for host in cluster.hosts:
+        host.power_off()
+    return {"target": "tpu", "tpu": TPU, **cluster.access()}
+
+
+def assert_nothing_left(job, cluster):
+    wait_for(lambda: not cluster.processes(), 60)
+    assert not [name for name in store.files(f"{job.recipe.store}/leases") if name.endswith(".json")]
+
+
+def kill(flow):
+    flow.kill()
+    flow.communicate()
+
+
+def test_two_hosts_form_one_job_and_text_stays_text(cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_canary_for_hosts")
+    text = 'it\'s "a b" $(echo no) `echo no`; * é'
+    (python := tmp_path / text / "python").parent.mkdir()
+    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    job, events = make_job(text, tmp_path / text / "run", **cluster.compute(python=str(python))), []
+    result = run_job(job, events)
+    assert result == {
+        "devices": 2,
+        "ranks": [0, 1],
+        "name": job.recipe.name,
+        "run_dir": job.run_dir,
+        "token": store.digest("hf_canary_for_hosts"),
+    }
+    assert {"event": "output", "message": "hello from 1", "host": "host1"} in events
+    assert_nothing_left(job, cluster)
+
+
+def test_a_dropped_connection_loses_no_line_and_no_job(cluster, tmp_path, pool):
+    job, events = make_job("waits", tmp_path / "run", **cluster.compute()), []
+    outcome = pool.submit(run_job, job, events)
+    first = processes_of(job, 2)[0]
+    for drops in (1, 2):
+        count = len(events)
+        wait_for(lambda count=count: len(events) > count + 3)
+        for host in cluster.hosts:
+            host.drop_connections()
+        wait_for(lambda drops=drops: said(events).count("host0: the connection dropped") == drops)
+    finish(job)
+    assert outcome.result()["pid"] == first.pid
+    assert [e["step"] for e in events if e["event"] == "step"] == list(range(1, outcome.result()["steps"] + 1))
+
+
+def test_a_restarted_orchestrator_reattaches(cluster, on_tpu, tpu_api, gcs, pool):
+    job, events = make_job("waits", f"{gcs}/run", **on_tpu), []
+    flow = orchestrator(job)
+    first = processes_of(job, 2)[0]
+    kill(flow)
+    outcome = pool.submit(run_job, job, events)
+    wait_for(lambda: "Reattached" in said(events))
+    finish(job)
+    assert outcome.result()["pid"] == first.pid
+    assert len(tpu_api.created) == 1 and not tpu_api.resources
+    assert_nothing_left(job, cluster)
+
+
+def test_a_flow_with_nothing_to_do_frees_what_a_dead_one_left_but_not_what_a_live_one_has(
+    cluster, on_tpu, tpu_api, gcs
+):
+    job = make_job("waits", f"{gcs}/run", **on_tpu)
+    flow = orchestrator(job)
+    processes_of(job, 2)
+    with lease(job.recipe, job.run_dir):
+        pass
+    assert len(cluster.jobs()) == 2
+    kill(flow)
+    with lease(job.recipe, job.run_dir):
+        pass
+    assert not tpu_api.resources
+    assert_nothing_left(job, cluster)
+
+
+def test_moving_a_run_to_another_target_first_saves_and_stops_its_old_job(cluster, tmp_path, pool):
+    job = make_job("waits", tmp_path / "run", **cluster.compute(1))
+    flow = orchestrator(job)
+    (first,) = processes_of(job, 1)
+    kill(flow)
+    outcome = pool.submit(run_job, make_job("waits", tmp_path / "run"))
+    wait_for(lambda: len(started(job)) == 2)
+    assert not is_alive(first) and (tmp_path / "run" / "saved").exists()
+    finish(job)
+    assert outcome.result()["pid"] != first.pid
+
+
+def test_the_watchdog_saves_and_stops_a_job_without_an_orchestrator(cluster, tmp_path):
+    job = make_job("waits", tmp_path / "run", **cluster.compute(orphan_timeout=15))
+    flow = orchestrator(job)
+    processes_of(job, 2)
+    kill(flow)
+    wait_for(lambda: not cluster.processes())
+    assert (tmp_path / "run" / "saved").exists()
+
+
+def test_other_runs_queue_for_the_hosts(cluster, tmp_path, pool):
+    first, second = (make_job("waits", tmp_path / name, **cluster.compute(n)) for name, n in (("a", 1), ("b", 2)))
+    outcomes, events = [pool.submit(run_job, first)], []
+    processes_of(first, 1)
+    outcomes.append(pool.submit(run_job, second, events))
+    wait_for(lambda: f"busy with {first.id}" in said(events))
+    assert len(cluster.jobs()) == 1
+    finish(second)
+    finish(first)
+    assert all(outcome.result()["steps"] for outcome in outcomes)
+
+
+def test_a_flow_on_another_machine_is_waited_for(tmp_path, gcs, pool):
+    job, events = make_job("describe", f"{gcs}/run"), []
+    held = leases.Lease(job.recipe, job.run_dir)
+    store.write_json(held.uri, {**held._record(), "holder": "laptop:/lock"})
+    outcome = pool.submit(run_job, job, events)
+    wait_for(lambda: "Waiting for the flow on laptop" in said(events))
+    store.write_json(held.uri, {**held._record(), "holder": "laptop:/lock", "renewed": 0})
+    assert outcome.result()["ranks"] == [0]
+
+
+def test_sigterm_on_hosts_that_cannot_be_replaced_saves_and_stops(cluster, tmp_path, pool):
+    job = make_job("waits", tmp_path / "run", **cluster.compute())
+    outcome = pool.submit(run_job, job)
+    processes_of(job, 2)[1].terminate()
+    with pytest.raises(Stopped):
+        outcome.result()
+    assert (tmp_path / "run" / "saved").exists()
+    assert_nothing_left(job, cluster)
+
+
+def test_a_host_that_freezes_whole_is_noticed_by_its_peer(cluster, tmp_path, pool):
+    job = make_job("waits", tmp_path / "run", **cluster.compute())
+    outcome = pool.submit(run_job, job)
+    peer = processes_of(job, 2)[1]
+    for process in (frozen := cluster.hosts[0].processes()):
+        process.suspend()
+    wait_for(lambda: not is_alive(peer), 90)
+    for process in filter(is_alive, frozen):
+        process.kill()
+    finish(job)
+    assert outcome.result() and len(started(job)) == 4
+
+
+def test_bad_input_is_not_tried_again_and_other_failures_only_so_often(cluster, on_tpu, tpu_api, gcs):
+    events = []
+    with pytest.raises(BadInput, match="no rows"):
+        run_job(make_job("last_rank_refuses", f"{gcs}/run", **on_tpu), events)
+    assert said(events).count("Started") == 1 and not tpu_api.resources
+    tpu_api.host_count, events = 1, []
+    with pytest.raises(PodtuneError, match=r"2 tries in a row.*the bucket is away"):
+        run_job(make_job("crashes", f"{gcs}/run", **on_tpu, restarts=1), events)
+    assert said(events).count("Started") == 2 and not tpu_api.resources
+
+
+def test_an_interrupted_orchestrator_saves_and_frees_the_slice(cluster, on_tpu, tpu_api, gcs):
+    job = make_job("waits", f"{gcs}/run", **on_tpu)
+    flow = orchestrator(job)
+    processes_of(job, 2)
+    flow.send_signal(signal.SIGINT)
+    flow.communicate()
+    assert store.exists(f"{gcs}/run/saved") and not tpu_api.resources
+    assert_nothing_left(job, cluster)
+
+
+def test_an_unknown_host_key_and_an_unshared_store_are_bad_input(cluster, tmp_path, gcs_server, monkeypatch):
+    job = make_job("describe", tmp_path / "run", **cluster.compute(1))
+    with monkeypatch.context() as patch, pytest.raises(BadInput, match="store: host0 cannot read"):
+        patch.setattr(store, "write_json", lambda uri, value: None)  # As if written to a disk that the host lacks.
+        run_job(job)
+    (cluster.config.parent / "known_hosts").write_text("")
+    with pytest.raises(BadInput, match="check and record the host's key"):
+        run_job(job)
+
+
+@pytest.mark.parametrize("via", ["gcloud", "iap"])
+def test_an_existing_tpu_is_reached_through_gcloud_and_left_standing(cluster, tpu_api, tmp_path, monkeypatch, via):
+    (gcloud := tmp_path / "bin" / "gcloud").parent.mkdir()
+    gcloud.write_text(
+        f"#!{sys.executable} -S\nimport json, os, sys\nwords = sys.argv[1:]\n"
+        f"calls = open({str(tmp_path / 'calls')!r}, 'a')\n"
+        "print(json.dumps(words[: words.index('--command')]), file=calls, flush=True)\n"
+        "print('SSH: Attempting to connect to worker 0...', file=sys.stderr, flush=True)\n"
+        f"login = ['-i', {str(cluster.key)!r}, '{cluster.hosts[0].address}']\n"
+        "os.execvp('ssh', ['ssh', *words[words.index('--') + 1 :], *login, words[words.index('--command') + 1]])\n"
+    )
+    gcloud.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{gcloud.parent}:{os.environ['PATH']}")
+    tpu_api.hosts = cluster.hosts[:1]
+    tpu_api.add_node("projects/p/locations/zone-b/nodes/mine")
+    compute = cluster.compute(0, tpu={**TPU, "name": "mine"}, ssh={"via": via, "config": str(cluster.config)})
+    assert run_job(make_job("describe", tmp_path / "run", **compute))["ranks"] == [0]
+    words = ["compute", "tpus", "tpu-vm", "ssh", "mine", "--project=p", "--zone=zone-b", "--worker=0", "--quiet"]
+    expected = ["alpha", *words, "--tunnel-through-iap"] if via == "iap" else words
+    assert set((tmp_path / "calls").read_text().splitlines()) == {json.dumps(expected)}
+    assert tpu_api.nodes
