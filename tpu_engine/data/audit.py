@@ -24,7 +24,7 @@ def describe_side(pool: Pool, readings: list[Reading], used: np.ndarray) -> dict
         "dropped_rows": [p for r in readings for p in sorted(r.places, key=lambda p: (p["file"], p["line"]))],
         "truncated": len(cut),
         "truncated_rows": places(pool, cut),
-        "lengths": _lengths(index["needed"][used]),
+        "lengths": _lengths(np.concatenate([index["needed"][used], *(reading.overlong for reading in readings)])),
         "samples": [_sample(pool, used[i]) for i in sorted({len(used) * n // SAMPLES for n in range(SAMPLES)})],
     }
 
@@ -45,14 +45,15 @@ def places(pool: Pool, examples: np.ndarray) -> list[dict[str, Any]]:
     return [pool.place(example) for example in examples[:PLACES_KEPT]]
 
 
-def suggested_max_length(needed: np.ndarray, context: int | None) -> int:
+def suggested_max_length(pool: Pool, context: int | None) -> int:
     """A multiple of 128, which TPUs compute in, that keeps 99 rows of 100 whole, within the model's context."""
+    needed = np.concatenate([pool.index["needed"], *(reading.overlong for reading in pool.readings)])
     length = -(-int(np.quantile(needed, 0.99, method="higher")) // 128) * 128
     return min(length, context or length)
 
 
 def _lengths(needed: np.ndarray) -> dict[str, Any]:
-    """Of the rows before truncation."""
+    """Of the rows before truncation, with those that were dropped as too long."""
     counts = np.bincount(np.ceil(np.log2(needed)).astype(int))
     first = int(np.flatnonzero(counts)[0])
     shares = {"min": 0, "median": 0.5, "p95": 0.95, "p99": 0.99, "max": 1}

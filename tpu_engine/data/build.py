@@ -46,7 +46,7 @@ def build(recipe: Recipe, sources: list[Located], model_folder: Path, folder: st
             )
         report |= {
             "max_length": data.max_length,
-            "suggested_max_length": audit.suggested_max_length(pool.index["needed"], context),
+            "suggested_max_length": audit.suggested_max_length(pool, context),
             "notes": _notes(pool, report, context),
         }
     return {"digests": digests, "audit": report}

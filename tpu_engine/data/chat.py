@@ -4,6 +4,7 @@ Few templates say where those turns are, and some rewrite earlier turns, so rend
 not work. Instead the conversation is rendered a second time with a numbered mark at the edges of each message.
 """
 
+import bisect
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -63,7 +64,7 @@ class Chat:
             )
         self._special = _any_of(specials | {self.end_of_turn})
         # A few templates end the last turn with one token and earlier turns with another.
-        self._end = _any_of({self.end_of_turn, tokenizer.eos_token, ends[1] and ends[1][0]} - {None})
+        self._end = _any_of(set(filter(None, [self.end_of_turn, tokenizer.eos_token, ends[1] and ends[1][0]])))
 
     def prompt(self, turns: list[Turn]) -> str:
         return self._render(self._escaped(turns), prompt=True)
@@ -81,12 +82,12 @@ class Chat:
             at[mark] = position = position + len(piece)
         _refuse_losses(turns, tools, at)
 
-        spans, previous = [], 0
+        spans, previous, places = [], 0, [*sorted(at.values()), len(text) + 1]
         for i, turn in enumerate(turns):
             marks = [at[mark] for mark in _marks(turn, i)]
             if turn["role"] == "assistant" and marks:
                 start = self._start(text, turn, at.get(f"start{i}"), previous, min(marks))
-                following = min((place for place in at.values() if place > max(marks)), default=len(text))
+                following = places[bisect.bisect(places, max(marks))]
                 end = self._end.search(text, max(marks), following)
                 if not end and i == len(turns) - 1:
                     end = [None, *self._special.finditer(text, max(marks))][-1]  # A tool call may have its own.

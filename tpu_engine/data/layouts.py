@@ -33,10 +33,7 @@ class Sample:
 
     def key(self) -> int:
         """Names the content, whatever layout it came in."""
-        try:
-            content = repr([self.tools, [self.prompt + answer for answer in self.answers]]).encode()
-        except RecursionError:
-            raise BadRow("bad_messages", "it is nested too deeply") from None
+        content = repr([self.tools, [self.prompt + answer for answer in self.answers]]).encode()
         return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
@@ -62,7 +59,11 @@ class Layouts:
         """The name of the row's layout, and its content."""
         if not isinstance(row, dict):
             raise BadRow("not_a_row", f"a row is an object with named columns, and this is {str(row)[:60]!r}")
-        layout, label, columns = self._detect(tuple(name for name, value in row.items() if value is not None))
+        try:
+            layout, label, columns = self._detect(tuple(name for name, value in row.items() if value is not None))
+        except BadRow as error:
+            nulls = [name for name, value in row.items() if value is None and plain(name) in ROLE_OF]
+            raise (BadRow("missing_value", f"{nulls[0]} is null, so {error}") if nulls else error) from None
         parts = {role: _cell(row, name) for role, name in columns.items()}
         if self.source.template:
             cells = row | _translations(row)
@@ -218,6 +219,8 @@ def _checked(sample: Sample) -> Sample:
             said = [answer.strip()]
         else:
             trained = [turn for turn in answer if turn["role"] == "assistant" and "weight" not in turn]
+            if any(turn["role"] == "user" and not turn["content"].strip() for turn in sample.prompt + answer):
+                raise BadRow("empty_prompt", "a user's turn is empty")
             said = [turn["content"].strip() or turn.get("tool_calls") for turn in trained]
         if not said:
             raise BadRow("no_answer", "there is no assistant turn to train on")

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,8 @@ class Reading:
     places: list[dict[str, Any]] = field(default_factory=list)
     notes: dict[str, list[str]] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
+    overlong: "array[int]" = field(default_factory=lambda: array("i"))
+    """The lengths of the rows that were dropped for their length, which a suggested max_length must count."""
 
     def drop(self, file: str, line: int, error: BadRow) -> None:
         self.dropped[error.reason] += 1
@@ -122,6 +125,9 @@ class Pool:
                 if not reading.layouts and reading.dropped.total() == 10_000 and self.data.max_dropped != 1:
                     raise reading.failure("none of its first 10,000 rows can be used") from None
                 continue
+            except RecursionError:  # JSON text inside a cell, which no reader has looked into.
+                reading.drop(file, line, BadRow("too_deep", "it is nested too deeply"))
+                continue
             except BadInput as error:
                 raise BadInput(f"{file}, line {line}: {error}") from None
             reading.layouts[layout] += 1
@@ -140,6 +146,8 @@ class Pool:
                 tokens, is_cut = self.form.example(sequences, self.data)
             except BadRow as error:
                 reading.drop(row.file, row.line, error)
+                if error.reason in ("no_labels", "too_long"):
+                    reading.overlong.append(max(map(len, sequences)))
                 continue
             if (largest := int(tokens["ids"].max())) >= self.vocab_size:
                 raise BadInput(

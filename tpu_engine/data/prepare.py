@@ -16,7 +16,7 @@ from tpu_engine.hub import PinnedModel
 from tpu_engine.recipe import Recipe
 
 # Raise this when the same input would give other tokens or another audit, so that cached results are not reused.
-REVISION = 1
+REVISION = 2
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ MAX_REPEATS = 1000
 def hold_out(keys: np.ndarray, holdout: Holdout, seed: int) -> np.ndarray:
     """A mask of the rows whose content draws a low number, so copies of a row stay together.
 
-    More data can only lower the bar, so a row that was trained on is never evaluated on later.
+    More data can only lower the bar, so a row that was trained on is not evaluated on later. The exception is
+    the one row that is kept back for training when every row would be held out.
     """
     draws = keys ^ np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):

@@ -21,7 +21,7 @@ from tpu_engine.recipe.data import DataSource
 _SPLIT = re.compile(r"([\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?:ing)?(?![a-z])")
 _DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test")}
-_NOT_DATA = re.compile(r"(^|/)([._~]|(readme|license|dataset_infos?)\.[^/]*$)", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(^|/)([._~]|(readme|license)\.[^/]*$|(dataset_(infos?|dict)|state)\.json$)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Located:
         """Each row with its file. `notes` gains what was worked out about each file."""
         if not self.files:
             return ((self.source.source, record) for record in self._from_hub())
+        if store.filesystem(folder := self.source.source).isdir(folder):
+            skipped = [name for name in _data_names(folder) if store.join(folder, name) not in self.files]
+            notes[folder] = [
+                f"{name} is of another split, and was not read" for name in skipped if format_of(name) != "arrow"
+            ]
         _, *bounds = _parse_split(self.key, self.source.split)
         if not any(bounds):
             return self._from_files(notes)
@@ -78,6 +83,8 @@ def locate(key: str, source: DataSource) -> Located:
         located = Located(key, source.model_copy(update={"revision": _commit(key, source)}), ())
     else:
         located = Located(key, source, tuple(_files(key, source)))
+    if locked := [uri for uri in located.files if store.is_local(uri) and not os.access(uri, os.R_OK)]:
+        raise BadInput(f"{key}: {locked[0]} is missing, or you have no permission to read it")
     kinds = set(map(format_of, located.files))
     applies = {
         "revision": (not kinds, "Hub data sets"),
@@ -139,13 +146,16 @@ def _in_folder(key: str, folder: str, split: str) -> list[str]:
         shards = store.read_json(store.join(folder, "state.json"))["_data_files"]
         return [store.join(folder, shard["filename"]) for shard in shards]
     by_split: dict[str, list[str]] = {}
-    for name in names:
-        if format_of(name) and not _NOT_DATA.search(name):
-            named = _SPLIT_IN_NAME.search(name.lower())
-            by_split.setdefault(named[1] if named else "train", []).append(store.join(folder, name))
+    for name in _data_names(folder):
+        named = _SPLIT_IN_NAME.search(name.lower())
+        by_split.setdefault(named[1] if named else "train", []).append(store.join(folder, name))
     if not by_split:
         raise BadInput(f"{key}: the folder {folder} has no file that ends in one of .{', .'.join(FORMATS)}")
     return by_split[_pick_split(key, split, list(by_split))]
+
+
+def _data_names(folder: str) -> list[str]:
+    return [name for name in store.files(folder) if format_of(name) and not _NOT_DATA.search(name)]
 
 
 def _parse_split(key: str, split: str | None) -> tuple[Any, ...]:

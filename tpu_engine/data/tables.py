@@ -6,7 +6,7 @@ import itertools
 import re
 import statistics
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,11 +31,14 @@ def read_delimited(file: IO[str], known: set[str], notes: list[str]) -> Iterator
 
     delimiter = max(DELIMITERS, key=merit)
     notes += [f"cells are parted by {DELIMITERS[delimiter]}"] * (delimiter in ";|")
-    return _records(_split(lines(file), delimiter), known, notes)
+    seconds = [cells[1] for cells in csv.reader(start[:HEAD], delimiter=delimiter) if _filled(cells[1:2])]
+    is_spaced = bool(seconds) and seconds[0][0] == " " and statistics.mean(cell[0] == " " for cell in seconds) > 0.7
+    notes += ["the space after each separator was skipped"] * is_spaced
+    reader = csv.reader(lines(file), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    return _records(_split(reader), known, notes)
 
 
-def _split(text: Iterable[str], delimiter: str) -> Iterator[Record]:
-    reader = csv.reader(text, delimiter=delimiter, strict=True)
+def _split(reader: Any) -> Iterator[Record]:
     while True:
         line = reader.line_num + 1
         try:

@@ -137,6 +137,14 @@ class Encoder:
             spec["normalizer"] = {"type": "Sequence", "normalizers": [unbreak, *filter(None, [spec["normalizer"]])]}
             for token in spec["added_tokens"]:
                 token["normalized"] &= not token["special"] and token["content"] != self.chat.end_of_turn
+            if spec["model"]["type"] == "Unigram":  # It has them as ordinary pieces too, so keep them in two parts.
+                specials = [token["content"] for token in spec["added_tokens"] if token["special"]]
+                pattern = {"Regex": "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in specials)}
+                split = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+                spec["pre_tokenizer"] = {
+                    "type": "Sequence",
+                    "pretokenizers": [*filter(None, [spec["pre_tokenizer"]]), split],
+                }
         return type(backend).from_str(json.dumps(spec))
 
 

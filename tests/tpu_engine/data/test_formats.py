@@ -75,6 +75,7 @@ FILES = {
     "cr.csv": table().replace("\n", "\r"),
     "semicolons.csv": "sep=;\n" + table(delimiter=";"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "spaced.csv": table(delimiter="^", quoting=csv.QUOTE_ALL).replace("^", ", "),
     "a.tsv": table(delimiter="\t"),
     "excel.txt": table(delimiter="\t").encode("utf-16"),
     "title.csv": table(
@@ -122,6 +123,7 @@ def test_every_form_gives_the_same_rows(shop, name):
 
 def test_those_rows_are_the_text_that_was_saved(shop):
     assert shop.texts(ROWS) == [f"<s><turn>user\n{q}<end>\n<turn>assistant\n{a}<end>\n" for q, a in PAIRS]
+    assert shop.labels(shop.write("prompt,completion\na, b\nc, d", "a.csv")) == [[" b<end>"], [" d<end>"]]
     assert shop.labels(shop.write('{"prompt": "a", "completion": 2.50}')) == [["2.50<end>"]]
 
 
@@ -168,7 +170,9 @@ BAD_ROWS = {
     "bad_encoding": b'{"text": "\xcf\xf0\xe8\xe2\xe5\xf2"}',
     "bad_encoding ": rb'{"text": "\ud83d"}',
     "not_a_row": b"7",
-    "unknown_layout": b'{"prompt": "a", "completion": null}',
+    "unknown_layout": b'{"prompt": "a"}',
+    "missing_value": b'{"prompt": "a", "completion": null}',
+    "empty_prompt ": json.dumps({"messages": [user(""), assistant("b")]}).encode(),
     "unknown_role": b'{"messages": [{"role": "narrator", "content": "a"}]}',
     "not_text": b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
     "bad_messages": b'{"messages": "hello"}',

@@ -129,6 +129,11 @@ def test_truncation_that_leaves_no_labels_drops_the_row(shop):
         shop.prepare([long_prompt], max_length=20)
 
 
+def test_the_suggested_length_counts_rows_that_were_dropped_as_too_long(shop):
+    audit = shop.prepare([{"prompt": "q" * size, "completion": "b"} for size in (1, 300)], max_length=20).audit
+    assert audit["suggested_max_length"] == 384 and audit["train"]["lengths"]["max"] > 300
+
+
 def test_a_token_past_the_models_vocabulary_is_refused(shop, tmp_path):
     shop.model = make_model(tmp_path / "small", vocab_size=100)
     with pytest.raises(BadInput, match=r"line 1.*vocab_size is 100"):
@@ -169,6 +174,16 @@ def test_the_real_smollm2(shop):
     assert runs(shop.tokenizer, plain) == ["assistant<|im_end|>", "a<|im_end|>"]
     assert runs(shop.tokenizer, typed) == ["a<|im_end|>b<|im_end|>"]
     assert typed["ids"].tolist().count(shop.tokenizer.eos_token_id) == 3
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "google-t5/t5-small"])
+def test_a_typed_eos_is_text_in_other_kinds_of_tokenizer(shop, model):
+    shop.model = model
+    rows = [{"prompt": "q", "completion": f"a {shop.tokenizer.eos_token} b"}]
+    (example,) = examples(shop.prepare(rows, chat_template=PLAIN.replace("<end>", "{{ eos_token }}")).train)
+    labels = example["ids"][example["supervised"]].tolist()
+    assert labels.index(shop.tokenizer.eos_token_id) == len(labels) - 1 > 4
 
 
 ENDS = {

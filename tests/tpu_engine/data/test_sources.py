@@ -24,6 +24,7 @@ def test_folders_and_globs_are_read_in_order_without_other_splits(shop):
     assert shop.prepare(f"{shop.folder}/**/train-*").train_digest == expected
     both = shop.prepare(folder, eval=folder)
     assert (both.train_digest, both.audit["eval"]["rows_read"]) == (expected, 3)
+    assert "test.jsonl is of another split" in both.audit["train"]["sources"][0]["notes"][0]["note"]
     assert shop.prepare(shop.write(numbered(4), "a [1].jsonl")).train_digest == expected
 
 
