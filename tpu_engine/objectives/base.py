@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
-from tpu_engine.models.attention import Tokens
+from tpu_engine.models.attention import Branches, Tokens
 from tpu_engine.models.decoder import Decoder
 
 Batch = dict[str, Array]
@@ -32,5 +33,6 @@ class Objective(ABC):
         return means
 
 
-def tokens_of(batch: Batch) -> Tokens:
-    return Tokens(batch["ids"], batch["positions"], batch["segments"])
+def run(model: Decoder, batch: Batch, key: Array | None, branches: Branches | None = None) -> tuple[Array, Array]:
+    """Hidden states, and the model's own penalty, which an objective adds once for each unit of its weight."""
+    return model(Tokens(batch["ids"], batch["positions"], batch["segments"], branches), key), jnp.zeros(())

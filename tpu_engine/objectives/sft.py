@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from jax import Array
 
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.objectives.base import Batch, Loss, Objective, tokens_of
+from tpu_engine.objectives.base import Batch, Loss, Objective, run
 from tpu_engine.scorer import score
 
 
 @dataclass(frozen=True)
 class Sft(Objective):
     def loss(self, model: Decoder, batch: Batch, key: Array | None) -> Loss:
-        log_probs = score(model, model(tokens_of(batch), key), batch["ids"], batch["supervised"])
-        return Loss(-log_probs.sum(), batch["supervised"].sum(), {})
+        hidden, penalty = run(model, batch, key)
+        log_probs, count = score(model, hidden, batch["ids"], batch["supervised"]), batch["supervised"].sum()
+        return Loss(penalty * count - log_probs.sum(), count, {})
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         return {**means, "perplexity": math.exp(min(means["loss"], 700))}
