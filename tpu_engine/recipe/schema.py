@@ -14,6 +14,7 @@ from pydantic import (
 
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
+from tpu_engine.recipe.methods import Dpo, Grpo, Orpo, Reward
 from tpu_engine.recipe.section import Duration, Location, Section, Source
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -71,6 +72,23 @@ class Train(Section):
 class Evaluate(Section):
     prompts: list[str] = []
     max_new_tokens: PositiveInt = 128
+    every: PositiveInt | None = None
+    best_by: str | None = None
+    keep_best: bool = False
+    patience: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Evaluate":
+        if self.selects and not self.every:
+            raise ValueError("keep_best and patience need `every`, the number of steps between evaluations")
+        if self.best_by and not self.selects:
+            raise ValueError("best_by needs keep_best or patience")
+        return self
+
+    @property
+    def selects(self) -> bool:
+        """Whether evaluation decides the final weights."""
+        return self.keep_best or self.patience is not None
 
 
 class Export(Section):
@@ -92,17 +110,28 @@ class Publish(Section):
 
 class Recipe(Section):
     name: str = Field("run", min_length=1, max_length=100)
-    method: Literal["sft", "dpo", "orpo", "reward"] = "sft"
+    method: Literal["sft", "dpo", "orpo", "reward", "grpo"] = "sft"
     store: Location = Field("podtune-store", validate_default=True)
     seed: int = Field(0, ge=0, lt=2**31)
     model: Model
     data: Data = Data()
     train: Train = Train()
+    dpo: Dpo = Dpo()
+    orpo: Orpo = Orpo()
+    reward: Reward = Reward()
+    grpo: Grpo = Grpo()
     compute: Compute = Compute()
     evaluate: Evaluate = Evaluate()
     export: Export = Export()
     wandb: Wandb | None = None
     publish: Publish | None = None
+
+    @model_validator(mode="after")
+    def _method_is_not_forgotten(self) -> "Recipe":
+        sections = {"dpo", "orpo", "reward", "grpo"} & self.model_fields_set
+        if sections and "method" not in self.model_fields_set:
+            raise ValueError(f"there is a {min(sections)} section and no method; add `method: {min(sections)}`")
+        return self
 
     @model_validator(mode="after")
     def _name_is_one_folder(self) -> "Recipe":

@@ -24,7 +24,7 @@ class Section(BaseModel):
         return values
 
 
-def _anchored(path: str, info: ValidationInfo) -> str:
+def anchored(path: str, info: ValidationInfo) -> str:
     """The path as seen from the recipe's own folder."""
     if not store.is_local(path):
         return path.rstrip("/")
@@ -36,7 +36,7 @@ def _anchored(path: str, info: ValidationInfo) -> str:
 
 
 def _path_or_hub_id(source: str, info: ValidationInfo) -> str:
-    path = _anchored(source, info)
+    path = anchored(source, info)
     could_be_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
     return source if could_be_id and not store.exists(path) else path
 
@@ -51,7 +51,7 @@ def _seconds(value: Any) -> Any:
     return sum(float(amount) * unit[letter] for amount, letter in re.findall(part, text))
 
 
-Location = Annotated[str, Field(min_length=1), AfterValidator(_anchored)]
+Location = Annotated[str, Field(min_length=1), AfterValidator(anchored)]
 """A path or URI. After validation it is absolute."""
 
 Source = Annotated[str, Field(min_length=1), AfterValidator(_path_or_hub_id)]
