@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from prefect import flow
-
+from flows.pipeline import pipeline
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
 from tasks.export import export
@@ -14,7 +13,7 @@ from tasks.train import train
 from tpu_engine.recipe import load_recipe
 
 
-@flow
+@pipeline("finetune")
 def finetune(recipe: str, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     """Fine-tune, evaluate, export and publish a model. Stages that are done are not done again.
 

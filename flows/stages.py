@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from prefect import flow
-
+from flows.pipeline import pipeline
 from tasks.convert import convert
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
@@ -20,21 +19,21 @@ from tpu_engine.recipe import load_recipe
 Overrides = dict[str, Any] | None
 
 
-@flow(name="convert")
+@pipeline("convert")
 def convert_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Convert the recipe's model to Orbax."""
     outcome = convert(pin(load_recipe(recipe, overrides), "convert"))
     return {"status": "completed", "stages": {"convert": state(outcome.cached)}, "convert": outcome.result}
 
 
-@flow(name="prepare")
+@pipeline("prepare")
 def prepare_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Tokenise, pack and audit the recipe's data, without loading weights."""
     data = prepare(pin(load_recipe(recipe, overrides), "prepare"))
     return {"status": "completed", "stages": {"prepare": state(data.cached)}, "data": data.audit}
 
 
-@flow(name="train")
+@pipeline("train")
 def train_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Train to the last checkpoint, without evaluating or exporting."""
     run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "train"))
@@ -43,7 +42,7 @@ def train_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     return run.result()
 
 
-@flow(name="evaluate")
+@pipeline("evaluate")
 def evaluate_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Evaluate `model.source` on the recipe's evaluation data."""
     run = replace(open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "evaluate")), directory="")
@@ -54,7 +53,7 @@ def evaluate_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     return run.result()
 
 
-@flow(name="export")
+@pipeline("export")
 def export_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Export and verify the model that this recipe trained."""
     run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare"))
@@ -65,7 +64,7 @@ def export_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     return run.save_result()
 
 
-@flow(name="publish")
+@pipeline("publish")
 def publish_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Publish the model that this recipe exported."""
     if not (settings := load_recipe(recipe, overrides)).publish:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tasks.dispatch import lease
+from tasks.dispatch import check_target, lease
+from tasks.dispatch.tokens import load_tokens
 from tasks.stage import Relay, stage
 from tpu_engine import preflight, runs
 from tpu_engine.data.prepare import pin_data
@@ -30,6 +31,7 @@ class Pinned:
 @stage(2, 10)
 def pin(recipe: Recipe, *stages: str) -> Pinned:
     """Checks what the named later stages will need."""
+    load_tokens()
     if "train" in stages and not recipe.data.train:
         raise BadInput("data.train: name at least one source")
     if "prepare" in stages:
@@ -55,7 +57,9 @@ def pin(recipe: Recipe, *stages: str) -> Pinned:
 
 def _devices(recipe: Recipe) -> int | None:
     """The target's device count, if it is to be had cheaply. Every job checks its mesh again before it loads."""
-    compute = recipe.compute
+    compute = check_target(recipe)
+    if compute.tpu and compute.wanted_platform() == "tpu":
+        return compute.tpu.devices()
     if compute.devices_per_process and compute.target == "local":
         return compute.processes * compute.devices_per_process
     if compute.target != "local" or (compute.mesh == Mesh() and compute.processes == 1):

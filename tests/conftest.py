@@ -10,8 +10,11 @@ jax.config.update("jax_num_cpu_devices", 8)  # Not through the environment: chil
 
 # Kept between test runs, because compiled programs are most of their time.
 os.environ["PODTUNE_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "podtune")
+jax.config.update("jax_compilation_cache_dir", os.path.join(os.environ["PODTUNE_CACHE"], "compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 pytest_plugins = ["tests.standins.gcs"]
 pytest_plugins += ["tests.standins.prefect_server"]
 pytest_plugins += ["tests.standins.sshd", "tests.standins.tpu_api"]
 pytest_plugins += ["tests.reference.fixture"]
+pytest_plugins += ["tests.standins.hub"]

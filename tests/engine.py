@@ -9,7 +9,10 @@ from tpu_engine.data.rows import Rows
 from tpu_engine.hub import pin_model
 from tpu_engine.job import Job
 from tpu_engine.model import Model
+from tpu_engine.objectives import objective_for
 from tpu_engine.recipe import load_recipe
+from tpu_engine.training import batches
+from tpu_engine.training.step import gradients
 from tpu_engine.weights.checkpoint import read_header
 
 
@@ -46,6 +49,20 @@ class Engine:
             [{name: x[i][segments == s].tolist() for name, x in batch.items()} for s in range(1, segments.max() + 1)]
             for i, segments in enumerate(batch["segments"])
         ]
+
+
+def whole_gradient(engine):
+    """The metrics and the gradient of one step that holds all of the training rows."""
+    model, rows, train = engine.model(), Rows(engine.data.train), engine.recipe.train
+    assert len(rows) <= train.batch_size
+    shape = batches.batch_shape(rows, train, model.setup)
+    batch = batches.load_batch(rows, np.arange(len(rows)), (train.accumulation, *shape), model.setup)
+    # Away from the start, where LoRA's B is zero and hides the rest.
+    start = model.load_start(engine.converted)
+    weights = {name: x + 0.1 * np.random.default_rng(0).standard_normal(x.shape, np.float32) for name, x in start.items()}
+    compiled = jax.jit(gradients, static_argnums=(0, 1))
+    setup, frozen = model.with_remat(*shape).setup, model.load_frozen(engine.converted)
+    return jax.device_get(compiled(setup, objective_for(engine.recipe), weights, frozen, batch, jax.random.key(0)))
 
 
 def tensors(folder):

@@ -20,5 +20,11 @@ class Stopped(PodtuneError):
     result: dict[str, object] | None = None  # The run so far, as in its result.json.
 
 
+class HostFailure(Exception):
+    """A job's process died for no known cause, or its host was lost. No `PodtuneError`: another try may succeed."""
+
+    exit_code = 1
+
+
 def for_exit_code(code: int) -> type[PodtuneError]:
     return {kind.exit_code: kind for kind in PodtuneError.__subclasses__()}.get(code, PodtuneError)

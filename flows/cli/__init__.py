@@ -4,12 +4,14 @@ import sys
 
 from cyclopts import App, CycloptsError
 
-from flows.cli import recipes
-from tpu_engine.errors import PodtuneError, Stopped
+from flows.cli import deploy, pod, recipes
+from tpu_engine.errors import HostFailure, PodtuneError, Stopped
 
 app = App(name="podtune", help="Fine-tune open language models on TPUs: one recipe, one Prefect flow.")
 for order, command in enumerate(recipes.COMMANDS):
     app.command(command, sort_key=order)
+app.command(deploy.deploy)
+app.command(pod.app)
 
 
 def main() -> None:
@@ -17,6 +19,6 @@ def main() -> None:
         app(exit_on_error=False)
     except CycloptsError:  # It has printed the cause.
         sys.exit(2)
-    except PodtuneError as error:
+    except (PodtuneError, HostFailure) as error:
         print(f"podtune: {error}" if isinstance(error, Stopped) else f"podtune: error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from flows.cli import terminal
+from flows.cli import signals, terminal
 from tpu_engine.errors import BadInput
 
 
@@ -71,7 +71,7 @@ def start(flow: str, options: Options, **fixed: Any) -> None:
     with terminal.reporting(options.json) as report:
         from tpu_engine.recipe import load_recipe
 
-        overrides = dict(map(_override, options.set)) | fixed
+        overrides = dict(map(override, options.set)) | fixed
         load_recipe(options.recipe, overrides)  # A typo is reported before Prefect starts.
         # With no server configured, Prefect starts its own, which can be slow the first time.
         os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
@@ -80,12 +80,12 @@ def start(flow: str, options: Options, **fixed: Any) -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found" is as it should be.
         module, _, name = flow.partition(":")
         function = getattr(importlib.import_module(f"flows.{module}"), name)
-        with terminal.following(options.progress):
+        with signals.stoppable(), terminal.following(options.progress):
             result = function(options.recipe, overrides)
         report(result)
 
 
-def _override(assignment: str) -> tuple[str, Any]:
+def override(assignment: str) -> tuple[str, Any]:
     from tpu_engine.recipe.loading import parse_yaml
 
     key, equals, value = assignment.partition("=")

@@ -1,0 +1,109 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import yaml
+
+from tests import tiny
+from tests.command import command_line, podtune
+from tests.engine import Engine, assert_same, tensors
+from tpu_engine import runs
+
+pytestmark = pytest.mark.usefixtures("prefect_server")
+
+
+def test_one_command_trains_and_publishes_and_does_nothing_twice(tmp_path, hub, prefect_server):
+    name = "<b>bot [x](y) `z`"
+    sections = {"model": {"lora": {"rank": 4}}, "evaluate": {"prompts": ["1 red"], "max_new_tokens": 4}}
+    recipe = tiny.write_project(tmp_path, name=name, publish={"repo": "me/bot"}, **sections)
+    for shadow in ("tasks", "flows", "tpu_engine"):
+        (tmp_path / f"{shadow}.py").write_text("raise SystemExit('shadowed')")
+    hub.create("me/bot", True, {"model.safetensors.index.json": b"stale", "notes.txt": b"mine"})
+    hub.failing_commits = 1
+
+    result = podtune("run", recipe, cwd=tmp_path)
+    folder, stderr = Path(result["run_dir"]), result.pop("stderr")
+    assert result["stages"] == dict.fromkeys(["convert", "prepare", "train", "evaluate", "export", "publish"], "ran")
+    assert result == json.loads((folder / "result.json").read_text())
+    assert result["eval"]["tuned"]["loss"] < result["eval"]["base"]["loss"]
+    assert [json.loads(line)["step"] for line in stderr.splitlines() if line.startswith("{")] == [1, 2, 3, 4, 5, 6]
+    artifacts = httpx.post(f"{prefect_server.api_url}/artifacts/filter", json={}).json()
+    keys = {"converted-model", "data-audit", "training", "evaluation", "export", "published-model"}
+    assert keys <= {artifact["key"] for artifact in artifacts}
+    assert any(artifact["type"] == "progress" and artifact["data"] == 100 for artifact in artifacts)
+
+    repo = hub.repos["me/bot"]
+    for published, local in (("model.safetensors", "model/model.safetensors"), ["adapter/adapter_model.safetensors"] * 2):
+        assert repo["files"][published] == (folder / local).read_bytes()
+    assert "notes.txt" in repo["files"] and "model.safetensors.index.json" not in repo["files"]
+    card = repo["files"]["README.md"].decode()
+    assert f"{result['eval']['tuned']['loss']:.4g}" in card and "podtune" in yaml.safe_load(card.split("---")[1])["tags"]
+    assert not any(text in card for text in ("<b>", "[x]", str(tmp_path), hub.token))
+
+    again = podtune("run", folder / "recipe.yaml", settings={"train.accumulation": 2})
+    assert set(again["stages"].values()) == {"cached"} and again["run_dir"] == str(folder)
+    assert len(repo["commits"]) == 1
+
+    podtune("publish", recipe, settings={"publish.repo": "other"})
+    assert hub.repos["me/other"]["private"] and "config.json" in hub.repos["me/other"]["files"]
+
+
+def test_conversion_is_cached_by_content(tmp_path):
+    recipe = tiny.write_project(tmp_path)
+    first = Engine(recipe).converted
+    os.utime(tmp_path / "model/model.safetensors")
+    assert podtune("convert", recipe)["stages"] == {"convert": "cached"}
+    shutil.rmtree(f"{first}/weights/norm.weight")
+    assert podtune("convert", recipe)["stages"] == {"convert": "ran"}
+    tiny.write_model(tmp_path / "model", seed=1)
+    assert Engine(recipe).converted != first
+
+
+@pytest.mark.full
+def test_the_stages_run_one_by_one_and_change_hosts_between(tmp_path):
+    recipe = tiny.write_project(tmp_path, data={"packing": False})
+    two = {"compute.processes": 2}
+    assert podtune("data", recipe)["data"]["eval"]["rows_used"] == 13
+    assert not (tmp_path / "store/converted").exists()
+    assert "podtune train" in podtune("export", recipe, code=2)["error"]
+    base = podtune("eval", recipe, settings=two)["eval"]  # 13 rows on 2 processes.
+    stopped = podtune("train", recipe, settings=two | {"train.time_limit": "0.001s"}, code=75)
+    assert stopped["status"] == json.loads(Path(stopped["run_dir"], "result.json").read_text())["status"] == "stopped"
+    assert podtune("train", recipe)["train"]["resumed_from"] == 1
+    exported = podtune("export", recipe, settings=two)["model_dir"]
+
+    alone = Engine(recipe, {"name": "alone"})
+    assert list(base) == ["base"]
+    assert base["base"]["loss"] == pytest.approx(alone.run("train", "export", "evaluate")["base"]["loss"], abs=1e-6)
+    assert_same(tensors(exported), tensors(f"{alone.dir}/model"), atol=1e-3)
+
+
+@pytest.mark.full
+def test_kill_9_in_a_step_and_in_a_save_changes_nothing(tmp_path):
+    train = {"steps": 400, "save_every": 40, "learning_rate": 1e-3}
+    recipe = tiny.write_project(tmp_path, model={"lora": {"rank": 4, "dropout": 0.1}}, train=train)
+    folder = Engine(recipe).dir
+
+    def saving():
+        return any(Path(folder, "checkpoints").glob("*tmp*")) and len(runs.read_metrics(folder)) > 100
+
+    for moment in (lambda: len(runs.read_metrics(folder)) > 60, saving):
+        flow = subprocess.Popen(command_line("run", recipe), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while not moment():
+            assert flow.poll() is None
+            time.sleep(0.005)
+        for process in [psutil.Process(flow.pid), *psutil.Process(flow.pid).children(recursive=True)]:
+            process.send_signal(signal.SIGKILL)
+        flow.wait()
+    result = podtune("run", recipe)
+    (unbroken := Engine(recipe, {"name": "unbroken"})).run("train", "export")
+    assert result["train"]["resumed_from"] >= 80
+    assert_same(tensors(result["model_dir"]), tensors(f"{unbroken.dir}/model"))
+    assert [row["loss"] for row in runs.read_metrics(folder)] == unbroken.metrics()
