@@ -7,12 +7,12 @@ import time
 import psutil
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=240, pause=0.05):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -9,6 +9,7 @@ import fcntl
 import io
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import threading
 import time
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -89,8 +91,11 @@ def supervise(attempt: str, lock: int, timeout: float) -> None:
     store.write_json(str(jobs_folder() / attempt / "exit.json"), process.wait())
 
 
-def follow(attempt: str, offset: int, wish: str = "watch") -> None:
-    """Send the log's lines from `offset` until the job ends. Each line on stdin is a sign of life, and a wish."""
+def follow(attempt: str, offset: int, wish: str) -> None:
+    """Send the log's lines from `offset` until the job ends.
+
+    Each line on stdin renews the wish: `run`, `stop` or `kill` from an orchestrator, `watch` or `read` from a reader.
+    """
     heard = time.monotonic()
     with _log(attempt).open("rb") as log:
         log.seek(offset)
@@ -102,6 +107,9 @@ def follow(attempt: str, offset: int, wish: str = "watch") -> None:
             if is_over:
                 ending = jobs_folder() / attempt / "exit.json"  # A supervisor that was killed leaves none.
                 _answer(json.loads(ending.read_text()) if ending.exists() else {"event": "exit", "code": -9})
+                return
+            if wish == "read":
+                _answer({"event": "end"})
                 return
             if wish in ("stop", "kill"):
                 _signal(now, wish)
@@ -139,8 +147,16 @@ def sees(uri: str) -> Record:
     return {"problem": None}
 
 
-def tpu() -> Record:
-    return {"chips": chips.count(), "holders": chips.holders()}
+def tpu(evict: bool = False) -> Record:
+    for pid in (holders := chips.holders()):
+        if evict:
+            os.kill(pid, signal.SIGKILL)
+    return {"chips": chips.count(), "holders": ", ".join(holders.values())}
+
+
+def versions(names: list[str]) -> Record:
+    found = {re.sub(r"[-_.]+", "-", package.name.lower()): package.version for package in metadata.distributions()}
+    return {name: found.get(name, "missing").partition("+")[0] for name in names}
 
 
 def _signal(current: Record, wish: str) -> None:
@@ -185,7 +201,7 @@ def _answer(record: Record) -> None:
 
 
 if __name__ == "__main__":
-    verbs: dict[str, Any] = {verb.__name__: verb for verb in (status, start, supervise, follow, stop, sees, tpu)}
+    verbs: dict[str, Any] = {f.__name__: f for f in (status, start, supervise, follow, stop, sees, tpu, versions)}
     request = io.FileIO(0, closefd=False).readline()  # Unbuffered, because `follow` reads on.
     if (answer := verbs[sys.argv[1]](**json.loads(request))) is not None:
         _answer(answer)

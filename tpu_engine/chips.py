@@ -15,14 +15,14 @@ def count() -> int:
     return sum(vendor == GOOGLE and device in TPU_DEVICES for vendor, device in ids)
 
 
-def holders() -> list[str]:
+def holders() -> dict[int, str]:
     """The other processes that have a chip or libtpu's lock open. Only root sees those of other users."""
-    found = []
+    found = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             opened = [os.path.realpath(link) for link in (process / "fd").iterdir()]
             holds = any(path.startswith(("/dev/accel", "/dev/vfio/", LOCK_FILE)) for path in opened)
             if holds and int(process.name) != os.getpid():
                 # The name only: another program's arguments may hold a secret.
-                found.append(f"process {process.name} ({(process / 'comm').read_text().strip()})")
+                found[int(process.name)] = f"process {process.name} ({(process / 'comm').read_text().strip()})"
     return found

@@ -72,7 +72,7 @@ def join(job: Job) -> None:
 
 def _check_tpu() -> None:
     if holders := chips.holders():
-        raise PodtuneError(f"the TPU is held by {', '.join(holders)}: end that first, or run `podtune pod kill --all`")
+        raise PodtuneError(f"the TPU is held by {', '.join(holders.values())}: end it, or run `podtune pod kill --all`")
     if not chips.count():
         raise BadInput("the recipe asks for a TPU, and this machine has none (compute.platform: cpu uses the CPU)")
 

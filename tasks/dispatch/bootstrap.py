@@ -19,10 +19,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import tpu_engine
-from tasks.dispatch.gang import HostFailure
 from tasks.dispatch.ssh import Host
 from tpu_engine import store
 from tpu_engine.agent import ANSWER_MARK
+from tpu_engine.errors import HostFailure
 from tpu_engine.recipe.compute import Compute
 
 ORCHESTRATOR_ONLY = {"prefect", "cyclopts", "google-cloud-tpu"}

@@ -137,12 +137,15 @@ def slices(parent: str) -> list[tpu_v2.QueuedResource]:
     return [r for r in call(lambda tpus: list(tpus.list_queued_resources(parent=parent, timeout=60))) if purpose(r)]
 
 
-def locations(project: str) -> list[str]:
-    found, token = [], None
+def all_slices(project: str) -> list[tpu_v2.QueuedResource]:
+    found: list[tpu_v2.QueuedResource] = []
+    token = None
     while token != "":
         request = {"name": f"projects/{project}", "page_token": token}
         page = call(functools.partial(tpu_v2.TpuClient.list_locations, request=request, timeout=60))
-        found += [f"projects/{project}/locations/{zone.location_id}" for zone in page.locations]
+        for zone in page.locations:
+            with contextlib.suppress(BadInput):  # Some zones may be closed to this project.
+                found += slices(f"projects/{project}/locations/{zone.location_id}")
         token = page.next_page_token
     return found
 

@@ -18,7 +18,7 @@ RECONNECT_PAUSES = (0, 1, 2, 4)
 
 class RemoteRank:
     def __init__(self, agent: Agent, attempt: str, wish: str = "run") -> None:
-        """With the wish `watch`, it only reads: the host's watchdog does not take it for an orchestrator."""
+        """With the wish `watch` or `read`, the host's watchdog does not take it for an orchestrator."""
         self.agent, self.attempt, self.wish = agent, attempt, wish
         self.name, self.offset = agent.host.name, 0
         self.wish_changed = threading.Event()

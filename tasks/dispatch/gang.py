@@ -9,15 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tasks.dispatch.tokens import redacted
-from tpu_engine.errors import Stopped, for_exit_code
+from tpu_engine.errors import HostFailure, Stopped, for_exit_code
 
 Event = dict[str, Any]
 OnEvent = Callable[[Event], None]
 KILL_SECONDS = 10  # How long to wait for word that a killed process is gone.
-
-
-class HostFailure(Exception):
-    """A process died for no known cause, or its host was lost. Another try may succeed."""
 
 
 def log(message: str, level: str = "info") -> Event:

@@ -8,16 +8,17 @@ import contextlib
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import IO, Any
 
-from tasks.dispatch import local, targets
+from tasks.dispatch import local, registry, targets
 from tasks.dispatch.bootstrap import set_up
-from tasks.dispatch.gang import Event, HostFailure, OnEvent, log
+from tasks.dispatch.gang import Event, OnEvent, log
 from tasks.dispatch.locks import lock_folder, lock_path
 from tasks.dispatch.remote import RemoteWorkers, stop_jobs
 from tasks.dispatch.ssh import Host, on_all
 from tpu_engine import store
-from tpu_engine.errors import BadInput
+from tpu_engine.errors import BadInput, HostFailure
 from tpu_engine.job import Job
 from tpu_engine.process import SAVE_SECONDS
 from tpu_engine.recipe import Recipe
@@ -47,6 +48,7 @@ class Lease:
         self.lock: IO[str] | None = None
         self.renewal: threading.Thread | None = None
         self.ended = threading.Event()
+        self.unlist: Callable[[], None] = lambda: None
 
     def run(self, job: Job, on_event: OnEvent) -> Event:
         if self.remote or job.stage != "devices":
@@ -68,6 +70,8 @@ class Lease:
             free(self.uri, before, SAVE_SECONDS)
         if self.remote or not store.is_local(self.run_dir):
             store.write_json(self.uri, self._record())
+            if self.remote:
+                self.unlist = registry.add(self.uri)
             self.renewal = threading.Thread(target=self._keep_renewing, daemon=True)
             self.renewal.start()
 
@@ -92,6 +96,7 @@ class Lease:
                     record = read(self.uri) or record
                 if not _is_elsewhere(record):
                     free(self.uri, record, 0)
+                    self.unlist()
             elif not self.lock:
                 free_if_abandoned(self.uri)
         finally:
@@ -114,7 +119,7 @@ def free(uri: str, record: Record, patience: float) -> None:
     if compute.target == "ssh" or (compute.target == "tpu" and patience):
 
         def stop(host: Host) -> None:
-            with contextlib.suppress(HostFailure):  # Out of reach, its watchdog will stop the job.
+            with contextlib.suppress(HostFailure, BadInput):  # Out of reach, its watchdog will stop the job.
                 stop_jobs([set_up(host, compute, install=False)], uri, patience)
 
         on_all(targets.find(compute, uri), stop)
@@ -123,13 +128,20 @@ def free(uri: str, record: Record, patience: float) -> None:
     store.remove(uri)
 
 
-def free_if_abandoned(uri: str) -> None:
-    """Free a lease unless a live flow has it."""
+def free_if_abandoned(uri: str) -> bool:
+    """Free a lease unless a live flow has it, and say whether it is free now."""
     if not (record := read(uri)):
-        return
+        return True
     with contextlib.suppress(BlockingIOError), lock_folder(record["run_dir"], None):
         if not _is_elsewhere(record):
             free(uri, record, 0)
+            return True
+    return False
+
+
+def has_lapsed(record: Record) -> bool:
+    """Whether the hosts' watchdog has had the time to fire, and the job the time to save."""
+    return time.time() - record["renewed"] > record["compute"]["orphan_timeout"] + SAVE_SECONDS
 
 
 def _holder(run_dir: str) -> str:

@@ -6,10 +6,10 @@ import uuid
 from tasks.dispatch import targets
 from tasks.dispatch.bootstrap import Agent, set_up
 from tasks.dispatch.follow import RemoteRank
-from tasks.dispatch.gang import Event, Gang, HostFailure, OnEvent, log
+from tasks.dispatch.gang import Event, Gang, OnEvent, log
 from tasks.dispatch.ssh import Host, Unreachable, on_all
 from tasks.dispatch.tokens import host_environment
-from tpu_engine.errors import BadInput, PodtuneError, Stopped
+from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped
 from tpu_engine.job import Job
 from tpu_engine.process import SAVE_SECONDS
 from tpu_engine.recipe.compute import Compute

@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tasks.dispatch.gang import HostFailure
-from tpu_engine.errors import BadInput
+from tpu_engine.errors import BadInput, HostFailure
 from tpu_engine.recipe.compute import Ssh
 
 T = TypeVar("T")
-SSH_FAILED = 255
+SSH_FAILED, NOT_FOUND = 255, 127
 # Never prompt, and notice a dead host in about 15 s.
 OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=5", "-oServerAliveCountMax=3"]
 REMEDIES = {
@@ -63,6 +62,8 @@ class Host:
                 raise Unreachable(self.name, f"no answer in {timeout:.0f} s") from None
         if process.returncode == SSH_FAILED or process.returncode < 0:
             raise Unreachable(self.name, errors)
+        if process.returncode == NOT_FOUND and "-m tpu_engine" in command:
+            raise BadInput(f"{self.name} has no such Python: run `podtune pod setup`, or check compute.python")
         if process.returncode:
             raise HostFailure(f"{self.name}: {errors.strip()[-2000:]}")
         return output

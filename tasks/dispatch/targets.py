@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from tasks.dispatch.gang import HostFailure, OnEvent
+from tasks.dispatch.gang import OnEvent
 from tasks.dispatch.ssh import Host, ssh_host
 from tpu_engine import store
-from tpu_engine.errors import BadInput, Stopped
+from tpu_engine.errors import BadInput, HostFailure, Stopped
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.loading import parse_yaml
 

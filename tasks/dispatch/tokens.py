@@ -1,9 +1,7 @@
 """Hub and W&B tokens: from the environment or Prefect Secret blocks, to the hosts, and into no log."""
 
 import contextlib
-import netrc
 import os
-from urllib.parse import urlparse
 
 BLOCKS = {"HF_TOKEN": "hf-token", "WANDB_API_KEY": "wandb-api-key"}
 SETTINGS = ("HF_ENDPOINT", "WANDB_BASE_URL", "WANDB_MODE", "WANDB_ENTITY")
@@ -20,13 +18,10 @@ def load_tokens() -> None:
 
 
 def tokens() -> dict[str, str]:
-    """The tokens at hand, with those that `hf auth login` and `wandb login` left on this machine."""
+    """The tokens at hand, with the one that `hf auth login` left on this machine."""
     from huggingface_hub import get_token
 
     found = {"HF_TOKEN": get_token(), "WANDB_API_KEY": os.environ.get("WANDB_API_KEY")}
-    with contextlib.suppress(OSError, netrc.NetrcParseError):
-        login = netrc.netrc().hosts.get(urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc)
-        found["WANDB_API_KEY"] = found["WANDB_API_KEY"] or (login[2] if login else None)
     return {name: value for name, value in found.items() if value}
 
 

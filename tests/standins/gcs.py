@@ -1,8 +1,11 @@
 """Cloud Storage on loopback, for the real gcsfs and tensorstore clients."""
 
+import io
+import select
 import threading
 import uuid
 from http.server import ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 
@@ -10,7 +13,7 @@ BUCKET = "podtune-test"
 
 
 class GcsServer(ThreadingHTTPServer):
-    """The emulator's handlers, with a switch for outages and room for the many connections of a checkpoint."""
+    """The emulator's handlers, with outages, held writes, and room for the many connections of a checkpoint."""
 
     request_queue_size = 512
 
@@ -25,6 +28,11 @@ class GcsServer(ThreadingHTTPServer):
 
         class Handler(server.RequestHandler):
             def answer(self):
+                body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                if "Content-Length" in self.headers:
+                    self.rfile = io.BytesIO(body)
+                if self.command in ("POST", "PUT") and not self.wait_while_held(body):
+                    return
                 if emulator.is_down:
                     emulator.refused += 1
                     self.send_error(503)
@@ -32,12 +40,29 @@ class GcsServer(ThreadingHTTPServer):
                 with turn:  # The emulator's storage is not thread-safe.
                     server.Router(self).handle(self.command)
 
+            def wait_while_held(self, body):
+                """False if the client died meanwhile. The object's name is in the URL or at the start of the body."""
+                write = unquote(self.path) + body[:1000].decode(errors="replace")
+                try:
+                    while emulator.hold(write):
+                        emulator.held[self] = write
+                        if select.select([self.connection], [], [], 0.05)[0]:
+                            return False
+                    return True
+                finally:
+                    emulator.held.pop(self, None)
+
             do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
 
         super().__init__(("127.0.0.1", 0), lambda *arguments: Handler(storage, *arguments))
-        self.is_down, self.refused = False, 0
+        self.refused, self.held = 0, {}
+        self.mend()
         url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"STORAGE_EMULATOR_HOST": url, "TENSORSTORE_GCS_HTTP_URL": url, "TENSORSTORE_GCS_BACKEND": "gcs"}
+
+    def mend(self):
+        self.is_down = False
+        self.hold = lambda write: False  # A test that holds a write back has stopped the writer at a known place.
 
     def handle_error(self, request, client_address):
         """Tests kill clients in mid-request."""
@@ -58,4 +83,4 @@ def gcs_server():
 def gcs(gcs_server):
     """An empty gs:// prefix, which this process and its children can reach."""
     yield f"gs://{BUCKET}/{uuid.uuid4().hex[:12]}"
-    gcs_server.is_down = False
+    gcs_server.mend()

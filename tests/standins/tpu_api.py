@@ -10,6 +10,7 @@ from urllib.parse import parse_qs, urlparse
 
 import pytest
 
+TPU = {"project": "p", "zone": ["zone-a", "zone-b"], "type": "v5e-16"}
 ZONE = r"projects/[^/]+/locations/[^/]+"
 ROUTES = {
     "CreateQueuedResource": ("POST", rf"/v2/({ZONE})/queuedResources"),
@@ -187,3 +188,12 @@ def tpu_api(monkeypatch):
         threading.Thread(target=api.serve_forever, args=(0.02,), daemon=True).start()
         yield api
         api.shutdown()
+
+
+@pytest.fixture
+def on_tpu(cluster, tpu_api):
+    """A recipe's `compute` for a slice whose machines are the cluster's hosts. They admit only its key."""
+    tpu_api.hosts = cluster.hosts
+    for host in cluster.hosts:
+        host.power_off()
+    return {"target": "tpu", "tpu": TPU, **cluster.access()}

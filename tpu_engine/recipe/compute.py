@@ -64,6 +64,11 @@ class Tpu(Section):
             raise ValueError("a reservation needs capacity: reserved")
         return self
 
+    def devices(self) -> int | None:
+        """As JAX counts them. The names of v4 and v5p slices count cores, and a chip's two cores are one device."""
+        generation, _, size = (self.type or "").partition("-")
+        return int(size) // (2 if generation in ("v4", "v5p") else 1) if size else None
+
 
 class Ssh(Section):
     via: Literal["direct", "internal", "gcloud", "iap"] = "direct"

@@ -42,13 +42,13 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
         raise BadInput(f"{path}: a recipe is a mapping with keys such as model and data")
     values.setdefault("name", Path(path).stem)
     for key, value in (overrides or {}).items():
-        _assign(values, key, value)
+        assign(values, key, value)
     if is_bundled:  # The package's own folder is no place for a store.
         values["store"] = _from_here(values.get("store", "podtune-store"))
     try:
         return Recipe.model_validate(values, context={"folder": os.path.dirname(path)})
     except ValidationError as error:
-        raise BadInput(f"{name}: " + "\n".join(_explain(problem) for problem in error.errors())) from None
+        raise BadInput(f"{name}: " + "\n".join(explain(problem) for problem in error.errors())) from None
 
 
 def parse_yaml(text: bytes | str, origin: str) -> Any:
@@ -141,7 +141,7 @@ def _from_here(location: Any) -> Any:
     return os.path.abspath(os.path.expanduser(location)) if is_path else location
 
 
-def _assign(values: Any, dotted: str, value: Any) -> None:
+def assign(values: Any, dotted: str, value: Any) -> None:
     parts = dotted.split(".")
     for depth, part in enumerate(parts, 1):
         key: Any = part
@@ -158,7 +158,7 @@ def _assign(values: Any, dotted: str, value: Any) -> None:
         values = values[key]
 
 
-def _explain(problem: Any) -> str:
+def explain(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     message = problem["msg"].removeprefix("Value error, ")
     if not isinstance(problem["input"], dict | list):

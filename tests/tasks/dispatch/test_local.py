@@ -4,10 +4,9 @@ import signal
 import pytest
 
 from tasks.dispatch import run_here, stop_local_jobs
-from tasks.dispatch.gang import HostFailure
 from tests.tasks.dispatch.jobs import SCRIPTED, finish, make_job, orchestrator, processes_of, run_job, started
 from tests.waiting import is_alive, wait_for
-from tpu_engine.errors import BadInput, PodtuneError, Stopped
+from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped
 
 
 def test_processes_form_one_job_with_one_voice(tmp_path):

@@ -8,21 +8,13 @@ import sys
 import pytest
 
 from tasks.dispatch import lease, leases
+from tests.standins.tpu_api import TPU
 from tests.tasks.dispatch.jobs import finish, make_job, orchestrator, processes_of, run_job, said, started
 from tests.waiting import is_alive, wait_for
 from tpu_engine import store
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 
 pytestmark = pytest.mark.full
-TPU = {"project": "p", "zone": ["zone-a", "zone-b"], "type": "v5e-16"}
-
-
-@pytest.fixture
-def on_tpu(cluster, tpu_api):
-    tpu_api.hosts = cluster.hosts
-    for host in cluster.hosts:
-        host.power_off()
-    return {"target": "tpu", "tpu": TPU, **cluster.access()}
 
 
 def assert_nothing_left(job, cluster):

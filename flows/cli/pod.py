@@ -1,0 +1,204 @@
+"""`podtune pod`: a TPU VM, a pod or a list of hosts, handled as one."""
+
+import json as json_format
+import shlex
+import sys
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import App, Parameter
+
+from flows.cli.terminal import plain
+from tpu_engine.errors import BadInput
+
+if TYPE_CHECKING:
+    from tasks.dispatch.bootstrap import Agent
+    from tasks.dispatch.ssh import Host
+    from tpu_engine.recipe.compute import Compute
+
+app = App(name="pod", help="Create, set up, inspect and command TPU hosts.")
+Flag = Annotated[bool, Parameter(negative=(), show_default=False)]
+Words = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
+Many = Annotated[Words, Parameter(consume_multiple=True)]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    recipe: str | None = None
+    """Use this recipe's compute section instead of the configured pod."""
+    name: str | None = None
+    """Use this TPU, in the same project and zones."""
+
+    def compute(self) -> "Compute":
+        from tasks.dispatch import pod, targets
+        from tpu_engine.recipe import load_recipe
+        from tpu_engine.recipe.compute import Compute
+
+        compute = load_recipe(self.recipe).compute if self.recipe else Compute(target="ssh")
+        if compute.target == "local":
+            raise BadInput(f"{self.recipe} has compute.target: local, so it has no hosts")
+        return pod.named(targets.resolved(compute), self.name)
+
+    def hosts(self, worker: int | None = None) -> tuple["Compute", list["Host"]]:
+        from tasks.dispatch import pod
+
+        hosts = pod.hosts(compute := self.compute())
+        if worker is not None and not 0 <= worker < len(hosts):
+            raise BadInput(f"--worker {worker}: the workers are 0 to {len(hosts) - 1}")
+        return compute, hosts if worker is None else [hosts[worker]]
+
+    def agents(self, worker: int | None = None, install: bool = False) -> list["Agent"]:
+        from tasks.dispatch.bootstrap import set_up
+        from tasks.dispatch.ssh import on_all
+
+        compute, hosts = self.hosts(worker)
+        return on_all(hosts, lambda host: set_up(host, compute, install))
+
+
+CONFIGURED = Pod()
+
+
+def show(label: str, line: str) -> None:
+    sys.stdout.write(f"[{label}] {plain(line)}\n")  # One write, because each host has a thread.
+    sys.stdout.flush()
+
+
+@app.command
+def configure(
+    *,
+    hosts: Many = (),
+    project: str | None = None,
+    zone: Many = (),
+    name: str | None = None,
+    type: str | None = None,
+    capacity: Literal["spot", "on-demand", "reserved"] | None = None,
+    set: Words = (),
+) -> None:
+    """Save which hosts the other commands, and recipes with target ssh and no hosts, use. Alone, show them.
+
+    Args:
+        hosts: Names or user@address, as ssh takes them.
+        project: The Google Cloud project of a TPU.
+        zone: Its zone; `up` falls back on further ones.
+        name: Its name.
+        type: What `up` creates, such as v5e-16.
+        capacity: What `up` asks for.
+        set: Any other key of a recipe's compute section, as in --set ssh.via=iap.
+    """
+    import yaml
+
+    from flows.cli.recipes import override
+    from tasks.dispatch import pod
+
+    tpu = {"project": project, "zone": list(zone), "name": name, "type": type, "capacity": capacity}
+    given = {"hosts": list(hosts)} | {f"tpu.{key}": value for key, value in tpu.items()}
+    saved = pod.configure({key: value for key, value in given.items() if value} | dict(map(override, set)))
+    print(yaml.safe_dump(saved, sort_keys=False) if saved else "No pod is configured.\n", end="")
+
+
+@app.command
+def up(*, target: Pod = CONFIGURED) -> None:
+    """Create the slice and wait until it is ready. It stays, and is billed, until `down`."""
+    from tasks.dispatch import pod
+
+    pod.up(compute := target.compute(), lambda event: print(event["message"], file=sys.stderr))
+    print(f"{pod.slice_of(compute)} is up, with {len(pod.hosts(compute))} host(s).")
+
+
+@app.command
+def down(*, target: Pod = CONFIGURED) -> None:
+    """Delete the slice, if podtune created it."""
+    from tasks.dispatch import pod
+
+    print("\n".join(f"Deleted {path}" for path in pod.down(target.compute())) or "There is no such slice.")
+
+
+@app.command
+def status(*, target: Pod = CONFIGURED, json: Flag = False) -> None:
+    """List podtune's slices in the pod's zones, and what each host is doing."""
+    from tasks.dispatch import pod, targets
+
+    compute = target.compute()
+    found = {"slices": pod.slices(compute), "hosts": pod.status(compute, targets.find(compute))}
+    if json:
+        return print(json_format.dumps(found))
+    for row in found["slices"] + found["hosts"]:
+        label, *facts = row.values()
+        show(label, "  ".join(filter(None, facts)))
+    if not any(found.values()):
+        print("Nothing is up.")
+
+
+@app.command
+def setup(*, target: Pod = CONFIGURED) -> None:
+    """Install this machine's podtune and library versions on every host. A run does this by itself."""
+    for agent in target.agents(install=True):
+        show(agent.host.name, "installed" if agent.installed else "up to date")
+
+
+@app.command
+def run(*command: str, target: Pod = CONFIGURED, worker: int | None = None) -> None:
+    """Run a command on every host, and exit with the worst code.
+
+    Args:
+        command: One argument is a line of bash, several are a program and its arguments, and none reads a script
+            from stdin. Put -- before a command that has options.
+        worker: Only on this host, counted from 0.
+    """
+    from tasks.dispatch import pod
+
+    if not command and sys.stdin.isatty():
+        raise BadInput("give a command, or a script on stdin")
+    script = shlex.join(command) if len(command) > 1 else command[0] if command else sys.stdin.read()
+    sys.exit(pod.run(target.hosts(worker)[1], script, show))
+
+
+@app.command
+def logs(*, target: Pod = CONFIGURED, worker: int | None = None, follow: Flag = False) -> None:
+    """Print the log of each host's newest job.
+
+    Args:
+        worker: Only of this host, counted from 0.
+        follow: Go on until the job ends.
+    """
+    from tasks.dispatch import pod
+
+    pod.logs(target.agents(worker), follow, show)
+
+
+@app.command
+def kill(*, target: Pod = CONFIGURED, now: Flag = False, all: Flag = False) -> None:
+    """Stop podtune's job on every host, after it has saved.
+
+    Args:
+        now: Do not wait for a checkpoint.
+        all: Also kill any other process of yours that holds a TPU.
+    """
+    from tasks.dispatch.remote import stop_jobs
+    from tpu_engine.process import SAVE_SECONDS
+
+    agents = target.agents()
+    for agent, answer in zip(agents, stop_jobs(agents, None, 0 if now else SAVE_SECONDS), strict=True):
+        stopped: list[Any] = [answer["stopped"], all and agent.ask("tpu", evict=True)["holders"]]
+        show(agent.host.name, f"stopped {', '.join(filter(None, stopped))}" if any(stopped) else "nothing was running")
+
+
+@app.command
+def doctor(*, target: Pod = CONFIGURED, store: str | None = None, json: Flag = False) -> None:
+    """Check ssh, versions, the TPU's lock, the store and the tokens. Exits 1 if a run would fail.
+
+    Args:
+        store: The folder or gs:// prefix to try from every host; by default, the recipe's.
+    """
+    from tasks.dispatch.doctor import examine
+    from tpu_engine.recipe import load_recipe
+
+    recipe = load_recipe(target.recipe) if target.recipe else None
+    findings = examine(*target.hosts(), store or (recipe.store if recipe else None), recipe)
+    is_well = not [finding for finding in findings if not finding.ok]
+    if json:
+        print(json_format.dumps({"ok": is_well, "checks": [asdict(finding) for finding in findings]}))
+    for finding in () if json else findings:
+        show(finding.where, f"{'ok    ' if finding.ok else 'FAILED'} {finding.check}: {finding.detail}")
+    sys.exit(0 if is_well else 1)

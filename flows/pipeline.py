@@ -1,0 +1,23 @@
+"""The decorator of every flow that takes a recipe."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Flow, flow
+
+from tasks.dispatch import leases, registry
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def free_workers(flow: Any, flow_run: Any, state: Any) -> None:
+    """A cancelled flow frees its own workers, but is killed after 30 s. This finishes the work, in a new process."""
+    for entry in registry.entries():
+        if entry["flow_run"] == str(flow_run.id) and leases.free_if_abandoned(entry["uri"]):
+            registry.discard(entry["uri"])
+
+
+def pipeline(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
+    """A crash frees nothing, on purpose: a retry finds the job still running, and `reap` comes if none does."""
+    return flow(name=name, on_cancellation=[free_workers])

@@ -1,0 +1,93 @@
+"""`podtune pod doctor`: what would stop a run on these hosts, found without starting one."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from huggingface_hub import errors, whoami
+
+from tasks.dispatch.bootstrap import requirements, set_up
+from tasks.dispatch.ssh import Host, on_all
+from tasks.dispatch.tokens import tokens
+from tpu_engine import store
+from tpu_engine.errors import BadInput, HostFailure
+from tpu_engine.preflight import check_wandb
+from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.compute import Compute
+
+
+@dataclass(frozen=True)
+class Finding:
+    where: str
+    check: str
+    ok: bool
+    detail: str
+
+
+def examine(compute: Compute, hosts: list[Host], location: str | None, recipe: Recipe | None) -> list[Finding]:
+    findings, probe = list(_tokens(recipe)), location and store.join(location, f".doctor-{uuid.uuid4().hex}")
+    try:
+        if probe:
+            store.write_bytes(probe, b"")
+    except Exception as error:
+        findings.append(Finding("here", "store", False, f"cannot write to {location}: {error}"))
+        probe = None
+    if not location:
+        findings.append(Finding("here", "store", True, "not checked: give --store or --recipe"))
+    try:
+        return findings + [f for found in on_all(hosts, lambda host: list(_host(host, compute, probe))) for f in found]
+    finally:
+        if probe:
+            store.remove(probe)
+
+
+def _tokens(recipe: Recipe | None) -> Iterator[Finding]:
+    """Only whether they are there and work is said, never what they are."""
+    needed = {"HF_TOKEN": bool(recipe and recipe.publish), "WANDB_API_KEY": False}
+    try:
+        if recipe:
+            check_wandb(recipe)  # It also finds the key of `wandb login`.
+    except BadInput:
+        needed["WANDB_API_KEY"] = True
+    found = tokens()
+    for name, is_needed in needed.items():
+        if name not in found:
+            yield Finding("here", name, not is_needed, "not set" + ", and the recipe needs it" * is_needed)
+        elif name != "HF_TOKEN":
+            yield Finding("here", name, True, "set")
+        else:
+            try:
+                yield Finding("here", name, True, f"signed in as {whoami(found[name])['name']}")
+            except errors.HfHubHTTPError as error:
+                yield Finding("here", name, False, f"the Hub refuses it ({error.response.status_code})")
+
+
+def _host(host: Host, compute: Compute, probe: str | None) -> Iterator[Finding]:
+    check = "ssh"
+    try:
+        agent = set_up(host, compute, install=False)
+        yield Finding(host.name, check, True, "connected")
+
+        check, ours = "versions", dict(line.split("==") for line in requirements("cpu").split())
+        theirs = agent.ask("versions", names=list(ours))
+        differ = [
+            f"{name} {theirs[name]} (here {version})" for name, version in ours.items() if theirs[name] != version
+        ]
+        detail = f"{', '.join(differ[:5])}: run `podtune pod setup`" if differ else f"jax {theirs['jax']}, as here"
+        yield Finding(host.name, check, not differ, detail)
+
+        check, tpu, state = "tpu", agent.ask("tpu"), agent.ask("status")
+        if state["running"]:
+            yield Finding(host.name, check, True, f"busy with {state.get('job', 'a local run')}; a new run would wait")
+        elif tpu["holders"]:
+            yield Finding(host.name, check, False, f"held by {tpu['holders']}: `podtune pod kill --all` ends that")
+        else:
+            is_missing = compute.wanted_platform() == "tpu" and not tpu["chips"]
+            yield Finding(host.name, check, not is_missing, f"{tpu['chips']} chip(s), no lock held")
+
+        if probe:
+            check = "store"
+            problem = agent.ask("sees", uri=probe)["problem"]
+            yield Finding(host.name, check, not problem, problem or "reads and writes")
+    except (HostFailure, BadInput) as error:
+        yield Finding(host.name, check, False, str(error))

@@ -1,0 +1,38 @@
+"""Which flow run holds which lease, kept as Prefect variables so that a cancel hook and `reap` can find the leases.
+
+Prefect is imported late, because `podtune pod` needs this package and not Prefect.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from tpu_engine import store
+
+PREFIX = "podtune-lease-"
+
+
+def add(uri: str) -> Callable[[], None]:
+    """Returns what undoes it. Outside a flow there is nothing to note."""
+    from prefect.runtime import flow_run
+    from prefect.variables import Variable
+
+    if not flow_run.id:
+        return lambda: None
+    Variable.set(PREFIX + store.digest(uri), {"uri": uri, "flow_run": flow_run.id}, ["podtune"], overwrite=True)
+    return lambda: discard(uri)
+
+
+def discard(uri: str) -> None:
+    from prefect.variables import Variable
+
+    with contextlib.suppress(Exception):  # Ctrl-C ends a temporary server too. `reap` clears what stays.
+        Variable.unset(PREFIX + store.digest(uri))
+
+
+def entries() -> list[Any]:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        found = client.request("POST", "/variables/filter", json={"variables": {"name": {"like_": f"{PREFIX}%"}}})
+    return [variable["value"] for variable in found.json()]

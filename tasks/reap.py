@@ -1,0 +1,36 @@
+"""Finding leases and slices that no live run holds. A store that cannot be read is an error, never a dead run."""
+
+from prefect import get_run_logger
+
+from tasks.dispatch import leases, registry
+from tasks.stage import stage
+
+
+@stage(5)
+def reap_lease(uri: str) -> list[str]:
+    record = leases.read(uri)
+    if record and not (leases.has_lapsed(record) and leases.free_if_abandoned(uri)):
+        return []
+    registry.discard(uri)
+    if record:
+        get_run_logger().warning(f"Freed the workers of {record['run_dir']}")
+    return [record["run_dir"]] if record else []
+
+
+@stage(5)
+def leased_slices(project: str) -> dict[str, str]:
+    """The lease of each slice that was created for a run."""
+    from tasks.dispatch import cloud
+
+    ours = [resource for resource in cloud.all_slices(project) if cloud.purpose(resource) == "run"]
+    return {resource.name: resource.tpu.node_spec[0].node.metadata[cloud.LEASE] for resource in ours}
+
+
+@stage(5)
+def reap_slice(path: str, uri: str) -> list[str]:
+    from tasks.dispatch import cloud
+
+    if (record := leases.read(uri)) and not leases.has_lapsed(record):
+        return []
+    get_run_logger().warning(f"Deleting {path}")
+    return [path] if cloud.delete(path) else []
