@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from tpu_engine import markdown as md
+
 Audit = dict[str, Any]
 _INVISIBLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BRANCHES = {1: "chosen", 2: "rejected"}
@@ -31,18 +33,12 @@ def show(audit: Audit, console: Console) -> None:
 
 
 def markdown(audit: Audit) -> str:
-    blocks = ["## Data audit", *(f"- {_escaped(note)}" for note in _advice(audit))]
+    blocks = ["## Data audit", *(f"- {md.text(_visible(note))}" for note in _advice(audit))]
     for title, (header, *rows) in _tables(audit):
-        lines = [header, ["---"] * len(header), *([_escaped(cell) for cell in row] for row in rows)]
-        blocks += [f"### {title}", "\n".join(f"| {' | '.join(line)} |" for line in lines)]
+        blocks += [f"### {title}", md.table(header, ([_visible(cell) for cell in row] for row in rows))]
     for sample in _samples(audit):
-        text = "".join(map(_marked, sample["parts"]))
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-        blocks += [
-            f"### Sample from {_escaped(_place(sample))}",
-            "⟦This⟧ is trained on.",
-            f"{fence}text\n{text}\n{fence}",
-        ]
+        blocks += [f"### Sample from {md.text(_visible(_place(sample)))}", "⟦This⟧ is trained on."]
+        blocks.append(md.fenced("".join(map(_marked, sample["parts"])), "text"))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -115,8 +111,3 @@ def _marked(part: Audit) -> str:
 
 def _visible(text: str) -> str:
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
-def _escaped(text: str) -> str:
-    """As character references, which no Markdown reader takes for syntax."""
-    return re.sub(r"[\\`*\[\]<>|&~$\n]|(?<![^\W_])_|_(?![^\W_])|:(?=/)", lambda m: f"&#{ord(m[0])};", _visible(text))
