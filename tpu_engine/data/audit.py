@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tpu_engine.data.pool import PLACES_KEPT, Pool, Reading
-from tpu_engine.data.rows import TOKEN
 
 SAMPLES, SAMPLE_CHARS = 3, 600
 
@@ -65,7 +64,8 @@ def _lengths(needed: np.ndarray) -> dict[str, Any]:
 
 def _sample(pool: Pool, example: int) -> dict[str, Any]:
     """The stored tokens decoded, so that it shows what is trained on and not what was meant to be."""
-    tokens = np.frombuffer(pool.read(int(pool.index["start"][example]), int(pool.index["length"][example])), TOKEN)
+    start, length = pool.index[["start", "length"]][example].tolist()
+    tokens = np.frombuffer(pool.read(start, length * pool.form.token.itemsize), pool.form.token)
     parts = []
     for (supervised, branch), run in itertools.groupby(
         tokens[["ids", "supervised", "branches"]].tolist(), lambda t: t[1:]

@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from tpu_engine.data.methods import FORMS
 from tpu_engine.data.packing import pack
 from tpu_engine.data.pool import Pool, Reading
 from tpu_engine.data.record import BadRow
-from tpu_engine.data.rows import FORMAT, TOKEN
+from tpu_engine.data.rows import FORMAT
 from tpu_engine.data.sources import Located
 from tpu_engine.data.tokenizer import Encoder, load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
@@ -102,19 +103,28 @@ def _write(pool: Pool, examples: np.ndarray, recipe: Recipe, folder: str) -> tup
     """Pack and store the examples. Returns the digest of what was stored, and its figures."""
     index, capacity = pool.index, recipe.data.max_length * pool.form.answers
     sizes = np.ones(len(examples), np.int64)
-    if recipe.data.packing:
+    if recipe.data.packing and pool.form.answers:
         order, sizes = pack(index["length"][examples], capacity, recipe.seed)
         examples = examples[order]
-    bounds = {"examples": index["length"][examples], "rows": sizes}
-    bounds = {name: np.concatenate([[0], np.cumsum(counts, dtype="<i8")]) for name, counts in bounds.items()}
+    token, has_notes = pool.form.token, not pool.form.answers
+    counts = {"examples": index["length"][examples], "rows": sizes}
+    counts |= {"note_starts": index["note"][examples]} if has_notes else {}
+    bounds = {name: np.concatenate([[0], np.cumsum(values, dtype="<i8")]) for name, values in counts.items()}
     total, digest = int(bounds["examples"][-1]), hashlib.sha256()
 
-    with store.writing(store.join(folder, "tokens.npy")) as path, open(path, "wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": TOKEN.descr, "fortran_order": False, "shape": (total,)})
-        for first in range(0, len(examples), 256):
-            spans = index[examples[first : first + 256]][["start", "length"]].tolist()
-            file.write(chunk := b"".join(pool.read(start, length) for start, length in spans))
-            digest.update(chunk)
+    def copy(name: str, descr: Any, count: int, span: Callable[[int, int, int], tuple[int, int]]) -> None:
+        """From the scratch file; `span` gives the bytes to take from an example's start, length and note."""
+        with store.writing(store.join(folder, name)) as path, open(path, "wb") as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": (count,)})
+            for first in range(0, len(examples), 256):
+                entries = index[examples[first : first + 256]][["start", "length", "note"]].tolist()
+                file.write(chunk := b"".join(pool.read(*span(*entry)) for entry in entries))
+                digest.update(chunk)
+
+    copy("tokens.npy", token.descr, total, lambda start, length, _: (start, length * token.itemsize))
+    if has_notes:
+        size = int(bounds["note_starts"][-1])
+        copy("notes.npy", "|u1", size, lambda start, length, note: (start + length * token.itemsize, note))
     for name, values in bounds.items():
         digest.update(values.data)
         with store.writing(store.join(folder, f"{name}.npy")) as path, open(path, "wb") as file:

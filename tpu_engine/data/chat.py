@@ -66,8 +66,9 @@ class Chat:
         # A few templates end the last turn with one token and earlier turns with another.
         self._end = _any_of(set(filter(None, [self.end_of_turn, tokenizer.eos_token, ends[1] and ends[1][0]])))
 
-    def prompt(self, turns: list[Turn]) -> str:
-        return self._render(self._escaped(turns), prompt=True)
+    def text(self, turns: list[Turn], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        """With no search for turns. `prompt` opens the assistant's next one."""
+        return self._render(self._escaped(turns), self._escaped(tools), prompt)
 
     def passage(self, context: list[Turn], answer: list[Turn], tools: list[Any] | None) -> Passage:
         """The whole conversation, in which the assistant's turns of `answer` are supervised."""

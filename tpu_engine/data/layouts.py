@@ -1,13 +1,12 @@
 """From a row with any of the usual columns to a `Sample`."""
 
 import functools
-import hashlib
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
 
 from tpu_engine.data.record import BadRow
+from tpu_engine.data.samples import Sample, as_prompt, with_answers, with_margin
 from tpu_engine.data.turns import Turn, as_text, as_tools, as_turns, is_transcript, shared_start, unpacked
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import ROLE_OF, DataSource
@@ -18,23 +17,10 @@ LAYOUTS = {
     "messages": (("messages",), ("system", "tools")),
     "prompt/completion": (("prompt", "completion"), ("input", "system", "history", "tools")),
     "text": (("text",), ()),
+    "prompt": (("prompt",), ("input", "system", "history", "tools")),
 }
 FAMILIAR = {"instruction": "alpaca", "question": "question/answer", "conversations": "sharegpt"}
 PLACEHOLDER = re.compile(r"\{\{(\w[\w .-]*)\}\}|\{(\w[\w .-]*)\}")
-
-
-@dataclass(frozen=True, slots=True)
-class Sample:
-    """Context, and the answers that are trained on: all raw strings, or all turns. Only a pair has two answers."""
-
-    prompt: Any
-    answers: list[Any]
-    tools: list[dict[str, Any]] | None = None
-
-    def key(self) -> int:
-        """Names the content, whatever layout it came in."""
-        content = repr([self.tools, [self.prompt + answer for answer in self.answers]]).encode()
-        return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 def plain(name: Any) -> str:
@@ -50,8 +36,8 @@ def named_columns(source: DataSource) -> list[str]:
 class Layouts:
     """Reads the rows of one source. With `chat`, a prompt and an answer given as strings become turns."""
 
-    def __init__(self, source: DataSource, chat: bool) -> None:
-        self.source, self.chat = source, chat
+    def __init__(self, source: DataSource, chat: bool, form: str = "single") -> None:
+        self.source, self.chat, self.form = source, chat, form
         self.unused: set[str] = set()
         self._detect = functools.lru_cache(256)(self._detected)
 
@@ -60,7 +46,9 @@ class Layouts:
         if not isinstance(row, dict):
             raise BadRow("not_a_row", f"a row is an object with named columns, and this is {str(row)[:60]!r}")
         try:
-            layout, label, columns = self._detect(tuple(name for name, value in row.items() if value is not None))
+            layout, label, columns, others = self._detect(
+                tuple(name for name, value in row.items() if value is not None)
+            )
         except BadRow as error:
             nulls = [name for name, value in row.items() if value is None and plain(name) in ROLE_OF]
             raise (BadRow("missing_value", f"{nulls[0]} is null, so {error}") if nulls else error) from None
@@ -68,18 +56,28 @@ class Layouts:
         if self.source.template:
             cells = row | _translations(row)
             parts |= {role: _substitute(text, cells) for role, text in self.source.template.items()}
+        if self.form == "prompt":
+            parts = {"prompt": parts["text"]} if layout == "text" else parts
+            sample = self._sample("prompt" if layout == "text" else layout, parts)
+            return label, as_prompt(sample, isinstance(parts.get("prompt"), str), {name: row[name] for name in others})
+        sample = with_answers(self._sample(layout, parts))
+        if self.form == "scored":
+            sample = with_margin(sample, next((row[name] for name in others if plain(name) == "margin"), None))
+        return "transcript" if layout == "text" and sample.prompt == [] else label, sample
+
+    def _sample(self, layout: str, parts: dict[str, Any]) -> Sample:
         if layout == "text":
             if self.chat and is_transcript(parts["text"]):
-                return "transcript", _checked(Sample([], [as_turns(parts["text"], "text")]))
-            return label, _checked(Sample("", [as_text(parts["text"], "text")]))
+                return Sample([], [as_turns(parts["text"], "text")])
+            return Sample("", [as_text(parts["text"], "text")])
         if layout == "messages":
-            turns = _with_system(parts, as_turns(parts["messages"], columns.get("messages", "messages")))
-            return label, _checked(Sample([], [turns], as_tools(parts.get("tools"))))
+            turns = _with_system(parts, as_turns(parts["messages"], "messages"))
+            return Sample([], [turns], as_tools(parts.get("tools")))
         roles = ["chosen", "rejected"] if layout == "preference" else ["completion"]
-        return label, _checked(self._answered(parts, {role: parts[role] for role in roles}))
+        return self._answered(parts, {role: parts.get(role) for role in roles})
 
-    def _detected(self, names: tuple[str, ...]) -> tuple[str, str, dict[str, str]]:
-        """The layout of a row with these columns, the name that people know it by, and the column of each part."""
+    def _detected(self, names: tuple[str, ...]) -> tuple[str, str, dict[str, str], list[str]]:
+        """The layout of a row with these columns, its familiar name, the column of each part, and the others."""
         source, columns = self.source, f"the columns are {', '.join(map(str, names))[:300] or 'all empty'}"
         told = dict(source.columns)
         if source.languages:
@@ -101,6 +99,10 @@ class Layouts:
             for layout, (needs, may_have) in LAYOUTS.items()
             if set(needs) <= found.keys() and asked - {"input"} <= {*needs, *may_have}
         ]
+        if "prompt" in fits and (self.form != "prompt" or fits[0] not in ("prompt", "text")):
+            fits.remove("prompt")
+        elif "prompt" in fits:
+            fits = ["prompt"]
         if not fits:
             hint = "columns: {prompt: COLUMN, completion: COLUMN}` or `columns: {text: COLUMN}"
             if "translation" in map(plain, names) and not asked:
@@ -120,11 +122,13 @@ class Layouts:
             raise BadInput(f"{columns}, which can be read in more than one way; say which, as in `columns: {{{line}}}`")
         chosen = {role: choices[0] for role, choices in used.items()}
         spoken_for |= {plain(name.split(".")[0]) for name in chosen.values()}
-        self.unused |= {str(name) for name in names if plain(name) not in spoken_for and len(self.unused) < 50}
+        others = [name for name in names if plain(name) not in spoken_for]
+        if self.form != "prompt" and len(self.unused) < 50:  # A prompt's other columns go to reward functions.
+            self.unused |= {name for name in others if (self.form, plain(name)) != ("scored", "margin")}
         label = (
             "translation" if source.languages else familiar if fits[0] in ("messages", "prompt/completion") else None
         )
-        return fits[0], label or fits[0], chosen
+        return fits[0], label or fits[0], chosen, others
 
     def _answered(self, parts: dict[str, Any], given: dict[str, Any]) -> Sample:
         prompt: Any = (
@@ -211,19 +215,3 @@ def _without_shared_start(prompt: Any, answers: list[Any]) -> tuple[Any, list[An
         raise BadRow("different_prompts", "chosen and rejected differ before the answer")
     starts_over = shared and chosen[0]["role"] != "assistant"
     return (chosen[:shared], [answer[shared:] for answer in answers]) if starts_over else (prompt, answers)
-
-
-def _checked(sample: Sample) -> Sample:
-    for answer in sample.answers:
-        if isinstance(answer, str):
-            said = [answer.strip()]
-        else:
-            trained = [turn for turn in answer if turn["role"] == "assistant" and "weight" not in turn]
-            if any(turn["role"] == "user" and not turn["content"].strip() for turn in sample.prompt + answer):
-                raise BadRow("empty_prompt", "a user's turn is empty")
-            said = [turn["content"].strip() or turn.get("tool_calls") for turn in trained]
-        if not said:
-            raise BadRow("no_answer", "there is no assistant turn to train on")
-        if not all(said):
-            raise BadRow("empty_answer", "the text to train on is empty")
-    return sample

@@ -1,20 +1,32 @@
 """How each method makes one example of a row's tokens."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from tpu_engine.data.record import BadRow
+from tpu_engine.data.rows import TOKEN
 from tpu_engine.recipe.data import Data
 
 
 @dataclass(frozen=True)
 class Form:
+    name: str
+    """Methods with the same form share prepared data."""
     answers: int
     """How many of a row's answers an example holds. A packed row has `max_length` tokens of room for each."""
     example: Callable[[list[np.ndarray], Data], tuple[np.ndarray, bool]]
     """From the tokens of the prompt with each answer, to the example and whether it was truncated."""
+    token: np.dtype = TOKEN
+
+
+def prompt_alone(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
+    (whole,) = sequences
+    room = min(data.max_prompt_length or data.max_length, data.max_length - data.completion_length)
+    tokens = _cut(whole, room, data, keep_end=data.truncation != "keep_start")
+    return tokens, len(tokens) < len(whole)
 
 
 def single(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
@@ -26,14 +38,19 @@ def single(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
     return tokens, len(tokens) < len(whole)
 
 
-def pair(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
-    """The prompt once, then each answer led by the prompt's last token, from which its first is predicted."""
+def pair(sequences: list[np.ndarray], data: Data, to_the_end: bool = False) -> tuple[np.ndarray, bool]:
+    """The prompt once, then each answer led by the prompt's last token, from which its first is predicted.
+
+    `to_the_end` keeps what the template puts after the last label, because a classifier reads the very last token.
+    """
     shared = min(int(tokens["supervised"].argmax()) for tokens in sequences)
     differs = np.flatnonzero(sequences[0]["ids"][:shared] != sequences[1]["ids"][:shared])
     shared = int(differs[0]) if len(differs) else shared
     if not shared:
         raise BadRow("empty_prompt", "chosen and rejected share no prompt token")
-    answers = [tokens[shared : np.flatnonzero(tokens["supervised"])[-1] + 1] for tokens in sequences]
+    answers = [
+        tokens[shared : None if to_the_end else np.flatnonzero(tokens["supervised"])[-1] + 1] for tokens in sequences
+    ]
     full_size = shared + sum(map(len, answers))
 
     answers = [_cut(answer, data.max_completion_length, data) for answer in answers]
@@ -61,5 +78,9 @@ def _cut(tokens: np.ndarray, limit: int | None, data: Data, keep_end: bool = Fal
     return tokens[-limit:] if keep_end else tokens[:limit]
 
 
-SINGLE, PAIR = Form(1, single), Form(2, pair)
-FORMS = {"sft": SINGLE, "dpo": PAIR, "orpo": PAIR, "reward": PAIR}
+FORMS = {
+    "sft": Form("single", 1, single),
+    **dict.fromkeys(("dpo", "orpo"), Form("pair", 2, pair)),
+    "reward": Form("scored", 2, functools.partial(pair, to_the_end=True), np.dtype([*TOKEN.descr, ("margin", "<f4")])),
+    "grpo": Form("prompt", 0, prompt_alone),
+}

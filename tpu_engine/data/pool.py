@@ -1,5 +1,6 @@
 """Every usable row of every source as an example: its tokens in a scratch file, and a few numbers in memory."""
 
+import json
 import os
 import struct
 from array import array
@@ -10,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib.recfunctions import require_fields
 
 from tpu_engine.data.chat import Passage
 from tpu_engine.data.layouts import Layouts
 from tpu_engine.data.methods import Form
 from tpu_engine.data.record import BadRow
-from tpu_engine.data.rows import TOKEN
 from tpu_engine.data.sources import Located
 from tpu_engine.data.tokenizer import Encoder
 from tpu_engine.errors import BadInput
@@ -23,11 +24,13 @@ from tpu_engine.recipe.data import Data
 
 BATCH_ROWS, BATCH_CHARS = 512, 2**20
 PLACES_KEPT = 20  # For each source and reason, how many dropped rows are named. All are counted.
-# `needed` is the max_length that would have kept the example whole.
+# `needed` is the max_length that would have kept the example whole. In the scratch file its tokens begin at byte
+# `start`, and `note` bytes of JSON follow them.
 FIELDS = {
     "key": "Q",
     "start": "q",
     "length": "i",
+    "note": "i",
     "supervised": "i",
     "needed": "i",
     "file": "i",
@@ -71,6 +74,8 @@ class _Row:
     line: int
     key: int
     passages: list[Passage]
+    margin: float
+    note: bytes
 
 
 class Pool:
@@ -85,9 +90,9 @@ class Pool:
         """A record of `FIELDS` for each example."""
         return np.frombuffer(self._entries, np.dtype(list(FIELDS.items())))
 
-    def read(self, start: int, length: int) -> bytes:
+    def read(self, start: int, size: int) -> bytes:
         # Not a memory map, whose pages would count as this process's memory.
-        return os.pread(self._scratch.fileno(), length * TOKEN.itemsize, start * TOKEN.itemsize)
+        return os.pread(self._scratch.fileno(), size, start)
 
     def place(self, example: int) -> dict[str, Any]:
         return {"file": list(self._files)[self.index["file"][example]], "line": int(self.index["line"][example])}
@@ -107,7 +112,7 @@ class Pool:
         _check_losses(reading, self.data.max_dropped)
 
     def _batches(self, reading: Reading) -> Iterator[list[_Row]]:
-        layouts = Layouts(reading.located.source, self.encoder.uses_chat)
+        layouts = Layouts(reading.located.source, self.encoder.uses_chat, self.form.name)
         batch, size = [], 0
         for file, (line, value) in reading.located.records(reading.notes):
             try:
@@ -119,7 +124,8 @@ class Pool:
                         "not_a_pair", f"this method needs chosen and rejected answers, and the row is {layout}"
                     )
                 sample = replace(sample, answers=sample.answers[: self.form.answers])
-                batch.append(_Row(file, line, sample.key(), self.encoder.passages(sample)))
+                note = json.dumps(sample.note, default=str).encode() if sample.note else b""
+                batch.append(_Row(file, line, sample.key(), self.encoder.passages(sample), sample.margin, note))
             except BadRow as error:
                 reading.drop(file, line, error)
                 if not reading.layouts and reading.dropped.total() == 10_000 and self.data.max_dropped != 1:
@@ -131,7 +137,7 @@ class Pool:
             except BadInput as error:
                 raise BadInput(f"{file}, line {line}: {error}") from None
             reading.layouts[layout] += 1
-            size += len(batch[-1].passages[0].text)
+            size += len(batch[-1].passages[0].text) + len(note)
             if len(batch) == BATCH_ROWS or size > BATCH_CHARS:
                 yield batch
                 batch, size = [], 0
@@ -142,23 +148,26 @@ class Pool:
         encodings = iter(pending.result())
         for row in batch:
             sequences = [self.encoder.tokens(passage, next(encodings)) for passage in row.passages]
+            needed = max(map(len, sequences)) + (0 if self.form.answers else self.data.completion_length)
             try:
                 tokens, is_cut = self.form.example(sequences, self.data)
             except BadRow as error:
                 reading.drop(row.file, row.line, error)
                 if error.reason in ("no_labels", "too_long"):
-                    reading.overlong.append(max(map(len, sequences)))
+                    reading.overlong.append(needed)
                 continue
             if (largest := int(tokens["ids"].max())) >= self.vocab_size:
                 raise BadInput(
                     f"{row.file}, line {row.line}: the token {self.encoder.tokenizer.decode([largest])!r} has id "
                     f"{largest}, and the model's vocab_size is {self.vocab_size}; the tokenizer does not fit the model"
                 )
-            sizes = len(tokens), np.count_nonzero(tokens["supervised"]), max(map(len, sequences))
+            if self.form.name == "scored":
+                tokens = require_fields(tokens, self.form.token)
+                tokens["margin"][0] = row.margin
+            sizes = len(tokens), len(row.note), np.count_nonzero(tokens["supervised"]), needed
             file = self._files.setdefault(row.file, len(self._files))
             self._entries += ENTRY.pack(row.key, self._stored, *sizes, file, row.line, is_cut)
-            self._scratch.write(tokens.tobytes())
-            self._stored += len(tokens)
+            self._stored += self._scratch.write(tokens.tobytes() + row.note)
 
 
 def _check_losses(reading: Reading, max_dropped: float | None) -> None:

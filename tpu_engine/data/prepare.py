@@ -16,7 +16,7 @@ from tpu_engine.hub import PinnedModel
 from tpu_engine.recipe import Recipe
 
 # Raise this when the same input would give other tokens or another audit, so that cached results are not reused.
-REVISION = 2
+REVISION = 3
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def prepare(recipe: Recipe, model: PinnedModel) -> Prepared:
     sources = _locate(recipe)
     settings = recipe.data.model_dump(exclude={"train", "eval"}) | {"chat_template": recipe_template(recipe.data)}
     inputs = [model.side_digest(), [located.identity() for located in sources], recipe.data.eval is None]
-    key = store.digest([FORMAT, REVISION, FORMS[recipe.method].example.__name__, recipe.seed, settings, inputs])
+    key = store.digest([FORMAT, REVISION, FORMS[recipe.method].name, recipe.seed, settings, inputs])
     folder = store.join(recipe.store, "prepared", key)
     names = [name for located in sources for name in (located.source.source, *located.files)]
 
@@ -73,7 +73,9 @@ def _locate(recipe: Recipe) -> list[Located]:
         raise BadInput("data.train is empty; give it a source, as in `data: {train: [{source: chat.jsonl}]}`")
     for key in ("max_prompt_length", "max_completion_length"):
         if getattr(data, key) and FORMS[recipe.method].answers == 1:
-            raise BadInput(f"data.{key} applies to preference methods; with {recipe.method}, set data.max_length")
+            raise BadInput(f"data.{key} does not apply to {recipe.method}; set data.max_length")
+    if not FORMS[recipe.method].answers and data.completion_length >= data.max_length:
+        raise BadInput(f"data.max_completion_length leaves no room for a prompt in data.max_length ({data.max_length})")
     sides = {"train": data.train, "eval": data.eval or []}
     return [locate(f"data.{side}.{i}", source) for side, listed in sides.items() for i, source in enumerate(listed)]
 

@@ -1,10 +1,13 @@
 """The stored form of prepared data, and its reader.
 
 `tokens.npy` holds a record for each token, row after row. `examples.npy` holds the token at which each example
-starts, and `rows.npy` the example at which each row starts; both end with the total.
+starts, and `rows.npy` the example at which each row starts; both end with the total. Where rows are prompts,
+`notes.npy` holds the bytes of a JSON object for each, and `note_starts.npy` where each begins.
 """
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,17 +21,25 @@ TOKEN = np.dtype([("ids", "<i4"), ("supervised", "?"), ("branches", "i1")])
 
 class Rows:
     def __init__(self, uri: str) -> None:
-        if store.sealed(uri, FORMAT) is None:
+        if (manifest := store.sealed(uri, FORMAT)) is None:
             raise PodtuneError(f"the prepared data at {uri} is missing or incomplete; run the same command again")
-        self._tokens, self._examples, self._rows = (
-            np.asarray(np.load(store.local_file(store.join(uri, f"{name}.npy")), mmap_mode="r"))
-            for name in ("tokens", "examples", "rows")
-        )
+        self.digest: str = manifest["digest"]
+        self._arrays = {
+            name.removesuffix(".npy"): np.asarray(np.load(store.local_file(store.join(uri, name)), mmap_mode="r"))
+            for name in manifest["files"]
+            if name.endswith(".npy")
+        }
+        self._tokens, self._examples, self._rows = (self._arrays[name] for name in ("tokens", "examples", "rows"))
         self.lengths: np.ndarray = np.diff(self._examples[self._rows])
         self.width = int(self.lengths.max())
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def note(self, index: int) -> dict[str, Any]:
+        """A prompt's `prompt`, its reference `answer` or None, and its row's other `columns`."""
+        start, end = self._arrays["note_starts"][index : index + 2]
+        return json.loads(self._arrays["notes"][start:end].tobytes())
 
     def take(self, indices: Sequence[int] | np.ndarray, width: int) -> dict[str, np.ndarray]:
         """The rows as `[len(indices), width]` arrays, padded on the right. Index -1 is a row of padding."""

@@ -11,9 +11,9 @@ import numpy as np
 from tpu_engine import store
 from tpu_engine.data.chat import BREAK, Chat, Passage
 from tpu_engine.data.decoding import decode
-from tpu_engine.data.layouts import Sample
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.rows import TOKEN
+from tpu_engine.data.samples import Sample
 from tpu_engine.data.turns import as_turns
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import Data
@@ -56,14 +56,32 @@ def stop_ids(tokenizer: Any) -> list[int]:
 
 def encode_prompt(tokenizer: Any, data: Data, prompt: str | list[dict[str, Any]]) -> list[int]:
     """The ids to generate an answer from."""
-    encoder = _encoder(tokenizer, data.model_dump_json(include={"chat", "chat_options"}))
-    if isinstance(prompt, str) and not encoder.uses_chat:
-        return encoder.with_prefix(encoder.encode([Passage(prompt, [])])[0].ids)
+    return _encode(tokenizer, data, prompt, None)
+
+
+def encode_answered(tokenizer: Any, data: Data, prompt: str | list[dict[str, Any]], answer: str) -> list[int]:
+    """The ids that a reward model scores: one side of a pair, untruncated."""
     try:
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else as_turns(prompt, "messages")
-        return encoder.encode([Passage(encoder.chat.prompt(turns), [])])[0].ids
+        return _encode(tokenizer, data, prompt, answer)
+    except BadInput:
+        if answer:
+            raise
+        return _encode(tokenizer, data, prompt, " ")  # Some templates refuse an empty turn, and a policy may write one.
+
+
+def _encode(tokenizer: Any, data: Data, prompt: str | list[dict[str, Any]], answer: str | None) -> list[int]:
+    encoder = _encoder(tokenizer, data.model_dump_json(include={"chat", "chat_options"}))
+    try:
+        if isinstance(prompt, str) and not encoder.uses_chat:
+            text = prompt + (answer or "")
+            passage = Passage(text, [] if answer is None else [(len(prompt), len(text))], is_raw=True)
+        else:
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else as_turns(prompt, "messages")
+            turns += [] if answer is None else [{"role": "assistant", "content": answer}]
+            passage = Passage(encoder.chat.text(turns, prompt=answer is None), [])
     except BadRow as error:
         raise BadInput(f"the prompt cannot be used: {error}") from None
+    return encoder.tokens(passage, encoder.encode([passage])[0])["ids"].tolist()
 
 
 @functools.lru_cache(4)
@@ -88,8 +106,13 @@ class Encoder:
         return Chat(self.tokenizer, self.options)
 
     def passages(self, sample: Sample) -> list[Passage]:
-        """The prompt with each answer."""
-        if isinstance(sample.prompt, str):
+        """The prompt with each answer or, if there is none, ready for one."""
+        if not sample.answers and isinstance(sample.prompt, str):
+            passages = [Passage(sample.prompt, [], is_raw=True)]
+        elif not sample.answers:
+            self.chat.passage(sample.prompt, [], sample.tools)  # It refuses turns that the template would drop.
+            passages = [Passage(self.chat.text(sample.prompt, sample.tools, prompt=True), [])]
+        elif isinstance(sample.prompt, str):
             if self.tokenizer.eos_token_id is None:
                 raise BadInput("the tokenizer has no EOS token to end this row with")
             texts = [sample.prompt + answer for answer in sample.answers]
@@ -112,7 +135,9 @@ class Encoder:
         if passage.is_raw:
             ids = self.with_prefix(ids)
             shift = len(ids) - len(encoding)
-            ids += [] if ids[-1:] == [self.tokenizer.eos_token_id] else [self.tokenizer.eos_token_id]
+            ids += (
+                [] if not passage.spans or ids[-1:] == [self.tokenizer.eos_token_id] else [self.tokenizer.eos_token_id]
+            )
         tokens = np.zeros(len(ids), TOKEN)
         tokens["ids"] = ids
         for start, end in passage.spans:  # A token that lies across a span's edge is supervised.

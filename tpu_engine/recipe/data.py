@@ -113,6 +113,11 @@ class Data(Section):
     remove_duplicates: bool = False
     remove_overlap: bool = False
 
+    @property
+    def completion_length(self) -> int:
+        """The part of `max_length` that is kept for an answer that the model will write."""
+        return self.max_completion_length or min(256, self.max_length // 2)
+
     @model_validator(mode="after")
     def _consistent(self) -> "Data":
         if any(source.weight for source in self.eval or ()):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from tests.tpu_engine.data.workshop import assistant, examples, runs, user
 from tpu_engine.data.methods import pair
 from tpu_engine.data.rows import TOKEN
+from tpu_engine.data.tokenizer import encode_answered
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import Data
 
@@ -59,8 +60,24 @@ def test_useless_pairs_are_dropped_and_counted(shop):
 def test_sft_trains_on_the_chosen_answer_and_says_so(shop):
     assert shop.labels([PAIR]) == [["blue<end>"]]
     assert "chosen answer only" in shop.prepare([PAIR]).audit["notes"][0]
-    with pytest.raises(BadInput, match="max_prompt_length applies to preference methods"):
+    with pytest.raises(BadInput, match="max_prompt_length does not apply to sft"):
         shop.prepare([PAIR], max_prompt_length=5)
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_a_reward_model_gets_whole_endings_and_margins(shop, chat):
+    rows = [PAIR | {"Margin": "1.5"}, PAIR, PAIR | {"margin": "wide"}]
+    prepared = shop.prepare(rows, top={"method": "reward"}, chat=chat)
+    first, second = examples(prepared.train)
+    assert (first["margin"].sum(), first["margin"][0], second["margin"].any()) == (1.5, 1.5, False)
+    assert prepared.audit["train"]["dropped"] == {"bad_margin": 1}
+    for branch, answer in ((1, "blue"), (2, "so blue")):
+        side = first["ids"][np.isin(first["branches"], [0, branch])].tolist()
+        assert side == encode_answered(shop.tokenizer, Data(chat=chat), "the sky", answer)
+    empty = shop.tokenizer.decode(encode_answered(shop.tokenizer, Data(chat=chat), "the sky", ""))
+    assert empty == (
+        shop.tokenizer.apply_chat_template([*ASK, assistant("")], tokenize=False) if chat else "<s>the sky</s>"
+    )
 
 
 sizes, limits = st.integers(1, 30), st.none() | st.integers(1, 30)
