@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PORT ?= 4200
 REFERENCE := .venv-reference
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
@@ -7,12 +8,22 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 # libtpu, which holds the TPU compiler, is built for x86-64 Linux only.
 EXTRAS := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),[tpu])
 
-.PHONY: install quickstart test test-full lint constraints
+.PHONY: install quickstart server test test-full lint constraints
 
 install: $(VENV)/.installed
 
 quickstart: install
 	$(BIN)/podtune run quickstart
+
+# A Prefect server, podtune's deployments and a worker, until Ctrl-C.
+server: export PREFECT_API_URL = http://127.0.0.1:$(PORT)/api
+server: install
+	@$(BIN)/prefect server start --port $(PORT) --analytics-off & server=$$!; \
+	trap 'kill $$server 2>/dev/null; wait' EXIT; trap exit INT TERM; \
+	until $(BIN)/python -c 'import socket; socket.create_connection(("127.0.0.1", $(PORT)))' 2>/dev/null; do \
+		kill -0 $$server || exit 1; sleep 1; \
+	done; \
+	$(BIN)/podtune deploy && $(BIN)/prefect worker start --pool podtune
 
 test: install
 	$(PYTEST) -m "not full"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flows.pipeline import pipeline
+from flows.pipeline import Overrides, pipeline
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
 from tasks.export import export
@@ -14,7 +14,7 @@ from tpu_engine.recipe import load_recipe
 
 
 @pipeline("finetune")
-def finetune(recipe: str, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
+def finetune(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Fine-tune, evaluate, export and publish a model. Stages that are done are not done again.
 
     Args:

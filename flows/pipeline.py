@@ -1,14 +1,17 @@
-"""The decorator of every flow that takes a recipe."""
+"""What every flow that takes a recipe shares."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 from prefect import Flow, flow
+from pydantic import WithJsonSchema
 
 from tasks.dispatch import leases, registry
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# Untyped in the schema, the UI's form shows a JSON box; for a dict that may be None it shows no field at all.
+Overrides = Annotated[dict[str, Any] | None, WithJsonSchema({})]
 
 
 def free_workers(flow: Any, flow_run: Any, state: Any) -> None:

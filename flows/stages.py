@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from flows.pipeline import pipeline
+from flows.pipeline import Overrides, pipeline
 from tasks.convert import convert
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
@@ -15,8 +15,6 @@ from tasks.run import open_run, state
 from tasks.train import train
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import load_recipe
-
-Overrides = dict[str, Any] | None
 
 
 @pipeline("convert")

@@ -1,5 +1,6 @@
 """Making a process ready for a job: its lifeline, its devices and its peers. JAX is imported here, and no earlier."""
 
+import logging
 import os
 import signal
 import stat
@@ -51,6 +52,9 @@ def join(job: Job) -> None:
     if (processes := int(os.environ.get("PODTUNE_PROCESSES", 1))) > 1:
         address = os.environ["PODTUNE_COORDINATOR"]
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the training loop.
+        from absl import logging as absl  # Its logger has a class of its own.
+
+        absl.get_absl_logger().addHandler(_AbortOnFailedSave(logging.ERROR))
         jax.distributed.initialize(
             address,
             processes,
@@ -68,6 +72,15 @@ def join(job: Job) -> None:
         raise PodtuneError(f"JAX cannot use this machine's devices (compute.platform: {platform}): {error}") from None
     # On a pod, the TPU's wiring numbers the processes, so the leader need not be the first host.
     emit("joined", leader=jax.process_index() == 0, devices=len(devices), platform=devices[0].platform)
+
+
+class _AbortOnFailedSave(logging.Handler):
+    """When a background save fails on one host, Orbax only logs it, and holds all hosts at a barrier for 10 minutes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.threadName == "async_save" and record.exc_info:
+            emit("error", message=f"a checkpoint was not saved: {record.exc_info[1]}"[:1000], exit_code=None)
+            os._exit(1)
 
 
 def _check_tpu() -> None:

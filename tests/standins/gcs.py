@@ -1,11 +1,12 @@
 """Cloud Storage on loopback, for the real gcsfs and tensorstore clients."""
 
 import io
+import logging
 import select
 import threading
 import uuid
 from http.server import ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote, urlparse
 
 import pytest
 
@@ -19,12 +20,13 @@ class GcsServer(ThreadingHTTPServer):
 
     def __init__(self):
         from gcp_storage_emulator import server
+        from gcp_storage_emulator.exceptions import NotFound
         from gcp_storage_emulator.handlers.buckets import create_bucket
         from gcp_storage_emulator.storage import Storage
 
         storage, turn, emulator = Storage(use_memory_fs=True), threading.Lock(), self
         create_bucket(BUCKET, storage)
-        server.logger.setLevel("CRITICAL")
+        logging.getLogger("gcp_storage_emulator").setLevel("CRITICAL")
 
         class Handler(server.RequestHandler):
             def answer(self):
@@ -33,12 +35,16 @@ class GcsServer(ThreadingHTTPServer):
                     self.rfile = io.BytesIO(body)
                 if self.command in ("POST", "PUT") and not self.wait_while_held(body):
                     return
-                if emulator.is_down:
+                if status := emulator.refuse(unquote(self.path)):
                     emulator.refused += 1
-                    self.send_error(503)
+                    self.send_error(status)
                     return
                 with turn:  # The emulator's storage is not thread-safe.
-                    server.Router(self).handle(self.command)
+                    query = parse_qs(urlparse(self.path).query)
+                    if "name" in query and query.get("ifGenerationMatch") not in (None, [self.current_generation()]):
+                        self.send_error(412)
+                    else:
+                        server.Router(self).handle(self.command)
 
             def wait_while_held(self, body):
                 """False if the client died meanwhile. The object's name is in the URL or at the start of the body."""
@@ -52,6 +58,21 @@ class GcsServer(ThreadingHTTPServer):
                 finally:
                     emulator.held.pop(self, None)
 
+            def current_generation(self):
+                url = urlparse(self.path)
+                name = parse_qs(url.query).get("name", [unquote(url.path.partition("/o/")[2])])[0]
+                try:
+                    return storage.get_file_obj(BUCKET, name)["generation"]
+                except NotFound:
+                    return "0"
+
+            def end_headers(self):
+                """The emulator leaves out the generation, which tensorstore needs to rewrite a manifest."""
+                if self.command == "GET" and (generation := self.current_generation()) != "0":
+                    self.send_header("x-goog-generation", generation)
+                    self.send_header("x-goog-metageneration", "1")
+                super().end_headers()
+
             do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
 
         super().__init__(("127.0.0.1", 0), lambda *arguments: Handler(storage, *arguments))
@@ -61,7 +82,7 @@ class GcsServer(ThreadingHTTPServer):
         self.env = {"STORAGE_EMULATOR_HOST": url, "TENSORSTORE_GCS_HTTP_URL": url, "TENSORSTORE_GCS_BACKEND": "gcs"}
 
     def mend(self):
-        self.is_down = False
+        self.refuse = lambda url: None  # Or an HTTP status.
         self.hold = lambda write: False  # A test that holds a write back has stopped the writer at a known place.
 
     def handle_error(self, request, client_address):
