@@ -1,31 +1,19 @@
 """The first stage: fix the model's and the data's revisions, and refuse what cannot work."""
 
-from dataclasses import dataclass
+from prefect import get_run_logger
 
 from tasks.dispatch import check_target, lease
 from tasks.dispatch.tokens import load_tokens
 from tasks.stage import Relay, stage
-from tpu_engine import preflight, runs
+from tpu_engine import preflight
 from tpu_engine.data.prepare import pin_data
-from tpu_engine.data.tokenizer import recipe_template
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import PinnedModel, pin_model
 from tpu_engine.job import Job
-from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
+from tpu_engine.pinning import Pinned, pin_recipe
 from tpu_engine.publish import check_access
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Mesh
-
-
-@dataclass(frozen=True)
-class Pinned:
-    recipe: Recipe
-    model: PinnedModel
-
-    @property
-    def converted(self) -> str:
-        return runs.converted_dir(self.recipe, self.model.digest())
 
 
 @stage(2, 10)
@@ -36,23 +24,21 @@ def pin(recipe: Recipe, *stages: str) -> Pinned:
         raise BadInput("data.train: name at least one source")
     if "prepare" in stages:
         recipe = pin_data(recipe)
-    model = pin_model(recipe.model.source, recipe.model.revision)
-    pinned = {
-        "model": recipe.model.model_copy(update={"revision": model.revision}),
-        "data": recipe.data.model_copy(update={"chat_template": recipe_template(recipe.data)}),  # Hosts lack the file.
-    }
-    recipe = recipe.model_copy(update=pinned)
+    pinned = pin_recipe(recipe)
+    for unused in {"dpo", "orpo", "reward", "grpo"} - {recipe.method}:
+        if getattr(recipe, unused).model_dump(exclude_defaults=True):
+            get_run_logger().warning(f"The {unused} section does not apply, because the method is {recipe.method}.")
     if "convert" in stages:
-        config = read_config(model.uri("config.json"))
-        model.weight_files()
-        preflight.check_model(recipe, config)
+        config = preflight.check_models(pinned)
+        if recipe.method == "grpo" and not recipe.grpo.rewards and "chain" not in stages:
+            raise BadInput("grpo.rewards: name at least one, such as gsm8k, FILE.py:FUNCTION or {model: RUN}")
         if {"train", "evaluate"} & set(stages) and (devices := _devices(recipe)):
             preflight.mesh_sizes(recipe, architecture(config), devices, training="train" in stages)
     if "train" in stages:
         preflight.check_wandb(recipe)
     if "publish" in stages and recipe.publish:
         check_access(recipe.publish)
-    return Pinned(recipe, model)
+    return pinned
 
 
 def _devices(recipe: Recipe) -> int | None:

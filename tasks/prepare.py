@@ -3,10 +3,10 @@
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 
-from tasks.pin import Pinned
 from tasks.stage import stage
 from tpu_engine.data import prepare as engine
 from tpu_engine.data.report import markdown
+from tpu_engine.pinning import Pinned
 
 
 @stage(2, 10, 30)

@@ -5,13 +5,13 @@ from typing import Any
 
 from tasks.convert import convert
 from tasks.dispatch import stop_local_jobs
-from tasks.pin import Pinned
 from tasks.prepare import prepare
 from tasks.stage import Outcome
 from tpu_engine import runs, store
 from tpu_engine.data.prepare import Prepared
 from tpu_engine.errors import BadInput
 from tpu_engine.job import Job
+from tpu_engine.pinning import Pinned
 from tpu_engine.recipe import Recipe
 
 RESULT_KEYS = {"evaluate": "eval"}
@@ -19,21 +19,21 @@ RESULT_KEYS = {"evaluate": "eval"}
 
 @dataclass
 class Run:
-    recipe: Recipe
-    directory: str  # Empty when only the source model is evaluated.
-    converted: str
+    train_job: Job
     data: Prepared
     outcomes: dict[str, Outcome] = field(default_factory=dict)
 
-    def job(self, stage: Any) -> Job:
-        return Job(
-            stage=stage,
-            recipe=self.recipe,
-            converted=self.converted,
-            run_dir=self.directory,
-            train_data=self.data.train,
-            eval_data=self.data.eval,
-        )
+    @property
+    def recipe(self) -> Recipe:
+        return self.train_job.recipe
+
+    @property
+    def directory(self) -> str:
+        """Empty when only the source model is evaluated."""
+        return self.train_job.run_dir
+
+    def job(self, stage: str) -> Job:
+        return self.train_job.model_copy(update={"stage": stage})
 
     def recall(self, stage: str, required: bool = True) -> None:
         """Take a stage's outcome from the store, for a flow that does not run that stage."""
@@ -74,5 +74,4 @@ def open_run(pinned: Pinned) -> Run:
     except BaseException:
         stop_local_jobs()  # No signal reaches a submitted task.
         raise
-    directory = runs.run_dir(pinned.recipe, pinned.model.digest(), data.train_digest) if data.train else ""
-    return Run(pinned.recipe, directory, pinned.converted, data, {"convert": converted})
+    return Run(pinned.job(data), data, {"convert": converted})

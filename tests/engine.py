@@ -3,31 +3,29 @@
 import jax
 import numpy as np
 
-from tpu_engine import runs, stages, store
+from tpu_engine import preflight, runs, stages, store
 from tpu_engine.data.prepare import prepare
 from tpu_engine.data.rows import Rows
-from tpu_engine.hub import pin_model
-from tpu_engine.job import Job
 from tpu_engine.model import Model
 from tpu_engine.objectives import objective_for
+from tpu_engine.pinning import pin_recipe
 from tpu_engine.recipe import load_recipe
-from tpu_engine.training import batches
 from tpu_engine.training.step import gradients
 from tpu_engine.weights.checkpoint import read_header
 
 
 class Engine:
     def __init__(self, path, overrides=None, devices=1):
-        self.recipe, self.devices = load_recipe(path, overrides), jax.devices()[:devices]
-        source = pin_model(self.recipe.model.source)
-        self.data = prepare(self.recipe, source)
-        self.converted = runs.converted_dir(self.recipe, source.digest())
-        self.dir = runs.run_dir(self.recipe, source.digest(), self.data.train_digest)
-        self.run("convert")
+        pinned, self.devices = pin_recipe(load_recipe(path, overrides)), jax.devices()[:devices]
+        preflight.check_models(pinned)
+        self.recipe, self.data = pinned.recipe, prepare(pinned.recipe, pinned.model)
+        self.train_job = pinned.job(self.data)
+        self.converted, self.dir = self.train_job.converted, self.train_job.run_dir
+        for job in pinned.conversions():
+            stages.run(job)
 
     def job(self, stage):
-        places = {"converted": self.converted, "run_dir": self.dir}
-        return Job(stage=stage, recipe=self.recipe, train_data=self.data.train, eval_data=self.data.eval, **places)
+        return self.train_job.model_copy(update={"stage": stage})
 
     def run(self, *names):
         return [stages.run(self.job(name), self.devices) for name in names][-1]
@@ -55,14 +53,17 @@ def whole_gradient(engine):
     """The metrics and the gradient of one step that holds all of the training rows."""
     model, rows, train = engine.model(), Rows(engine.data.train), engine.recipe.train
     assert len(rows) <= train.batch_size
-    shape = batches.batch_shape(rows, train, model.setup)
-    batch = batches.load_batch(rows, np.arange(len(rows)), (train.accumulation, *shape), model.setup)
+    feed = objective_for(engine.recipe).feed(engine.job("train"), model, rows, training=True)
+    loaded, frozen = feed.load(np.arange(len(rows)), train.accumulation), model.load_frozen(engine.converted)
+    batch, _ = feed.complete(loaded, engine.start_weights(), {}, 1)
     # Away from the start, where LoRA's B is zero and hides the rest.
     start = model.load_start(engine.converted)
-    weights = {name: x + 0.1 * np.random.default_rng(0).standard_normal(x.shape, np.float32) for name, x in start.items()}
+    weights = {
+        name: x + 0.1 * np.random.default_rng(0).standard_normal(x.shape, np.float32) for name, x in start.items()
+    }
     compiled = jax.jit(gradients, static_argnums=(0, 1))
-    setup, frozen = model.with_remat(*shape).setup, model.load_frozen(engine.converted)
-    return jax.device_get(compiled(setup, objective_for(engine.recipe), weights, frozen, batch, jax.random.key(0)))
+    setup = model.with_remat(*feed.shape).setup
+    return jax.device_get(compiled(setup, feed.objective, weights, frozen, batch, jax.random.key(0)))
 
 
 def tensors(folder):

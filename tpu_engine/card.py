@@ -17,7 +17,7 @@ def model_card(recipe: Recipe, result: dict[str, Any]) -> str:
     sources = [entry.source for entry in recipe.data.train]
     metadata = ModelCardData(
         library_name="transformers",
-        pipeline_tag="text-generation",
+        pipeline_tag="text-classification" if recipe.method == "reward" else "text-generation",
         license=recipe.publish.license,
         base_model=base.source if is_hub_id(base.source) else None,
         datasets=[source for source in sources if is_hub_id(source)] or None,

@@ -1,41 +1,33 @@
 """Scoring a model on prepared rows, and asking it for answers."""
 
 import math
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import encode_prompt, stop_ids
 from tpu_engine.errors import PodtuneError
 from tpu_engine.model import Model
-from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.layers import Setup, Weights
-from tpu_engine.objectives.base import Batch, Loss, Objective
+from tpu_engine.models.layers import Weights
+from tpu_engine.objectives.base import Feed, Means
 from tpu_engine.sampler import Sampling, generate
-from tpu_engine.training import batches
+from tpu_engine.training.batches import prefetched
 
 
-def evaluate(
-    model: Model, objective: Objective, weights: Weights, rows: Rows, most: int | None = None
-) -> dict[str, float]:
-    """Each row counts once, on any mesh. `most` takes that many rows, spread evenly."""
-    count, width = batches.batch_shape(rows, model.recipe.train, model.setup)
-    indices = np.arange(0, len(rows), math.ceil(len(rows) / most) if most else 1)
-    parts = np.split(indices, range(count, len(indices), count))
-    loaded = batches.prefetched(lambda part: batches.load_batch(rows, part, (1, count, width), model.setup), parts)
-    losses = [jax.device_get(_loss(model.setup, objective, weights, batch)) for batch in loaded]
-    total, weight, metrics = jax.tree.map(lambda *values: math.fsum(values), *losses)
-    if not math.isfinite(total):
-        raise PodtuneError("the model's loss on the evaluation rows is not finite")
-    return objective.summarise({name: value / weight for name, value in {"loss": total, **metrics}.items()})
+def measure(feed: Feed, weights: Weights, most: int | None = None) -> Means:
+    """Each example's sums, once each on any mesh, in the rows' order. `most` takes that many rows, spread evenly."""
+    indices = np.arange(0, len(feed.rows), math.ceil(len(feed.rows) / most) if most else 1)
+    parts = np.split(indices, range(feed.shape[0], len(indices), feed.shape[0]))
+    found = [feed.measure(loaded, weights) for loaded in prefetched(feed.load, parts)]
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, dtype=np.float64), *found)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _loss(setup: Setup, objective: Objective, weights: Weights, batch: Batch) -> Loss:
-    return objective.loss(Decoder(setup, weights), jax.tree.map(lambda x: x[0], batch), None)
+def evaluate(feed: Feed, weights: Weights, most: int | None = None) -> dict[str, float]:
+    means = {name: float(mean.total.sum() / mean.weight.sum()) for name, mean in measure(feed, weights, most).items()}
+    if not all(map(math.isfinite, means.values())):
+        raise PodtuneError(f"the model's scores on the evaluation rows are not finite: {means}")
+    return feed.objective.summarise(means)
 
 
 def answers(model: Model, weights: Weights, tokenizer: Any) -> list[str]:

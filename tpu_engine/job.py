@@ -21,6 +21,8 @@ class Job(BaseModel):
     run_dir: str = ""
     train_data: str | None = None
     eval_data: str | None = None
+    others: dict[str, str] = {}  # The converted reference and reward models, by their source in the recipe.
+    code: dict[str, str] = {}  # The user's Python files, by their path in the recipe.
 
     @property
     def has_work(self) -> bool:

@@ -13,12 +13,15 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from tpu_engine import preflight, runs, store
+from tpu_engine.data.tokenizer import load_tokenizer
+from tpu_engine.hub import pin_model
 from tpu_engine.models import reward
 from tpu_engine.models.architecture import Spec, weight_specs
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.models.layers import Setup, Weights
 from tpu_engine.models.lora import adapter_specs
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.data import Data
 from tpu_engine.sharding import make_mesh, platform, shards
 from tpu_engine.weights.loading import abstract, restore
 
@@ -60,12 +63,19 @@ class Model:
         return {name: abstract(spec, self.setup.mesh, "float32") for name, spec in specs.items()}
 
     def frozen(self) -> dict[str, jax.ShapeDtypeStruct]:
-        specs = weight_specs(self.setup.arch) if self.recipe.model.lora else {}
-        return {
-            name: abstract(spec, self.setup.mesh, self.setup.dtype)
-            for name, spec in specs.items()
-            if name not in self.added_specs()
-        }
+        added = self.added_specs()
+        return {name: x for name, x in self.untrained().items() if name not in added} if self.recipe.model.lora else {}
+
+    def untrained(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The model as it is held when it does not train: matrices in the compute type, and the small rest exact."""
+        specs, dtypes = weight_specs(self.setup.arch), {True: self.setup.dtype, False: "float32"}
+        return {name: abstract(spec, self.setup.mesh, dtypes["embed" in spec.axes]) for name, spec in specs.items()}
+
+    def other(self, converted: str) -> tuple["Model", Weights]:
+        """A reference or a reward model, loaded on the same mesh."""
+        plain = {"method": "sft", "model": self.recipe.model.model_copy(update={"lora": None})}
+        model = Model.on(self.setup.mesh, self.recipe.model_copy(update=plain), manifest(converted)["config"])
+        return model, restore(store.join(converted, "weights"), model.untrained())
 
     def load_frozen(self, converted: str) -> Weights:
         return restore(store.join(converted, "weights"), like) if (like := self.frozen()) else {}
@@ -96,6 +106,10 @@ def manifest(converted: str) -> dict[str, Any]:
     record = store.read_json(store.join(converted, store.MANIFEST))
     store.check_format(converted, record, runs.FORMAT)
     return record
+
+
+def tokenizer_of(converted: str, data: Data) -> Any:
+    return load_tokenizer(pin_model(store.join(converted, "source")).side_folder(), data)
 
 
 def _initialise(specs: dict[str, Spec], seed: int) -> Weights:

@@ -3,16 +3,48 @@
 import netrc
 import os
 
+from tpu_engine.data.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
+from tpu_engine.hub import PinnedModel
 from tpu_engine.models import lora
 from tpu_engine.models.architecture import Architecture
-from tpu_engine.models.families import Config
+from tpu_engine.models.config import read_config
+from tpu_engine.models.families import Config, architecture
+from tpu_engine.pinning import Pinned
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.data import Data
+
+
+def check_models(pinned: Pinned) -> Config:
+    """Returns the config of the model to train."""
+    recipe, config = pinned.recipe, _config(pinned.model)
+    check_model(recipe, config)
+    for source, other in pinned.others.items():
+        is_judge = architecture(_config(other)).scores
+        if recipe.method == "grpo" and not is_judge:
+            raise BadInput(f"grpo.rewards: {source} is not a reward model (a sequence classifier with one label)")
+        if recipe.method == "dpo" and (is_judge or _vocabulary(other) != _vocabulary(pinned.model)):
+            raise BadInput(f"dpo.reference: {source} is not a language model with the vocabulary of model.source")
+    return config
+
+
+def _config(model: PinnedModel) -> Config:
+    config = read_config(model.uri("config.json"))
+    model.weight_files()
+    return config
+
+
+def _vocabulary(model: PinnedModel) -> dict[str, int]:
+    return load_tokenizer(model.side_folder(), Data()).get_vocab()
 
 
 def check_model(recipe: Recipe, config: Config) -> None:
     if recipe.model.lora:
         lora.targets(config, recipe.model.lora)
+    if architecture(config).scores and recipe.method != "reward":
+        raise BadInput(f"model.source is a reward model, and method {recipe.method} needs a language model")
+    if recipe.method == "reward" and recipe.evaluate.prompts:
+        raise BadInput("evaluate.prompts: a reward model writes no answers")
 
 
 def mesh_sizes(recipe: Recipe, arch: Architecture, devices: int, training: bool = True) -> dict[str, int]:

@@ -6,6 +6,8 @@ from typing import Any
 import yaml
 
 from tpu_engine import store
+from tpu_engine.errors import BadInput
+from tpu_engine.hub import is_hub_id
 from tpu_engine.job import Job
 from tpu_engine.recipe import Recipe
 
@@ -20,21 +22,47 @@ def converted_dir(recipe: Recipe, model_digest: str) -> str:
     return store.join(recipe.store, "converted", model_digest)
 
 
-def fingerprint(recipe: Recipe, model_digest: str, data_digest: str) -> str:
-    """Defaults are left out, so that a key added in a later release renames no run."""
+def fingerprint(recipe: Recipe, model_digest: str, data_digest: str, contents: dict[str, str]) -> str:
+    """`contents` has a digest for each other model and file that the recipe names, to stand in for its place.
+
+    Defaults are left out, so that a key added in a later release renames no run.
+    """
+
+    def by_content(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: by_content(item) for key, item in value.items()}
+        if isinstance(value, str) and (path := value.rpartition(":")[0]) in contents:
+            return contents[path] + value.removeprefix(path)
+        return list(map(by_content, value)) if isinstance(value, list) else contents.get(value, value)
+
     unused = {"epochs"} if recipe.train.steps else set()
     settings = {
         "method": recipe.method,
         "seed": recipe.seed,
-        "dtype": recipe.model.dtype,
-        "lora": recipe.model.lora and recipe.model.lora.model_dump(exclude_defaults=True),
+        "model": recipe.model.model_dump(exclude={"source", "revision", "attention"}, exclude_defaults=True),
         "train": recipe.train.model_dump(exclude=NOT_IN_FINGERPRINT | unused, exclude_defaults=True),
     }
+    if recipe.method != "sft":
+        settings[recipe.method] = by_content(getattr(recipe, recipe.method).model_dump(exclude_defaults=True))
+    if recipe.method == "grpo":
+        settings["sampled"] = [recipe.data.completion_length, recipe.data.max_length]
+    if recipe.evaluate.selects:
+        choice = recipe.evaluate.model_dump(include={"every", "best_by", "keep_best", "patience"})
+        settings["evaluate"] = [choice, contents.get("data.eval")]
     return store.digest([model_digest, data_digest, settings])
 
 
-def run_dir(recipe: Recipe, model_digest: str, data_digest: str) -> str:
-    return store.join(recipe.store, "runs", recipe.name, fingerprint(recipe, model_digest, data_digest))
+def model_of(source: str) -> str:
+    """A run stands for the model that it exported. Any other source is itself."""
+    if (
+        is_hub_id(source)
+        or not store.exists(store.join(source, "recipe.yaml"))
+        or store.exists(store.join(source, "config.json"))
+    ):
+        return source
+    if not store.exists(record_path(source, "export")):
+        raise BadInput(f"model.source: the run {source} has not exported a model")
+    return store.join(source, "model")
 
 
 def write_recipe(folder: str, recipe: Recipe) -> None:
@@ -75,10 +103,10 @@ def read_record(folder: str, stage: str, inputs: Any, check_files: bool = True) 
 
 def stage_inputs(job: Job) -> Any:
     """What a stage's result depends on, beyond the run's fingerprint."""
-    recipe, held_out = job.recipe, job.eval_data and job.eval_data.rsplit("/", 1)[-1]
+    recipe, held_out = job.recipe, job.eval_data and job.eval_data.removeprefix(job.recipe.store)
     return {
         "train": None,
-        "evaluate": [held_out, recipe.evaluate.model_dump(exclude_defaults=True)],
+        "evaluate": [held_out, recipe.evaluate.model_dump(exclude={"every"}, exclude_defaults=True)],
         "export": [recipe.export.model_dump(exclude_defaults=True), recipe.data.chat_template],
     }[job.stage]
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from tpu_engine.models.architecture import STACKED
 from tpu_engine.models.attention import SPLASH_TILE, Tokens
 from tpu_engine.models.cache import empty_cache
 from tpu_engine.models.decoder import Decoder
@@ -40,23 +41,36 @@ def generate(
     prompts: Sequence[Sequence[int]],
     sampling: Sampling,
     key: Array | None = None,
-    width: int = 0,
+    shape: tuple[int, int] = (0, 0),
+    names: Sequence[int] | np.ndarray | None = None,
 ) -> list[Completion]:
-    """`sampling.group` completions for each prompt, in order. Prompts up to `width` long share one program."""
+    """`sampling.group` completions for each prompt, in order.
+
+    Calls within one `shape` (prompts, and the longest one's length) share a compiled program. A prompt's draws
+    depend on `key` and on its number in `names`, by default its place, and not on the prompts beside it.
+    """
     tile = (SPLASH_TILE if setup.attention == "splash" else 64) * shards(setup.mesh, "length")
-    width = -(-max(width, *map(len, prompts)) // tile) * tile
-    rows = len(prompts) + -len(prompts) % shards(setup.mesh, "batch")
-    ids, lengths = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32)
+    width = -(-max(shape[1], *map(len, prompts)) // tile) * tile
+    rows = max(shape[0], len(prompts))
+    rows += -rows % shards(setup.mesh, "batch")
+    ids, lengths, numbers = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32), np.zeros(rows, np.uint32)
     for row, prompt in enumerate(prompts):
-        ids[row, : len(prompt)], lengths[row] = prompt, len(prompt)
+        ids[row, : len(prompt)], lengths[row], numbers[row] = prompt, len(prompt), row if names is None else names[row]
     seed = np.asarray(jax.random.key_data(jax.random.key(0) if key is None else key))
-    new, log_probs, counts = jax.device_get(_generate(setup, sampling, weights, ids, lengths, seed))
+    draws = (numbers[:, None] * sampling.group + np.arange(sampling.group, dtype=np.uint32)).ravel()
+    new, log_probs, counts = jax.device_get(_generate(setup, sampling, weights, ids, lengths, seed, draws))
     wanted = range(len(prompts) * sampling.group)
     return [Completion(new[i, : counts[i]].tolist(), log_probs[i, : counts[i]].tolist()) for i in wanted]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _generate(setup: Setup, sampling: Sampling, weights: Weights, ids: Array, lengths: Array, seed: Array) -> Any:
+def _generate(
+    setup: Setup, sampling: Sampling, weights: Weights, ids: Array, lengths: Array, seed: Array, draws: Array
+) -> Any:
+    weights = {
+        name: x.astype(setup.dtype) if x.ndim - name.startswith(STACKED) > 1 else x for name, x in weights.items()
+    }  # Once, not each token.
+    keys = jax.vmap(partial(jax.random.fold_in, jax.random.wrap_key_data(seed)))(draws)
     model, (rows, width), most = Decoder(setup, weights), ids.shape, sampling.max_new_tokens
     cache = empty_cache(setup.arch, setup.mesh, rows, width + most, jnp.int8 if sampling.int8_cache else setup.dtype)
     positions = jnp.broadcast_to(jnp.arange(width), ids.shape)
@@ -69,7 +83,7 @@ def _generate(setup: Setup, sampling: Sampling, weights: Weights, ids: Array, le
 
     def step(state: Any) -> Any:
         i, last, cache, running, new, log_probs, counts = state
-        token, log_prob = pick(model.head(last), sampling, jax.random.fold_in(jax.random.wrap_key_data(seed), i))
+        token, log_prob = pick(model.head(last), sampling, jax.vmap(jax.random.fold_in, (0, None))(keys, i))
         new, log_probs, counts = new.at[:, i].set(token), log_probs.at[:, i].set(log_prob), counts + running
         running &= ~jnp.isin(token, jnp.array(sampling.stop_ids, jnp.int32))
         column = token[:, None]
@@ -82,7 +96,7 @@ def _generate(setup: Setup, sampling: Sampling, weights: Weights, ids: Array, le
     return [constrain(x, setup.mesh) for x in end[4:]]  # Every host gets all of it.
 
 
-def pick(logits: Array, sampling: Sampling, key: Array) -> tuple[Array, Array]:
+def pick(logits: Array, sampling: Sampling, keys: Array) -> tuple[Array, Array]:
     """The next token of each row, and its log-probability."""
     log_probs = allowed = jax.nn.log_softmax(logits / (sampling.temperature or 1.0))
     if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
@@ -90,7 +104,5 @@ def pick(logits: Array, sampling: Sampling, key: Array) -> tuple[Array, Array]:
         shares = jax.nn.softmax(best)
         inside = shares.cumsum(-1) - shares < sampling.top_p
         allowed = jnp.where(log_probs >= jnp.where(inside, best, jnp.inf).min(-1, keepdims=True), log_probs, -jnp.inf)
-    # A key for each row, so that the rows which pad the batch to the mesh change no draw.
-    keys = jax.vmap(partial(jax.random.fold_in, key))(jnp.arange(len(logits)))
     token = jax.vmap(jax.random.categorical)(keys, allowed) if sampling.temperature else logits.argmax(-1)
     return token, jnp.take_along_axis(log_probs, token[:, None], axis=-1)[:, 0]

@@ -9,15 +9,14 @@ import jax
 
 from tpu_engine import runs, store
 from tpu_engine.data.rows import Rows
-from tpu_engine.data.tokenizer import load_tokenizer
+from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation import answers, evaluate
 from tpu_engine.hub import pin_model
 from tpu_engine.job import Job
-from tpu_engine.model import Model
+from tpu_engine.model import Model, tokenizer_of
 from tpu_engine.models.layers import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.sharding import any_process
-from tpu_engine.training.batches import total_steps
 from tpu_engine.training.checkpoints import Unreadable, read_item
 from tpu_engine.training.loop import fit
 from tpu_engine.weights.convert import convert
@@ -50,25 +49,22 @@ Done = tuple[dict[str, Any], tuple[str, ...]]
 
 
 def _train(job: Job, model: Model) -> Done:
-    assert job.train_data
-    result = fit(model, objective_for(job.recipe), Rows(job.train_data), job.converted, job.run_dir)
-    return result, (f"checkpoints/{result['steps']}",)
+    result = fit(job, model, objective_for(job.recipe))
+    return result, (f"checkpoints/{result['final_step']}",)
 
 
 def _evaluate(job: Job, model: Model) -> Done:
     """Of the base, and of the tuned model if the job has a run."""
     recipe, result = job.recipe, {}
+    feed = objective_for(recipe).feed(job, model, Rows(job.eval_data)) if job.eval_data else None
     frozen = model.load_frozen(job.converted)
     models = {"base": lambda: model.load_start(job.converted), "tuned": lambda: _final_weights(job, model)}
-    if recipe.evaluate.prompts:
-        tokenizer = load_tokenizer(pin_model(store.join(job.converted, "source")).side_folder(), recipe.data)
     for name in models if job.run_dir else ["base"]:
         weights = frozen | models[name]()
-        scores: dict[str, Any] = {}
-        if job.eval_data:
-            scores |= evaluate(model, objective_for(recipe), weights, Rows(job.eval_data))
+        scores: dict[str, Any] = evaluate(feed, weights) if feed else {}
         if recipe.evaluate.prompts:
-            scores["answers"] = dict(zip(recipe.evaluate.prompts, answers(model, weights, tokenizer), strict=True))
+            found = answers(model, weights, tokenizer_of(job.converted, recipe.data))
+            scores["answers"] = dict(zip(recipe.evaluate.prompts, found, strict=True))
         result[name] = scores
         del weights
     return result, ()
@@ -76,17 +72,17 @@ def _evaluate(job: Job, model: Model) -> Done:
 
 def _export(job: Job, model: Model) -> Done:
     assert job.train_data
-    rows, objective = Rows(job.eval_data or job.train_data), objective_for(job.recipe)
-    result = export(model, objective, lambda: _final_weights(job, model), rows, job.converted, job.run_dir)
+    feed = objective_for(job.recipe).export_feed(job, model, Rows(job.eval_data or job.train_data))
+    result = export(feed, lambda: _final_weights(job, model), job.converted, job.run_dir)
     return result, ("model", "adapter") if job.recipe.model.lora else ("model",)
 
 
 def _final_weights(job: Job, model: Model) -> Weights:
-    assert job.train_data
-    step = total_steps(job.recipe.train, len(Rows(job.train_data)))
     try:
-        return read_item(store.join(job.run_dir, "checkpoints"), step, "weights", model.trained())
+        if (trained := runs.read_record(job.run_dir, "train", None, check_files=False)) is None:
+            raise Unreadable(f"{job.run_dir} has no finished training")
+        return read_item(store.join(job.run_dir, "checkpoints"), trained["final_step"], "weights", model.trained())
     except Unreadable as error:
         if jax.process_index() == 0:  # The train stage then looks again, and goes back to the last whole one.
             store.remove(runs.record_path(job.run_dir, "train"))
-        raise Unreadable(f"{error}. The same command trains again from the checkpoint before it.") from error
+        raise PodtuneError(f"{error}. The same command trains again from the last whole checkpoint.") from error

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -12,10 +13,8 @@ from tpu_engine.errors import BadInput
 
 
 @Parameter(name="*")
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    recipe: str
-    """A YAML file, a gs:// URI, or a bundled name such as quickstart."""
     set: Annotated[tuple[str, ...], Parameter(negative=(), consume_multiple=False, show_default=False)] = ()
     """Override a recipe key, as in --set train.steps=100. May be repeated."""
     json: Annotated[bool, Parameter(negative=(), show_default=False)] = False
@@ -24,55 +23,51 @@ class Options:
     """Show training as a bar or as JSON lines; auto draws a bar on a terminal."""
 
 
-def run(options: Options) -> None:
-    """Convert, prepare, train, evaluate, export and publish."""
-    start("finetune:finetune", options)
+RecipeName = Annotated[str, Parameter(help="A YAML file, a gs:// URI, or a bundled name such as quickstart.")]
+DEFAULTS = Options()
 
 
-def sft(options: Options) -> None:
-    """The same as run, with method: sft."""
-    start("finetune:finetune", options, method="sft")
+def _command(name: str, flow: str, summary: str, **fixed: Any) -> Callable[..., None]:
+    def command(recipe: RecipeName, /, *, options: Options = DEFAULTS) -> None:
+        start(flow, [recipe], options, **fixed)
+
+    command.__name__, command.__doc__ = name, summary
+    return command
 
 
-def data(options: Options) -> None:
-    """Audit the data and show what would be trained, without loading weights."""
-    start("stages:prepare_flow", options)
+def align(sft: RecipeName, dpo: RecipeName, /, *, options: Options = DEFAULTS) -> None:
+    """SFT, then DPO from its model."""
+    start("chains:align", [sft, dpo], options)
 
 
-def convert(options: Options) -> None:
-    """Convert the model to Orbax."""
-    start("stages:convert_flow", options)
+def rlhf(sft: RecipeName, reward: RecipeName, grpo: RecipeName, /, *, options: Options = DEFAULTS) -> None:
+    """SFT and a reward model, then GRPO against it."""
+    start("chains:rlhf", [sft, reward, grpo], options)
 
 
-def train(options: Options) -> None:
-    """Train, without evaluating or exporting."""
-    start("stages:train_flow", options)
+COMMANDS = (
+    _command("run", "finetune:finetune", "Convert, prepare, train, evaluate, export and publish."),
+    *(
+        _command(method, "finetune:finetune", f"The same as run, with method: {method}.", method=method)
+        for method in ("sft", "dpo", "orpo", "reward", "grpo")
+    ),
+    align,
+    rlhf,
+    _command("data", "stages:prepare_flow", "Audit the data and show what would be trained, without loading weights."),
+    _command("convert", "stages:convert_flow", "Convert the model to Orbax."),
+    _command("train", "stages:train_flow", "Train, without evaluating or exporting."),
+    _command("eval", "stages:evaluate_flow", "Evaluate model.source on data.eval."),
+    _command("export", "stages:export_flow", "Export and verify the model that the recipe trained."),
+    _command("publish", "stages:publish_flow", "Publish the model that the recipe exported."),
+)
 
 
-def eval_(options: Options) -> None:
-    """Evaluate model.source on data.eval."""
-    start("stages:evaluate_flow", options)
-
-
-def export(options: Options) -> None:
-    """Export and verify the model that the recipe trained."""
-    start("stages:export_flow", options)
-
-
-def publish(options: Options) -> None:
-    """Publish the model that the recipe exported."""
-    start("stages:publish_flow", options)
-
-
-COMMANDS = (run, sft, data, convert, train, eval_, export, publish)
-
-
-def start(flow: str, options: Options, **fixed: Any) -> None:
+def start(flow: str, recipes: list[str], options: Options, **fixed: Any) -> None:
     with terminal.reporting(options.json) as report:
         from tpu_engine.recipe import load_recipe
 
         overrides = dict(map(override, options.set)) | fixed
-        load_recipe(options.recipe, overrides)  # A typo is reported before Prefect starts.
+        load_recipe(recipes[0], overrides)  # A typo is reported before Prefect starts.
         # With no server configured, Prefect starts its own, which can be slow the first time.
         os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
         os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
@@ -81,7 +76,7 @@ def start(flow: str, options: Options, **fixed: Any) -> None:
         module, _, name = flow.partition(":")
         function = getattr(importlib.import_module(f"flows.{module}"), name)
         with signals.stoppable(), terminal.following(options.progress):
-            result = function(options.recipe, overrides)
+            result = function(*recipes, overrides)
         report(result)
 
 

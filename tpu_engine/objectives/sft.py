@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from jax import Array
 
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.objectives.base import Batch, Loss, Objective, run
+from tpu_engine.objectives.base import Mean, Means, Objective, by_example, run
 from tpu_engine.scorer import score
+from tpu_engine.training.batches import Batch
 
 
 @dataclass(frozen=True)
 class Sft(Objective):
-    def loss(self, model: Decoder, batch: Batch, key: Array | None) -> Loss:
+    def loss(self, model: Decoder, batch: Batch, key: Array | None) -> Means:
         hidden, penalty = run(model, batch, key)
-        log_probs, count = score(model, hidden, batch["ids"], batch["supervised"]), batch["supervised"].sum()
-        return Loss(penalty * count - log_probs.sum(), count, {})
+        log_probs = by_example(score(model, hidden, batch["ids"], batch["supervised"]), batch)
+        count = by_example(batch["supervised"], batch)
+        return {"loss": Mean(penalty * count - log_probs, count)}
 
     def summarise(self, means: dict[str, float]) -> dict[str, float]:
         return {**means, "perplexity": math.exp(min(means["loss"], 700))}

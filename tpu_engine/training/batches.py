@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -12,11 +12,16 @@ import numpy as np
 from tpu_engine.data.rows import Rows
 from tpu_engine.models.attention import SPLASH_TILE
 from tpu_engine.models.layers import Setup
-from tpu_engine.objectives.base import Batch
 from tpu_engine.recipe.schema import Train
 from tpu_engine.sharding import sharding, shards
 
 T = TypeVar("T")
+Batch = dict[str, jax.Array]
+"""The columns of `Rows.take`, with any that a feed adds. An objective sees [rows, length]; a step has several."""
+
+
+class Table(Protocol):
+    def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]: ...
 
 
 def total_steps(train: Train, rows: int) -> int:
@@ -38,15 +43,19 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
 def batch_shape(rows: Rows, train: Train, setup: Setup) -> tuple[int, int]:
     """Rows and width of one pass. A small data set is not padded out to `batch_size` or `max_length`."""
     count = min(train.batch_size, len(rows))
-    tile = math.lcm(SPLASH_TILE if setup.attention in ("splash", "cudnn") else 16, shards(setup.mesh, "length"))
-    return _round_up(math.ceil(count / train.accumulation), shards(setup.mesh, "batch")), _round_up(rows.width, tile)
+    return _round_up(math.ceil(count / train.accumulation), shards(setup.mesh, "batch")), row_width(rows.width, setup)
+
+
+def row_width(tokens: int, setup: Setup) -> int:
+    tile = SPLASH_TILE if setup.attention in ("splash", "cudnn") else 16
+    return _round_up(tokens, math.lcm(tile, shards(setup.mesh, "length")))
 
 
 def _round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-def load_batch(rows: Rows, indices: np.ndarray, shape: tuple[int, int, int], setup: Setup) -> Batch:
+def load_batch(rows: Table, indices: np.ndarray, shape: tuple[int, int, int], setup: Setup) -> Batch:
     """Columns of [passes, rows, width], padded with empty rows. Each host reads the rows of its own devices."""
     grid = np.pad(indices, (0, shape[0] * shape[1] - len(indices)), constant_values=-1).reshape(shape[:2])
     placed = sharding(setup.mesh, shape, (None, "batch", "length"))

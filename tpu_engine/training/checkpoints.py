@@ -21,13 +21,19 @@ class Unreadable(Exception):
 class Checkpoints:
     def __init__(self, run_dir: str, keep: int) -> None:
         self.folder = store.join(run_dir, "checkpoints")
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self.best: int | None = None
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=keep, should_keep_fn=lambda step: step == self.best, cleanup_tmp_directories=True
+        )
         self.manager = ocp.CheckpointManager(self.folder, options=options)
 
-    def save(self, step: int, state: State) -> None:
+    def save(self, step: int, state: State, best: int | None) -> None:
+        """`best` is a step to keep however old it is."""
+        self.manager.wait_until_finished()  # The last save may still be deleting old ones.
+        self.best = best
         if not _finite(state.weights):  # It must not push a good checkpoint out.
             raise PodtuneError(f"the weights are not finite after step {step}; lower train.learning_rate")
-        items = state._asdict()
+        items = {name: item for name, item in state._asdict().items() if item}
         facts = {"format": runs.FORMAT, "checksums": {name: checksum(item) for name, item in items.items()}}
         trees = {name: ocp.args.PyTreeSave(item) for name, item in items.items()}
         self.manager.save(step, args=ocp.args.Composite(facts=ocp.args.JsonSave(facts), **trees), force=True)
@@ -37,7 +43,9 @@ class Checkpoints:
         steps = sorted(self.manager.all_steps(), reverse=True)
         for step in steps:
             try:
-                state = State(*(read_item(self.folder, step, name, item) for name, item in like._asdict().items()))
+                state = State(
+                    *(item and read_item(self.folder, step, name, item) for name, item in like._asdict().items())
+                )
             except Unreadable as error:
                 if step == steps[-1]:
                     raise Unreadable(f"{error}. No older one is left: delete {self.folder} to start again") from error
@@ -48,9 +56,13 @@ class Checkpoints:
             return step, state
         return 0, None
 
-    def close(self) -> None:
-        """Waits for the save in flight."""
-        self.manager.close()
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        # Our own errors are raised on every process alike. After any other, waiting for the save could hang.
+        if error is None or isinstance(error, PodtuneError):
+            self.manager.close()
 
 
 def read_item(folder: str, step: int, name: str, like: Any) -> Any:

@@ -12,71 +12,94 @@ import numpy as np
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError, Stopped
-from tpu_engine.job import emit
+from tpu_engine.evaluation import evaluate
+from tpu_engine.job import Job, emit
 from tpu_engine.model import Model
-from tpu_engine.objectives.base import Batch, Objective
+from tpu_engine.objectives.base import Objective
 from tpu_engine.sharding import any_process
 from tpu_engine.training import batches, throughput
 from tpu_engine.training.checkpoints import Checkpoints
 from tpu_engine.training.metrics import Metrics
 from tpu_engine.training.optimizer import learning_rate
-from tpu_engine.training.step import abstract_state, first_state, train_step
+from tpu_engine.training.selection import Selection
+from tpu_engine.training.step import State, abstract_state, first_state, followed, train_step
 
 
-def fit(model: Model, objective: Objective, rows: Rows, converted: str, run_dir: str) -> dict[str, Any]:
+def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
     """Train to the last step, from the newest checkpoint if there is one."""
-    recipe, train = model.recipe, model.recipe.train
-    steps, shape = batches.total_steps(train, len(rows)), batches.batch_shape(rows, train, model.setup)
-    model = model.with_remat(*shape)
+    assert job.train_data
+    recipe, train, rows, began = job.recipe, job.recipe.train, Rows(job.train_data), time.monotonic()
+    # The feeds come first: a reference may need all the memory that training takes later.
+    feed = objective.feed(job, model, rows, training=True)
+    held_out = objective.feed(job, model, Rows(job.eval_data)) if job.eval_data and recipe.evaluate.every else None
+    reference_seconds = time.monotonic() - began if recipe.method == "dpo" else 0.0
+    steps, model = batches.total_steps(train, len(rows)), model.with_remat(*feed.shape)
+    run_step = train_step(model, objective)
 
-    def load(step: int) -> Batch:
-        indices = batches.step_rows(step, len(rows), train.batch_size, recipe.seed)
-        return batches.load_batch(rows, indices, (train.accumulation, *shape), model.setup)
+    def load(step: int) -> Any:
+        return feed.load(batches.step_rows(step, len(rows), train.batch_size, recipe.seed), train.accumulation)
 
-    with _stop_requests(train.time_limit) as stop_reason:
-        checkpoints = Checkpoints(run_dir, train.keep_checkpoints)
-        resumed, state = checkpoints.newest(abstract_state(model))
-        state = state or first_state(model, model.load_start(converted))
-        frozen, run_step = model.load_frozen(converted), train_step(model, objective)
-        metrics, todo = Metrics(recipe, run_dir, resumed, steps), range(resumed + 1, steps + 1)
-        emit("log", level="info", message=_describe(model, resumed, steps, shape))
-        try:
-            clock = time.perf_counter()
-            for step, batch in zip(todo, batches.prefetched(load, todo), strict=True):
-                rate = learning_rate(train, step, steps)
-                state, found = run_step(state, frozen, batch, np.float32(rate), np.int32(recipe.seed), np.int32(step))
-                row = {name: value.item() for name, value in jax.device_get(found).items()}
-                if not (math.isfinite(row["loss"]) and math.isfinite(row["grad_norm"])):
-                    raise PodtuneError(
-                        f"step {step} is not finite: loss {row['loss']}, gradient norm {row['grad_norm']}. "
-                        "Earlier checkpoints are kept; a lower train.learning_rate may help."
-                    )
-                flops = throughput.step_flops(model, row["tokens"], row["supervised_tokens"], row.pop("attended"))
-                clock, seconds = (now := time.perf_counter()), now - clock
-                if step % train.log_every == 0 or step == steps:
-                    speed = throughput.speed(model, row["tokens"], flops, seconds)
-                    metrics.log({"step": step, **row, "learning_rate": rate, **speed})
-                stopping = step < steps and any_process(bool(stop_reason()))
-                if stopping or step == steps or step % train.save_every == 0:
-                    metrics.flush()
-                    checkpoints.save(step, state)
-                if stopping:
-                    reason = stop_reason() or "another host's request"
-                    raise Stopped(f"Stopped by {reason} after step {step} of {steps}. The same command resumes.")
-        except PodtuneError:  # Raised on every process alike, so they can all wait for the save in flight.
-            checkpoints.close()
-            metrics.close()
-            raise
-        checkpoints.close()
-        metrics.close()
-    return {"steps": steps, "resumed_from": resumed or None, "reference_seconds": 0.0}
+    def advance(state: State, loaded: Any, step: int) -> tuple[State, dict[str, Any]]:
+        start, rate = time.perf_counter(), learning_rate(train, step, steps)
+        batch, logged = feed.complete(loaded, frozen | state.weights, state.reference, step)
+        updates = []
+        for _ in range(feed.updates):
+            state, found = run_step(state, frozen, batch, np.float32(rate), np.int32(recipe.seed), np.int32(step))
+            updates.append(_finite(step, {name: value.item() for name, value in jax.device_get(found).items()}))
+        row = updates[0] | {name: updates[-1][name] for name in updates[-1].keys() & {"clipped"}}
+        flops = feed.updates * throughput.step_flops(
+            model, row["tokens"], row["supervised_tokens"], row.pop("attended")
+        )
+        speed = throughput.speed(model, row["tokens"], flops, time.perf_counter() - start)
+        if objective.follow_every and step % objective.follow_every == 0:
+            state = followed(state)
+        return state, {"step": step, **row, "learning_rate": rate, **logged, **speed}
+
+    with contextlib.ExitStack() as stack:
+        stop_reason = stack.enter_context(_stop_requests(began + (train.time_limit or math.inf)))
+        checkpoints = stack.enter_context(Checkpoints(job.run_dir, train.keep_checkpoints))
+        resumed, restored = checkpoints.newest(abstract_state(model, objective))
+        state = restored or first_state(model, objective, model.load_start(job.converted))
+        del restored
+        frozen, metrics = model.load_frozen(job.converted), Metrics(recipe, job.run_dir, resumed, steps)
+        stack.callback(metrics.close)
+        selection, step = Selection(recipe, metrics.earlier), resumed
+        todo = range(resumed + 1, 0 if selection.out_of_patience else steps + 1)
+        emit("log", level="info", message=_describe(model, resumed, steps, feed.shape))
+        for step, loaded in zip(todo, batches.prefetched(load, todo), strict=True):
+            state, row = advance(state, loaded, step)
+            if held_out and selection.is_due(step, steps):
+                row["eval"] = evaluate(held_out, frozen | state.weights)
+                selection.add(step, row["eval"])
+            is_last = step == steps or selection.out_of_patience
+            if is_last or step % train.log_every == 0 or "eval" in row:
+                metrics.log(row)
+            stopping = not is_last and any_process(bool(stop_reason()))
+            if stopping or is_last or step % train.save_every == 0 or selection.kept == step:
+                metrics.flush()
+                checkpoints.save(step, state, selection.kept)
+            if stopping:
+                reason = stop_reason() or "another host's request"
+                raise Stopped(f"Stopped by {reason} after step {step} of {steps}. The same command resumes.")
+            if is_last:
+                break
+    result = {"steps": step, "resumed_from": resumed or None, "reference_seconds": reference_seconds}
+    return result | {"final_step": selection.kept or step}
+
+
+def _finite(step: int, row: dict[str, Any]) -> dict[str, Any]:
+    if not (math.isfinite(row["loss"]) and math.isfinite(row["grad_norm"])):
+        raise PodtuneError(
+            f"step {step} is not finite: loss {row['loss']}, gradient norm {row['grad_norm']}. "
+            "Earlier checkpoints are kept; a lower train.learning_rate may help."
+        )
+    return row
 
 
 @contextlib.contextmanager
-def _stop_requests(time_limit: float | None) -> Iterator[Callable[[], str | None]]:
+def _stop_requests(deadline: float) -> Iterator[Callable[[], str | None]]:
     """Yields a function that says why this process should save and stop, if it should."""
     signals: list[int] = []
-    deadline = time.monotonic() + (time_limit or math.inf)
     previous = signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     try:
         yield lambda: "the time limit" if time.monotonic() > deadline else "SIGTERM" if signals else None

@@ -18,7 +18,8 @@ class Metrics:
     def __init__(self, recipe: Recipe, run_dir: str, resumed_at: int, steps: int) -> None:
         self.path, self.steps, self.active = store.join(run_dir, "metrics.jsonl"), steps, jax.process_index() == 0
         # Steps after the checkpoint are about to run again.
-        self.lines = [json.dumps(row) + "\n" for row in runs.read_metrics(run_dir) if row["step"] <= resumed_at]
+        self.earlier = [row for row in runs.read_metrics(run_dir) if row["step"] <= resumed_at]
+        self.lines = [json.dumps(row) + "\n" for row in self.earlier]
         self.uploaded = 0.0
         self.wandb = _start_wandb(recipe, run_dir) if self.active and recipe.wandb else None
         self._rewrite()
@@ -34,7 +35,8 @@ class Metrics:
             self._rewrite()
         emit("step", steps=self.steps, **row)
         if self.wandb:
-            self.wandb.log({f"train/{name}": value for name, value in row.items() if value is not None})
+            numbers = {f"train/{name}": value for name, value in row.items() if isinstance(value, int | float)}
+            self.wandb.log(numbers | {f"eval/{name}": value for name, value in row.get("eval", {}).items()})
 
     def flush(self) -> None:
         """Call before a checkpoint, so that none exists without its rows."""
@@ -66,5 +68,5 @@ def _start_wandb(recipe: Recipe, run_dir: str) -> Any:
         settings=wandb.Settings(console="off", silent=True),
     )
     # W&B drops steps lower than its last, and a resume repeats some: so the step is a metric of ours.
-    run.define_metric("train/*", step_metric="train/step")
+    run.define_metric("*", step_metric="train/step")
     return run

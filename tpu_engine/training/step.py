@@ -10,9 +10,10 @@ from jax import Array
 from tpu_engine.model import Model
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.layers import Setup, Weights
-from tpu_engine.objectives.base import Batch, Loss, Objective
+from tpu_engine.objectives.base import Means, Objective
 from tpu_engine.sharding import sharding
 from tpu_engine.training import optimizer
+from tpu_engine.training.batches import Batch
 
 
 class State(NamedTuple):
@@ -20,40 +21,48 @@ class State(NamedTuple):
 
     weights: Any
     optimizer: Any
+    reference: Any  # An earlier copy of the weights, for an objective that follows them; else empty.
 
 
-def abstract_state(model: Model) -> State:
+def abstract_state(model: Model, objective: Objective) -> State:
     weights = model.trained()
-    return State(weights, optimizer.abstract_state(model.recipe.train, weights, model.setup.mesh))
+    moments = optimizer.abstract_state(model.recipe.train, weights, model.setup.mesh)
+    return State(weights, moments, weights if objective.follow_every else {})
 
 
 def shardings(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, tree)
 
 
-def first_state(model: Model, weights: Weights) -> State:
+def first_state(model: Model, objective: Objective, weights: Weights) -> State:
     """The optimizer's state is born sharded: it never exists whole."""
-    placed = shardings(abstract_state(model).optimizer)
-    return State(weights, jax.jit(optimizer.direction(model.recipe.train).init, out_shardings=placed)(weights))
+    placed = shardings(abstract_state(model, objective).optimizer)
+    state = State(weights, jax.jit(optimizer.direction(model.recipe.train).init, out_shardings=placed)(weights), {})
+    return followed(state) if objective.follow_every else state
+
+
+def followed(state: State) -> State:
+    return state._replace(reference=jax.tree.map(jnp.copy, state.weights))
 
 
 def gradients(
     setup: Setup, objective: Objective, weights: Weights, frozen: Weights, batch: Batch, key: Array | None
 ) -> tuple[dict[str, Array], Weights]:
-    """The mean loss with its metrics, and its gradient, over a batch of [passes, rows, width]."""
+    """The objective's means and the gradient of its loss, over a batch of [passes, rows, width]."""
 
-    def total(weights: Weights, part: Batch) -> tuple[Array, Loss]:
-        loss = objective.loss(Decoder(setup, frozen | weights), part, key)
-        return loss.total, loss
+    def total(weights: Weights, part: Batch) -> tuple[Array, Means]:
+        sums = jax.tree.map(jnp.sum, objective.loss(Decoder(setup, frozen | weights), part, key))
+        return sums["loss"].total, sums
 
-    one = partial(jax.grad(total, has_aux=True), weights)
+    one, batch = partial(jax.grad(total, has_aux=True), weights), objective.balance(batch)
     first = jax.tree.map(lambda x: x[0], batch)
     if len(batch["ids"]) == 1:  # No second copy of the gradient.
-        grads, loss = one(first)
+        grads, sums = one(first)
     else:
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, first))
-        (grads, loss), _ = jax.lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, one(part)), None), zeros, batch)
-    return jax.tree.map(lambda x: x / jnp.maximum(loss.weight, 1), ({"loss": loss.total, **loss.metrics}, grads))
+        (grads, sums), _ = jax.lax.scan(lambda sums, part: (jax.tree.map(jnp.add, sums, one(part)), None), zeros, batch)
+    means = {name: total / weight for name, (total, weight) in sums.items()}
+    return means, jax.tree.map(lambda x: x / sums["loss"].weight, grads)
 
 
 def train_step(model: Model, objective: Objective) -> Any:
@@ -70,6 +79,8 @@ def train_step(model: Model, objective: Objective) -> Any:
             "supervised_tokens": batch["supervised"].sum(),
             "attended": jnp.where(real, batch["positions"] + 1.0, 0).sum(),
         }
-        return State(weights, moments), {**metrics, "grad_norm": norm, **counts}
+        return State(weights, moments, state.reference), {**metrics, "grad_norm": norm, **counts}
 
-    return jax.jit(step, donate_argnums=0, out_shardings=(shardings(abstract_state(model)), sharding(model.setup.mesh)))
+    return jax.jit(
+        step, donate_argnums=0, out_shardings=(shardings(abstract_state(model, objective)), sharding(model.setup.mesh))
+    )

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from tpu_engine import store
-from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation import evaluate
 from tpu_engine.hub import pin_model
@@ -19,7 +18,7 @@ from tpu_engine.models.architecture import weight_specs
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
 from tpu_engine.models.layers import Weights
-from tpu_engine.objectives.base import Objective
+from tpu_engine.objectives.base import Feed
 from tpu_engine.sharding import any_process
 from tpu_engine.weights import saving
 from tpu_engine.weights.checkpoint import open_checkpoint, read_header
@@ -30,13 +29,12 @@ FLOAT32_TOLERANCE = 1e-3
 ROWS_COMPARED = 16
 
 
-def export(
-    model: Model, objective: Objective, trained: Callable[[], Weights], rows: Rows, converted: str, run_dir: str
-) -> dict[str, Any]:
+def export(feed: Feed, trained: Callable[[], Weights], converted: str, run_dir: str) -> dict[str, Any]:
     """`trained` reads the final weights. Only one copy of the model is on the devices at a time."""
     # Compared in float32, or the compute type's own rounding would hide the export's.
-    kernel = "sdpa" if model.setup.attention == "cudnn" else model.setup.attention
-    model = replace(model, setup=replace(model.setup, dtype="float32", attention=kernel))
+    setup = feed.model.setup
+    kernel = "sdpa" if setup.attention == "cudnn" else setup.attention
+    model = feed.model = replace(feed.model, setup=replace(setup, dtype="float32", attention=kernel))
     source, asked, folder = manifest(converted), model.recipe.export.dtype, store.join(run_dir, "model")
 
     def load() -> Weights:
@@ -46,7 +44,7 @@ def export(
 
     def loss(weights: Weights) -> float:
         with jax.default_matmul_precision("highest"):
-            return evaluate(model, objective, weights, rows, max(ROWS_COMPARED, model.recipe.train.batch_size))["loss"]
+            return evaluate(feed, weights, max(ROWS_COMPARED, model.recipe.train.batch_size))["loss"]
 
     def write_and_reload(weights: Weights, dtype: str) -> float:
         _clear(folder)

@@ -12,9 +12,9 @@ from tests import tiny
 from tests.engine import Engine, assert_same, tensors
 from tpu_engine import runs
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
+from tpu_engine.objectives.sft import Sft
 from tpu_engine.training import loop
 from tpu_engine.training.batches import step_rows
-from tpu_engine.training.checkpoints import Unreadable
 from tpu_engine.training.step import abstract_state, first_state
 
 
@@ -84,7 +84,7 @@ def test_a_run_resumes_on_another_mesh_and_accumulation(recipe, unbroken):
 def test_a_corrupt_newest_checkpoint_falls_back_loudly(recipe, unbroken, capsys, damage):
     (engine := Engine(recipe)).run("train")
     damage(max(Path(engine.dir, "checkpoints/6/weights").rglob("d/*"), key=lambda path: path.stat().st_size))
-    with pytest.raises(Unreadable):
+    with pytest.raises(PodtuneError, match="same command"):
         engine.run("export")
     assert engine.run("train")["resumed_from"] == 4
     assert "Falling back" in capsys.readouterr().out
@@ -122,15 +122,17 @@ def test_small_updates_reach_the_norms_of_a_bfloat16_model(recipe):
     tiny.write_model(recipe.with_name("model"), dtype=ml_dtypes.bfloat16)
     overrides = {"model.dtype": "bfloat16", "train.learning_rate": 1e-6, "train.steps": 2, "export.dtype": "float32"}
     (engine := Engine(recipe, overrides)).run("train", "export")
-    before, after = (tensors(folder)["model.norm.weight"] for folder in (recipe.with_name("model"), f"{engine.dir}/model"))
+    before, after = (
+        tensors(folder)["model.norm.weight"] for folder in (recipe.with_name("model"), f"{engine.dir}/model")
+    )
     assert (after != before.astype(np.float32)).mean() > 0.9
 
 
 def test_optimizer_state_is_sharded_from_the_start(recipe):
     engine = Engine(recipe, {"train.batch_size": 8}, devices=8)
     model = engine.model()
-    state = first_state(model, model.load_start(engine.converted))
-    for tree in (state.weights, state.optimizer.mu, state.optimizer.nu, abstract_state(model).optimizer.nu):
+    state = first_state(model, Sft(), model.load_start(engine.converted))
+    for tree in (state.weights, state.optimizer.mu, state.optimizer.nu, abstract_state(model, Sft()).optimizer.nu):
         x = tree["layers.up.weight"]
         assert x.sharding.shard_shape(x.shape) == (2, 64, 4)
 

@@ -1,0 +1,63 @@
+"""Runs that feed one another. Each is a `finetune` of its own, so a chain that failed resumes at the one that failed."""
+
+from typing import Any
+
+from flows.finetune import finetune
+from flows.pipeline import pipeline
+from tasks.pin import pin
+from tasks.prepare import prepare
+from tpu_engine.recipe import load_recipe
+
+Overrides = dict[str, Any] | None
+
+
+@pipeline("align")
+def align(sft: str, dpo: str, overrides: Overrides = None) -> dict[str, Any]:
+    """Supervised fine-tuning, then DPO from its model.
+
+    Args:
+        sft: The first recipe.
+        dpo: The second recipe. The first run's model takes the place of its model.source.
+        overrides: Recipe keys to change in both.
+    """
+    first = _checked(overrides, sft=sft, dpo=dpo)
+    tuned = finetune(sft, first)
+    return _together(sft=tuned, dpo=finetune(dpo, _following(overrides, "dpo", tuned["model_dir"])))
+
+
+@pipeline("rlhf")
+def rlhf(sft: str, reward: str, grpo: str, overrides: Overrides = None) -> dict[str, Any]:
+    """Supervised fine-tuning, a reward model from its model, then GRPO against that reward.
+
+    Args:
+        sft: The first recipe. Its run's model takes the place of model.source in the others.
+        reward: The reward model's recipe.
+        grpo: The last recipe. The reward model is added to its grpo.rewards.
+        overrides: Recipe keys to change in all three.
+    """
+    first = _checked(overrides, sft=sft, reward=reward, grpo=grpo)
+    tuned = finetune(sft, first)
+    judge = finetune(reward, _following(overrides, "reward", tuned["model_dir"]))
+    last = _following(overrides, "grpo", tuned["model_dir"])
+    rewards = [source.model_dump(exclude_defaults=True) for source in load_recipe(grpo, last).grpo.rewards]
+    policy = finetune(grpo, last | {"grpo.rewards": [*rewards, {"model": judge["model_dir"]}]})
+    return _together(sft=tuned, reward=judge, grpo=policy)
+
+
+def _following(overrides: Overrides, method: str, source: str, revision: str | None = None) -> dict[str, Any]:
+    return {**(overrides or {}), "method": method, "model.source": source, "model.revision": revision}
+
+
+def _checked(overrides: Overrides, sft: str, **later: str) -> dict[str, Any]:
+    """Check the later recipes and their data before the first run is paid for; returns the first one's overrides."""
+    first = {**(overrides or {}), "method": "sft"}
+    base = load_recipe(sft, first).model  # It has the tokenizer and the shapes of every model that comes of it.
+    for method, recipe in later.items():
+        settings = load_recipe(recipe, _following(overrides, method, base.source, base.revision))
+        prepare(pin(settings, "convert", "prepare", "train", "publish", "chain"))
+    return first
+
+
+def _together(**runs: dict[str, Any]) -> dict[str, Any]:
+    """The last run's result, with every run's under `chain`."""
+    return {**list(runs.values())[-1], "chain": runs}

@@ -1,0 +1,77 @@
+"""A recipe with everything that it names fixed to a content: models, templates and the user's code."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tpu_engine import graders, runs, store
+from tpu_engine.data.prepare import Prepared
+from tpu_engine.data.rows import Rows
+from tpu_engine.data.tokenizer import recipe_template
+from tpu_engine.errors import BadInput
+from tpu_engine.hub import PinnedModel, pin_model
+from tpu_engine.job import Job
+from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.schema import Model
+
+
+@dataclass(frozen=True)
+class Pinned:
+    recipe: Recipe
+    model: PinnedModel
+    others: dict[str, PinnedModel]  # The reference and the reward models, by source.
+    code: dict[str, str]
+
+    def converted(self, model: PinnedModel) -> str:
+        return runs.converted_dir(self.recipe, model.digest())
+
+    def conversions(self) -> list[Job]:
+        """The recipe's own model comes first."""
+        jobs = [Job(stage="convert", recipe=self.recipe, converted=self.converted(self.model))]
+        for other in self.others.values():
+            recipe = self.recipe.model_copy(update={"model": Model(source=other.source, revision=other.revision)})
+            jobs.append(Job(stage="convert", recipe=recipe, converted=self.converted(other)))
+        return jobs
+
+    def job(self, data: Prepared) -> Job:
+        """The run's train job; its other jobs differ in their stage alone."""
+        contents = {source: model.digest() for source, model in self.others.items()}
+        contents |= {path: store.digest(source) for path, source in self.code.items()}
+        if self.recipe.evaluate.every and not data.eval:
+            raise BadInput("evaluate.every needs evaluation rows, and there are none")
+        if self.recipe.evaluate.selects and data.eval:
+            contents["data.eval"] = Rows(data.eval).digest
+        fingerprint = runs.fingerprint(self.recipe, self.model.digest(), data.train_digest, contents)
+        return Job(
+            stage="train",
+            recipe=self.recipe,
+            converted=self.converted(self.model),
+            run_dir=store.join(self.recipe.store, "runs", self.recipe.name, fingerprint) if data.train else "",
+            train_data=data.train,
+            eval_data=data.eval,
+            others={source: self.converted(model) for source, model in self.others.items()},
+            code=self.code,
+        )
+
+
+def pin_recipe(recipe: Recipe) -> Pinned:
+    values, others, functions = recipe.model_dump(), {}, []
+
+    def pin(section: dict[str, Any], source: str, revision: str, key: str) -> PinnedModel:
+        try:
+            model = pin_model(runs.model_of(section[source]), section[revision])
+        except BadInput as error:
+            raise BadInput(str(error).replace("model.source", key)) from None
+        section.update({source: model.source, revision: model.revision})
+        return model
+
+    model = pin(values["model"], "source", "revision", "model.source")
+    if recipe.method == "dpo" and recipe.dpo.reference:
+        reference = pin(values["dpo"], "reference", "reference_revision", "dpo.reference")
+        others[reference.source] = reference
+    for number, reward in enumerate(values["grpo"]["rewards"] if recipe.method == "grpo" else ()):
+        if reward["model"]:
+            judge = pin(reward, "model", "revision", f"grpo.rewards.{number}.model")
+            others[judge.source] = judge
+        functions += filter(None, [reward["function"]])
+    values["data"]["chat_template"] = recipe_template(recipe.data)  # The hosts do not have the file.
+    return Pinned(Recipe.model_validate(values), model, others, graders.read_code(functions))
