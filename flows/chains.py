@@ -1,4 +1,4 @@
-"""Runs that feed one another. Each is a `finetune` of its own, so a chain that failed resumes at the one that failed."""
+"""Runs that feed one another. Each is a `finetune`, so a chain that failed resumes at the run that failed."""
 
 from typing import Any
 

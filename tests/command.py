@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+from tests.waiting import kill_tree
 
 PODTUNE = Path(sys.executable).with_name("podtune")
 
@@ -19,3 +22,15 @@ def podtune(*words, settings=None, code=0, **options):
     assert done.returncode == code, done.stderr
     assert "Traceback" not in done.stderr or code == 1, done.stderr
     return {**json.loads(done.stdout), "stderr": done.stderr}
+
+
+def killed_when(moment, *words):
+    """Runs the command until `moment()` holds, then sends SIGKILL to all its processes."""
+    flow = subprocess.Popen(command_line(*words), stdout=subprocess.DEVNULL)
+    try:
+        while not moment():
+            assert flow.poll() is None
+            time.sleep(0.005)
+    finally:
+        kill_tree(flow.pid)
+        flow.wait()

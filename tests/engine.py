@@ -49,7 +49,7 @@ class Engine:
         ]
 
 
-def whole_gradient(engine):
+def whole_gradient(engine, noise=0.1, alter=lambda batch: batch):
     """The metrics and the gradient of one step that holds all of the training rows."""
     model, rows, train = engine.model(), Rows(engine.data.train), engine.recipe.train
     assert len(rows) <= train.batch_size
@@ -59,11 +59,18 @@ def whole_gradient(engine):
     # Away from the start, where LoRA's B is zero and hides the rest.
     start = model.load_start(engine.converted)
     weights = {
-        name: x + 0.1 * np.random.default_rng(0).standard_normal(x.shape, np.float32) for name, x in start.items()
+        name: x + noise * np.random.default_rng(0).standard_normal(x.shape, np.float32) for name, x in start.items()
     }
     compiled = jax.jit(gradients, static_argnums=(0, 1))
     setup = model.with_remat(*feed.shape).setup
-    return jax.device_get(compiled(setup, feed.objective, weights, frozen, batch, jax.random.key(0)))
+    return jax.device_get(compiled(setup, feed.objective, weights, frozen, alter(batch), jax.random.key(0)))
+
+
+def unshared(example):
+    """An example with branches as one plain example for each answer."""
+    columns = {name: np.array(values) for name, values in example.items()}
+    kept = [np.isin(columns["branches"], (0, number)) for number in range(1, max(example["branches"]) + 1)]
+    return [{name: values[mask].tolist() for name, values in columns.items()} for mask in kept]
 
 
 def tensors(folder):

@@ -105,3 +105,27 @@ def write_project(folder, **sections):
         recipe[name] = {**recipe.get(name, {}), **value} if isinstance(value, dict) else value
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     return folder / "recipe.yaml"
+
+
+def pair_rows(count, seed=0):
+    """Capitals are preferred."""
+    rows = zip(chat_rows(count, seed), chat_rows(count, seed + 100), strict=True)
+    return [{"prompt": a["prompt"], "chosen": a["completion"], "rejected": b["completion"].lower()} for a, b in rows]
+
+
+REWARDS = """
+def capitals(completions):
+    return [sum("A" <= c <= "Z" for c in text) / 8 for text in completions]
+"""
+
+
+def write_alignment(folder, method, count=26, **sections):
+    """`write_project` with pairs, which GRPO reads as prompts, and a reward for capitals."""
+    if method == "grpo":
+        sections["grpo"] = {"rewards": ["rewards.py:capitals"], **sections.get("grpo", {})}
+        sections["data"] = {"max_completion_length": 8, **sections.get("data", {})}
+    recipe = write_project(folder, method=method, **sections)
+    write_rows(recipe.with_name("train.jsonl"), pair_rows(count))
+    write_rows(recipe.with_name("eval.jsonl"), pair_rows(13, seed=1))
+    recipe.with_name("rewards.py").write_text(REWARDS)
+    return recipe

@@ -1,18 +1,14 @@
 import json
 import os
 import shutil
-import signal
-import subprocess
-import time
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 import yaml
 
 from tests import tiny
-from tests.command import command_line, podtune
+from tests.command import killed_when, podtune
 from tests.engine import Engine, assert_same, tensors
 from tpu_engine import runs
 
@@ -40,11 +36,16 @@ def test_one_command_trains_and_publishes_and_does_nothing_twice(tmp_path, hub, 
     assert any(artifact["type"] == "progress" and artifact["data"] == 100 for artifact in artifacts)
 
     repo = hub.repos["me/bot"]
-    for published, local in (("model.safetensors", "model/model.safetensors"), ["adapter/adapter_model.safetensors"] * 2):
+    for published, local in (
+        ("model.safetensors", "model/model.safetensors"),
+        ["adapter/adapter_model.safetensors"] * 2,
+    ):
         assert repo["files"][published] == (folder / local).read_bytes()
     assert "notes.txt" in repo["files"] and "model.safetensors.index.json" not in repo["files"]
     card = repo["files"]["README.md"].decode()
-    assert f"{result['eval']['tuned']['loss']:.4g}" in card and "podtune" in yaml.safe_load(card.split("---")[1])["tags"]
+    assert (
+        f"{result['eval']['tuned']['loss']:.4g}" in card and "podtune" in yaml.safe_load(card.split("---")[1])["tags"]
+    )
     assert not any(text in card for text in ("<b>", "[x]", str(tmp_path), hub.token))
 
     again = podtune("run", folder / "recipe.yaml", settings={"train.accumulation": 2})
@@ -95,13 +96,7 @@ def test_kill_9_in_a_step_and_in_a_save_changes_nothing(tmp_path):
         return any(Path(folder, "checkpoints").glob("*tmp*")) and len(runs.read_metrics(folder)) > 100
 
     for moment in (lambda: len(runs.read_metrics(folder)) > 60, saving):
-        flow = subprocess.Popen(command_line("run", recipe), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        while not moment():
-            assert flow.poll() is None
-            time.sleep(0.005)
-        for process in [psutil.Process(flow.pid), *psutil.Process(flow.pid).children(recursive=True)]:
-            process.send_signal(signal.SIGKILL)
-        flow.wait()
+        killed_when(moment, "run", recipe)
     result = podtune("run", recipe)
     (unbroken := Engine(recipe, {"name": "unbroken"})).run("train", "export")
     assert result["train"]["resumed_from"] >= 80

@@ -76,7 +76,8 @@ def test_stopping_after_every_step_changes_nothing(recipe, unbroken):
 def test_a_run_resumes_on_another_mesh_and_accumulation(recipe, unbroken):
     with pytest.raises(Stopped):
         Engine(recipe, {"train.time_limit": 1e-6, "train.accumulation": 2, "compute.mesh": {"tp": 2}}, 4).run("train")
-    assert (engine := Engine(recipe)).run("train")["resumed_from"] == 1
+    engine = Engine(recipe)
+    assert engine.run("train")["resumed_from"] == 1
     assert_ends_as(engine, unbroken, atol=1e-3)
 
 
@@ -156,3 +157,23 @@ def test_wandb_gets_one_run_with_every_logged_step(recipe):
             at += 7 + size
     assert len({file.name for file in files}) == 1
     assert logged == dict(zip([2, 4, 6], engine.metrics(), strict=True))
+
+
+def test_the_best_step_is_kept_and_patience_ends_the_run(recipe):
+    """The held-out answers are lower-case, so they get worse once the model has learned that answers are not."""
+    rows = [row | {"completion": row["completion"].lower()} for row in tiny.chat_rows(13, seed=1)]
+    tiny.write_rows(recipe.with_name("eval.jsonl"), rows)
+    settings = {
+        "train.steps": 60,
+        "train.keep_checkpoints": 1,
+        "evaluate": {"every": 2, "keep_best": True, "patience": 2},
+    }
+    engine = Engine(recipe, settings)
+    for _ in range(3):
+        with pytest.raises(Stopped):
+            Engine(recipe, settings | {"train.time_limit": 1e-6}).run("train")
+    result = engine.run("train")
+    losses = {row["step"]: row["eval"]["loss"] for row in runs.read_metrics(engine.dir) if "eval" in row}
+    best = min(losses, key=losses.get)
+    assert saved_steps(engine) == [result["final_step"], result["steps"]] == [best, best + 4]
+    assert engine.run("evaluate")["tuned"]["loss"] == engine.run("export")["reloaded_loss"] == losses[best]

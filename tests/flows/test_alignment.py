@@ -1,0 +1,45 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests import tiny
+from tests.command import killed_when, podtune
+from tests.engine import Engine, assert_same, tensors
+from tpu_engine import runs
+
+pytestmark = [pytest.mark.full, pytest.mark.usefixtures("prefect_server")]
+
+
+def test_rlhf_resumes_at_the_run_that_failed_and_align_reuses_its_first(tmp_path):
+    store = {"store": str(tmp_path / "store"), "data.eval": [], "train.steps": 3}
+    sft = tiny.write_project(tmp_path / "sft", name="sft")
+    reward, grpo, dpo = (tiny.write_alignment(tmp_path / m, m, name=m) for m in ("reward", "grpo", "dpo"))
+    grpo.with_name("rewards.py").write_text("def capitals(completions): raise KeyError('oops')")
+    assert "capitals failed" in podtune("rlhf", sft, reward, grpo, settings=store, code=1)["error"]
+    grpo.with_name("rewards.py").write_text(tiny.REWARDS)
+    chain = podtune("rlhf", sft, reward, grpo, settings=store)["chain"]
+    assert [run["stages"]["train"] for run in chain.values()] == ["cached", "cached", "ran"]
+    used = yaml.safe_load(Path(chain["grpo"]["run_dir"], "recipe.yaml").read_text())
+    assert used["model"]["source"] == chain["sft"]["model_dir"]
+    first = runs.read_metrics(chain["grpo"]["run_dir"])[0]
+    assert first["reward"] == pytest.approx(first["reward_capitals"] + first["reward_model"]) and first["reward_model"]
+
+    aligned = podtune("align", sft, dpo, settings=store)
+    assert aligned["chain"]["sft"]["stages"]["train"] == "cached"
+    assert json.loads(Path(aligned["model_dir"], "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+
+
+@pytest.mark.parametrize("method", ["dpo", "grpo"])
+def test_two_processes_resume_exactly_after_a_kill(tmp_path, method):
+    train = {"steps": 60, "save_every": 10, "learning_rate": 1e-4}
+    recipe = tiny.write_alignment(tmp_path, method, train=train, data={"eval": []}, compute={"processes": 2})
+    folder = Engine(recipe).dir
+    killed_when(lambda: len(runs.read_metrics(folder)) > 25, "train", recipe)
+    resumed, unbroken = podtune(method, recipe), podtune(method, recipe, settings={"name": "unbroken"})
+    assert 0 < resumed["train"]["resumed_from"] < 60
+    assert_same(tensors(resumed["model_dir"]), tensors(unbroken["model_dir"]))
+    (alone := Engine(recipe, {"name": "alone"})).run("train")
+    for name in ("loss", "grad_norm"):
+        assert [row[name] for row in runs.read_metrics(folder)][:5] == pytest.approx(alone.metrics(name)[:5], abs=1e-4)

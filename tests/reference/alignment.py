@@ -1,0 +1,102 @@
+"""TRL's own trainers, given our tokens in their usual layout: a padded row for each answer."""
+
+import tempfile
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer
+from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+from tests.reference import causal
+
+DUMMY = [{"prompt": "a", "chosen": "b", "rejected": "c"}] * 8
+
+
+def build(trainer, config, folder, settings, model=None, **options):
+    common = {"use_cpu": True, "bf16": False, "report_to": "none", "gradient_checkpointing": False}
+    arguments = config(tempfile.mkdtemp(), **common, **settings)
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), model or causal.load(folder)
+    return trainer(model, args=arguments, processing_class=tokenizer, train_dataset=Dataset.from_list(DUMMY), **options)
+
+
+def padded(sides, name, fill=0, side="right"):
+    rows = [torch.tensor(example[name]) for example in sides]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=fill, padding_side=side)
+
+
+def mask(sides, name="ids", side="right"):
+    return padded([{name: [1] * len(example[name])} for example in sides], name, side=side)
+
+
+def with_gradient(loss, model):
+    loss.backward()
+    return loss.item(), {name: weight.grad.numpy() for name, weight in model.named_parameters()}
+
+
+def dpo(folder, reference, pairs, settings):
+    trainer = build(DPOTrainer, DPOConfig, folder, settings, ref_model=causal.load(reference))
+    sides = [pair[side] for side in (0, 1) for pair in pairs]
+    inputs = {"input_ids": padded(sides, "ids"), "attention_mask": mask(sides)}
+    inputs["completion_mask"] = padded(sides, "supervised").long()
+    return with_gradient(trainer.compute_loss(trainer.model, inputs), trainer.model)
+
+
+def orpo(folder, pairs, settings):
+    trainer, inputs = build(ORPOTrainer, ORPOConfig, folder, {"remove_unused_columns": False, **settings}), {}
+    for name, sides in zip(("chosen", "rejected"), zip(*pairs, strict=True), strict=True):
+        ids = padded(sides, "ids")
+        labels = ids.masked_fill(~padded(sides, "supervised"), -100)
+        inputs |= {f"{name}_input_ids": ids, f"{name}_attention_mask": mask(sides), f"{name}_labels": labels}
+    return with_gradient(trainer.get_batch_loss_metrics(trainer.model, inputs)[0], trainer.model)
+
+
+def reward(folder, pairs, margins, settings):
+    model = causal.load(folder, kind=AutoModelForSequenceClassification)
+    pad = model.config.pad_token_id
+    trainer = build(RewardTrainer, RewardConfig, folder, settings, model)
+    sides = [pair[side] for side in (0, 1) for pair in pairs]
+    inputs = {"input_ids": padded(sides, "ids", pad), "attention_mask": mask(sides), "margin": torch.tensor(margins)}
+    return with_gradient(trainer.compute_loss(trainer.model, inputs), trainer.model)
+
+
+@torch.no_grad()
+def classify(folder, conversations, adapter=None, **options):
+    """As a user would score with the export: its own template, tokenizer and padding."""
+    model = causal.load(options.pop("base", folder), adapter, AutoModelForSequenceClassification, **options)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return (
+        model(**tokenizer.apply_chat_template(conversations, padding=True, return_tensors="pt")).logits[:, 0].tolist()
+    )
+
+
+def grpo(folder, answers, settings):
+    """Each answer has prompt, ids, advantage, and the sampler's and the reference's log-probabilities."""
+    trainer = build(GRPOTrainer, GRPOConfig, folder, settings, reward_funcs=lambda completions, **_: [0.0])
+    trainer.current_gradient_accumulation_steps = 1
+    inputs = {
+        "prompt_ids": padded(answers, "prompt", side="left"),
+        "prompt_mask": mask(answers, "prompt", "left"),
+        "completion_ids": padded(answers, "ids"),
+        "completion_mask": mask(answers),
+        "advantages": torch.tensor([answer["advantage"] for answer in answers]),
+        "old_per_token_logps": padded(answers, "sampled"),
+        "ref_per_token_logps": padded(answers, "reference"),
+        "num_items_in_batch": mask(answers).sum(),
+    }
+    return with_gradient(trainer.compute_loss(trainer.model, inputs), trainer.model)
+
+
+def dpo_steps(folder, steps, rate, beta):
+    def gaps(model, pairs):
+        return torch.stack(
+            [causal.token_log_probs(model, a).sum() - causal.token_log_probs(model, b).sum() for a, b in pairs]
+        )
+
+    def loss(model, pairs):
+        with torch.no_grad():
+            before = gaps(start, pairs)
+        return -torch.nn.functional.logsigmoid(beta * (gaps(model, pairs) - before)).mean()
+
+    start = causal.load(folder)
+    return causal.train(folder, steps, rate, step_loss=loss)
