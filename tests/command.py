@@ -32,5 +32,4 @@ def killed_when(moment, *words):
             assert flow.poll() is None
             time.sleep(0.005)
     finally:
-        kill_tree(flow.pid)
-        flow.wait()
+        kill_tree(flow)

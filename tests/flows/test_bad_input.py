@@ -11,6 +11,7 @@ pytestmark = pytest.mark.usefixtures("prefect_server")
 
 CASES = {
     "misspelt key": ({"train.learning_rat": 1}, "did you mean 'learning_rate'"),
+    "pattern in a path": ({"name": "bot [v2]"}, "[ ] * ?"),
     "missing file": ({"data.train.0.source": "./nope.jsonl"}, "nope.jsonl"),
     "unknown model": ({"model.source": "nobody/nothing"}, "nobody/nothing"),
     "mesh against devices": ({"compute.mesh": {"dp": 3}}, "does not divide the 1 device"),

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("prefect_server")
 
 
 def test_one_command_trains_and_publishes_and_does_nothing_twice(tmp_path, hub, prefect_server):
-    name = "<b>bot [x](y) `z`"
+    name = "<b>bot $(y) `z`"
     sections = {"model": {"lora": {"rank": 4}}, "evaluate": {"prompts": ["1 red"], "max_new_tokens": 4}}
     recipe = tiny.write_project(tmp_path, name=name, publish={"repo": "me/bot"}, **sections)
     for shadow in ("tasks", "flows", "tpu_engine"):
@@ -46,7 +46,7 @@ def test_one_command_trains_and_publishes_and_does_nothing_twice(tmp_path, hub, 
     assert (
         f"{result['eval']['tuned']['loss']:.4g}" in card and "podtune" in yaml.safe_load(card.split("---")[1])["tags"]
     )
-    assert not any(text in card for text in ("<b>", "[x]", str(tmp_path), hub.token))
+    assert not any(text in card for text in ("<b>", "`z`", str(tmp_path), hub.token))
 
     again = podtune("run", folder / "recipe.yaml", settings={"train.accumulation": 2})
     assert set(again["stages"].values()) == {"cached"} and again["run_dir"] == str(folder)

@@ -69,7 +69,7 @@ def test_a_run_is_named_by_its_reward_code_and_not_by_its_place(tmp_path):
     assert Path(Engine(first).dir).name == Path(Engine(second).dir).name
     second.with_name("rewards.py").write_text(tiny.REWARDS.replace("/ 8", "/ 9"))
     assert Path(Engine(first).dir).name != Path(Engine(second).dir).name
-    with pytest.raises(BadInput, match="no function capital$"):
+    with pytest.raises(BadInput, match=r"no function capital$"):
         Engine(first, {"grpo.rewards": ["rewards.py:capital"]})
     with pytest.raises(BadInput, match="not a reward model"):
         Engine(first, {"grpo.rewards": [{"model": "./model"}]})
