@@ -19,6 +19,8 @@ definitions:
 
 deployments:
   - {<<: *pipeline, entrypoint: flows.finetune.finetune, parameters: {recipe: quickstart}}
+  - {<<: *pipeline, entrypoint: flows.chains.align}
+  - {<<: *pipeline, entrypoint: flows.chains.rlhf}
   - {<<: *pipeline, entrypoint: flows.stages.convert_flow}
   - {<<: *pipeline, entrypoint: flows.stages.prepare_flow}
   - {<<: *pipeline, entrypoint: flows.stages.train_flow}

@@ -1,5 +1,7 @@
 """A run's checkpoints: written in the background, checked when read."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -18,19 +20,27 @@ class Unreadable(Exception):
     """A checkpoint is damaged, or its storage is away; a retry may tell which."""
 
 
+@dataclass
+class _Retention:
+    newest: int
+    best: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        kept = [self.best, *sorted(checkpoint.step for checkpoint in checkpoints)[-self.newest :]]
+        return [checkpoint.step in kept for checkpoint in checkpoints]
+
+
 class Checkpoints:
     def __init__(self, run_dir: str, keep: int) -> None:
         self.folder = store.join(run_dir, "checkpoints")
-        self.best: int | None = None
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, should_keep_fn=lambda step: step == self.best, cleanup_tmp_directories=True
-        )
+        self.retention = _Retention(keep)
+        options = ocp.CheckpointManagerOptions(preservation_policy=self.retention, cleanup_tmp_directories=True)
         self.manager = ocp.CheckpointManager(self.folder, options=options)
 
     def save(self, step: int, state: State, best: int | None) -> None:
         """`best` is a step to keep however old it is."""
         self.manager.wait_until_finished()  # The last save may still be deleting old ones.
-        self.best = best
+        self.retention.best = best
         if not _finite(state.weights):  # It must not push a good checkpoint out.
             raise PodtuneError(f"the weights are not finite after step {step}; lower train.learning_rate")
         items = {name: item for name, item in state._asdict().items() if item}
