@@ -39,7 +39,9 @@ class Model:
         config = config | reward.head_settings(config) if new_head else config
         asked, device = recipe.model, platform(mesh)
         dtype = asked.dtype if asked.dtype != "auto" else "float32" if device == "cpu" else "bfloat16"
-        fused = {"tpu": "splash", "gpu": "cudnn" if dtype == "bfloat16" else "sdpa", "cpu": "sdpa"}[device]
+        head_dim = architecture(config).head_dim
+        fits_cudnn = dtype == "bfloat16" and head_dim % 8 == 0 and head_dim <= 128
+        fused = {"tpu": "splash", "gpu": "cudnn" if fits_cudnn else "sdpa", "cpu": "sdpa"}[device]
         kernel = {"auto": "vanilla" if device == "cpu" else fused, "flash": fused}.get(asked.attention, asked.attention)
         setup = Setup(architecture(config), mesh, dtype, kernel)
         if lora := asked.lora:

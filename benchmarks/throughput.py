@@ -1,0 +1,92 @@
+"""Tokens a second and MFU of the training step on this machine's accelerators, with random weights and full rows.
+
+    python benchmarks/throughput.py llama-3.2-1b --rows 8 --length 2048 --set model.lora.rank=16
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tpu_engine import preflight
+from tpu_engine.model import Model
+from tpu_engine.models.config import read_config
+from tpu_engine.models.families import architecture
+from tpu_engine.objectives.sft import Sft
+from tpu_engine.recipe.loading import load_recipe, parse_yaml
+from tpu_engine.sharding import make_mesh
+from tpu_engine.training import batches, step, throughput
+
+KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SHAPES = {
+    "smollm2-135m": ((576, 1536, 30, 9, 3), 49152, True),
+    "llama-3.2-1b": ((2048, 8192, 16, 32, 8), 128256, True),
+    "llama-3.2-3b": ((3072, 8192, 28, 24, 8), 128256, True),
+    "llama-3.1-8b": ((4096, 14336, 32, 32, 8), 128256, False),
+}
+
+
+class FullRows:
+    """One example a row, all of it supervised."""
+
+    def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
+        positions = np.tile(np.arange(width, dtype=np.int32), (len(indices), 1))
+        ids = np.random.default_rng(0).integers(0, 1000, positions.shape, np.int32)
+        return {"ids": ids, "positions": positions, "segments": np.ones_like(ids), "supervised": positions > 0}
+
+
+def build(shape: str, overrides: dict[str, object]) -> Model:
+    sizes, vocab, tied = SHAPES[shape]
+    written = dict(zip(KEYS, sizes, strict=True), model_type="llama", vocab_size=vocab, tie_word_embeddings=tied)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(written))
+        Path(folder, "recipe.yaml").write_text("model: {source: .}")
+        recipe, config = load_recipe(f"{folder}/recipe.yaml", overrides), read_config(f"{folder}/config.json")
+    mesh = make_mesh(preflight.mesh_sizes(recipe, architecture(config), jax.device_count()), jax.devices())
+    return Model.on(mesh, recipe, config)
+
+
+def random_like(weights: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
+    def draw() -> dict[str, jax.Array]:
+        keys = dict(zip(weights, jax.random.split(jax.random.key(0), len(weights)), strict=True))
+        return {n: 0.02 * jax.random.normal(keys[n], x.shape, x.dtype) + ("norm" in n) for n, x in weights.items()}
+
+    return jax.jit(draw, out_shardings=step.shardings(weights))()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    asked = parser.parse_args()
+    overrides = {key: parse_yaml(value, key) for key, value in (item.split("=", 1) for item in asked.set)}
+    model = build(asked.shape, {"train.batch_size": asked.rows, **overrides})
+    passes = model.recipe.train.accumulation
+    model = model.with_remat(asked.rows // passes, asked.length)
+    state, frozen = step.first_state(model, Sft(), random_like(model.trained())), random_like(model.frozen())
+    shape = (passes, asked.rows // passes, asked.length)
+    batch = batches.load_batch(FullRows(), np.arange(asked.rows), shape, model.setup)
+    run, seconds, losses = step.train_step(model, Sft()), [], []
+    for number in range(asked.steps + 1):
+        start = time.perf_counter()
+        state, found = run(state, frozen, batch, np.float32(1e-4), np.int32(0), np.int32(number))
+        row = {name: value.item() for name, value in jax.device_get(found).items()}
+        seconds.append(time.perf_counter() - start)
+        losses.append(round(row["loss"], 4))
+    flops = throughput.step_flops(model, row["tokens"], row["supervised_tokens"], row["attended"])
+    speed = throughput.speed(model, row["tokens"], flops, statistics.median(seconds[1:]))
+    facts = {"device": jax.devices()[0].device_kind, "devices": jax.device_count(), "jax": jax.__version__}
+    settings = {name: getattr(model.setup, name) for name in ("dtype", "attention", "remat")}
+    print(json.dumps({**vars(asked), **facts, **settings, **speed, "losses": [losses[0], losses[-1]]}))
+
+
+if __name__ == "__main__":
+    main()
