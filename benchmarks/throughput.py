@@ -1,6 +1,6 @@
 """Tokens a second and MFU of the training step on this machine's accelerators, with random weights and full rows.
 
-    python benchmarks/throughput.py llama-3.2-1b --rows 8 --length 2048 --set model.lora.rank=16
+python benchmarks/throughput.py llama-3.2-1b --rows 8 --length 2048 --set model.lora.rank=16
 """
 
 import argparse

@@ -26,7 +26,9 @@ def test_imports_point_down():
     found = {(path, name) for folder in NEVER for path in (ROOT / folder).rglob("*.py") for name in imports(path)}
     wrong = {(path, name) for path, name in found if name in NEVER[path.relative_to(ROOT).parts[0]]}
     # The one exception: the reader of .bin checkpoints.
-    assert not {(path, name) for path, name in wrong if not (name == "torch" and "weights_only=True" in path.read_text())}
+    assert not {
+        (path, name) for path, name in wrong if not (name == "torch" and "weights_only=True" in path.read_text())
+    }
 
 
 @pytest.mark.parametrize(

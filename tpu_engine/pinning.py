@@ -54,7 +54,8 @@ class Pinned:
 
 
 def pin_recipe(recipe: Recipe) -> Pinned:
-    values, others, functions = recipe.model_dump(), {}, []
+    values, others = recipe.model_dump(), {}
+    functions: list[str] = []
 
     def pin(section: dict[str, Any], source: str, revision: str, key: str) -> PinnedModel:
         try:

@@ -36,7 +36,7 @@ def fingerprint(recipe: Recipe, model_digest: str, data_digest: str, contents: d
         return list(map(by_content, value)) if isinstance(value, list) else contents.get(value, value)
 
     unused = {"epochs"} if recipe.train.steps else set()
-    settings = {
+    settings: dict[str, Any] = {
         "method": recipe.method,
         "seed": recipe.seed,
         "model": recipe.model.model_dump(exclude={"source", "revision", "attention"}, exclude_defaults=True),

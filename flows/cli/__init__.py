@@ -9,7 +9,7 @@ from tpu_engine.errors import HostFailure, PodtuneError, Stopped
 
 app = App(name="podtune", help="Fine-tune open language models on TPUs: one recipe, one Prefect flow.")
 for order, command in enumerate(recipes.COMMANDS):
-    app.command(command, sort_key=order)
+    app.command(sort_key=order)(command)
 app.command(deploy.deploy)
 app.command(pod.app)
 

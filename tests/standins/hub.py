@@ -58,13 +58,17 @@ class Handler(BaseHTTPRequestHandler):
             return 200, {}
         if request.endswith(".git/info/lfs/objects/batch"):
             objects = json.loads(body)["objects"]
-            return 200, {"objects": [{**o, "actions": {"upload": {"href": f"{hub.url}/blobs/{o['oid']}"}}} for o in objects]}
+            return 200, {
+                "objects": [{**o, "actions": {"upload": {"href": f"{hub.url}/blobs/{o['oid']}"}}} for o in objects]
+            }
         found = re.fullmatch(r"\w+ /api/models/([^/]+/[^/]+)(?:/(\w+)/(.*))?", request)
         if not found or found[1] not in hub.repos:
             return 404, {"error": "Not found"}
         repo = hub.repos[found[1]]
         if found[2] == "preupload":
-            modes = {f["path"]: "lfs" if f["path"].endswith(".safetensors") else "regular" for f in json.loads(body)["files"]}
+            modes = {
+                f["path"]: "lfs" if f["path"].endswith(".safetensors") else "regular" for f in json.loads(body)["files"]
+            }
             return 200, {"files": [{"path": p, "uploadMode": mode, "shouldIgnore": False} for p, mode in modes.items()]}
         if found[2] == "commit":
             return self.commit(found[1], repo, body)
@@ -81,7 +85,9 @@ class Handler(BaseHTTPRequestHandler):
             if kind == "deletedFile":
                 del repo["files"][value["path"]]
             elif kind != "header":
-                repo["files"][value["path"]] = hub.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                repo["files"][value["path"]] = (
+                    hub.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                )
         repo["commits"].append(oid := hashlib.sha1(body + bytes(len(repo["commits"]))).hexdigest())
         return 200, {"commitOid": oid, "commitUrl": f"{hub.url}/{name}/commit/{oid}"}
 

@@ -54,5 +54,7 @@ def test_greedy_output_is_that_of_transformers(recipe, reference):
     prompts[1] = prompts[1][:-9]
     found = generate(engine.model().setup, engine.start_weights(), prompts, Sampling(16, (2,)))
     for use_cache in (True, False):
-        expected = reference("causal.greedy", folder=SOURCE, prompts=prompts, most=16, stop_ids=[2], use_cache=use_cache)
+        expected = reference(
+            "causal.greedy", folder=SOURCE, prompts=prompts, most=16, stop_ids=[2], use_cache=use_cache
+        )
         assert [completion.ids for completion in found] == expected

@@ -32,16 +32,15 @@ def fixed_scores(job: Job, feed: Feed) -> np.ndarray:
     source, rows = job.recipe.dpo.reference, feed.rows
     converted = job.others[source] if source else job.converted
     key = store.digest([runs.FORMAT, converted.rsplit("/", 1)[-1], rows.digest, feed.model.setup.dtype])
-    reference, weights, parts = None, {}, []
+    reference, parts = None, []
     for start in range(0, len(rows), ROWS_A_FILE):
         path = store.join(job.recipe.store, "references", key, f"{start}.npy")
         if not any_process(not store.exists(path)):
             parts.append(np.load(io.BytesIO(store.read_bytes(path))))
             continue
-        if reference is None:
-            reference, weights = feed.model.other(converted)
+        reference = reference or feed.model.other(converted)
         emit("log", level="info", message=f"Scoring rows {start + 1:,} onward of {len(rows):,} with the reference.")
-        parts.append(_score(reference, weights, feed, np.arange(start, min(start + ROWS_A_FILE, len(rows)))))
+        parts.append(_score(*reference, feed, np.arange(start, min(start + ROWS_A_FILE, len(rows)))))
         if jax.process_index() == 0:
             np.save(content := io.BytesIO(), parts[-1])
             store.write_bytes(path, content.getvalue())

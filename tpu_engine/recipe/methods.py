@@ -42,7 +42,7 @@ class Dpo(Section):
         "apo_down",
         "discopop",
     ] = "sigmoid"
-    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
     reference: Source | None = None
     reference_revision: str | None = None
     reference_sync_every: PositiveInt | None = None
@@ -95,14 +95,14 @@ class RewardSource(Section):
 
 class Grpo(Section):
     rewards: list[RewardSource] = []
-    group_size: int = Field(4, ge=2, le=256)
+    group_size: int = Field(default=4, ge=2, le=256)
     loss: Literal["grpo", "dr_grpo", "dapo"] = "dapo"
     beta: NonNegativeFloat = 0.0
-    epsilon: float = Field(0.2, gt=0, le=1)
+    epsilon: float = Field(default=0.2, gt=0, le=1)
     epsilon_high: PositiveFloat | None = None
     iterations: PositiveInt = 1
     scale_rewards: bool = True
     temperature: PositiveFloat = 1.0
     top_k: PositiveInt | None = None
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     int8_cache: bool = False

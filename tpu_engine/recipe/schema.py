@@ -138,6 +138,6 @@ class Recipe(Section):
         if self.name in (".", "..") or any(c in "/\\" or not c.isprintable() for c in self.name):
             raise ValueError("name becomes a folder, so it cannot be . or .., or hold a slash or a control character")
         for key, path in (("name", self.name), ("store", self.store)):
-            if set("[]*?") & set(path):  # Orbax reads them as a pattern, and then saves checkpoints that it cannot load.
+            if set("[]*?") & set(path):  # Orbax reads them as a pattern, and saves what it cannot load.
                 raise ValueError(f"{key}: checkpoints cannot be kept under a path with any of [ ] * ? (got {path})")
         return self

@@ -14,7 +14,10 @@ def updated(train, weights, gradients):
 
 def test_lion_moves_by_the_sign_of_its_momentum_and_norms_do_not_decay():
     train = Train(optimizer="lion", learning_rate=0.1, weight_decay=0.5, max_grad_norm=None)
-    weights = {"layers.q.weight": np.ones((1, 1, 2), np.float32), "layers.attn_norm.weight": np.ones((1, 2), np.float32)}
+    weights = {
+        "layers.q.weight": np.ones((1, 1, 2), np.float32),
+        "layers.attn_norm.weight": np.ones((1, 2), np.float32),
+    }
     steps = [{name: x * np.float32(slope) for name, x in weights.items()} for slope in ([1, 1], [-0.05, -0.2])]
     found = updated(train, weights, steps)  # The second sign is that of 0.9 * 0.01 + 0.1 * slope.
     np.testing.assert_allclose(found["layers.attn_norm.weight"][0], [0.8, 1.0], atol=1e-6)

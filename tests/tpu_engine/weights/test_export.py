@@ -21,19 +21,30 @@ def test_the_export_keeps_the_sources_settings_and_has_new_weights(tmp_path):
     for name in ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"):
         assert json.loads((folder / name).read_text()) == json.loads((source / name).read_text())
     before, after = tensors(source), tensors(folder)
-    assert before.keys() == after.keys() == json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].keys()
+    assert (
+        before.keys()
+        == after.keys()
+        == json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].keys()
+    )
     assert not any(np.array_equal(before[name], after[name]) for name in before)
 
 
 def test_a_recipes_template_and_its_stop_token_ship_with_the_model(tmp_path):
-    template = tiny.TEMPLATE.replace("<|im_end|>", "<|im_start|>").replace("<|im_start|>{{", "{{").replace("<|im_start|>a", "a")
+    template = (
+        tiny.TEMPLATE.replace("<|im_end|>", "<|im_start|>")
+        .replace("<|im_start|>{{", "{{")
+        .replace("<|im_start|>a", "a")
+    )
     (tmp_path / "chat.jinja").write_text(template)
     (engine := Engine(tiny.write_project(tmp_path, data={"chat_template": "chat.jinja"}))).run("train", "export")
     assert Path(engine.dir, "model/chat_template.jinja").read_text() == template
     assert json.loads(Path(engine.dir, "model/generation_config.json").read_text())["eos_token_id"] == [2, 0, 1]
 
 
-@pytest.mark.parametrize(("tolerance", "asked", "written"), [(0.01, "auto", "bfloat16"), (1e-9, "auto", "float32"), (1e-9, "float16", "float16")])
+@pytest.mark.parametrize(
+    ("tolerance", "asked", "written"),
+    [(0.01, "auto", "bfloat16"), (1e-9, "auto", "float32"), (1e-9, "float16", "float16")],
+)
 def test_auto_keeps_the_sources_type_unless_rounding_costs_too_much(tmp_path, monkeypatch, tolerance, asked, written):
     monkeypatch.setattr("tpu_engine.weights.export.ROUNDING_TOLERANCE", tolerance)
     recipe = tiny.write_project(tmp_path, export={"dtype": asked})
