@@ -1,5 +1,6 @@
 """Each stage as a flow of its own. They take what `finetune` takes, and share its store and caches."""
 
+from dataclasses import replace
 from typing import Any
 
 from flows.pipeline import Overrides, pipeline
@@ -42,8 +43,7 @@ def train_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
 @pipeline("evaluate")
 def evaluate_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Evaluate `model.source` on the recipe's evaluation data."""
-    run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "evaluate"))
-    run.train_job = run.train_job.model_copy(update={"run_dir": ""})
+    run = replace(open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "evaluate")), directory="")
     if not run.job("evaluate").has_work:
         raise BadInput("data.eval: there are no rows to evaluate on")
     with lease(run.recipe, run.directory) as workers:

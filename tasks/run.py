@@ -20,6 +20,7 @@ RESULT_KEYS = {"evaluate": "eval"}
 @dataclass
 class Run:
     train_job: Job
+    directory: str  # Empty when only the source model is evaluated.
     data: Prepared
     outcomes: dict[str, Outcome] = field(default_factory=dict)
 
@@ -27,13 +28,8 @@ class Run:
     def recipe(self) -> Recipe:
         return self.train_job.recipe
 
-    @property
-    def directory(self) -> str:
-        """Empty when only the source model is evaluated."""
-        return self.train_job.run_dir
-
     def job(self, stage: str) -> Job:
-        return self.train_job.model_copy(update={"stage": stage})
+        return self.train_job.model_copy(update={"stage": stage, "run_dir": self.directory})
 
     def recall(self, stage: str, required: bool = True) -> None:
         """Take a stage's outcome from the store, for a flow that does not run that stage."""
@@ -74,4 +70,5 @@ def open_run(pinned: Pinned) -> Run:
     except BaseException:
         stop_local_jobs()  # No signal reaches a submitted task.
         raise
-    return Run(pinned.job(data), data, {"convert": converted})
+    job = pinned.job(data)
+    return Run(job, job.run_dir, data, {"convert": converted})
