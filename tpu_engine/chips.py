@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-LOCK_FILE = "/tmp/libtpu_lockfile"
+HELD_FILES = ("/dev/accel", "/dev/vfio/", "/tmp/libtpu_lockfile")
 GOOGLE = "0x1ae0"
 TPU_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}  # PCI ids, from v2 to 7x.
 
@@ -15,13 +15,18 @@ def count() -> int:
     return sum(vendor == GOOGLE and device in TPU_DEVICES for vendor, device in ids)
 
 
+def platform_for(wanted: str) -> str:
+    """`auto` takes a TPU that is there, unless JAX_PLATFORMS rules it out."""
+    return "tpu" if wanted == "auto" and "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu") and count() else wanted
+
+
 def holders() -> dict[int, str]:
     """The other processes that have a chip or libtpu's lock open. Only root sees those of other users."""
     found = {}
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             opened = [os.path.realpath(link) for link in (process / "fd").iterdir()]
-            holds = any(path.startswith(("/dev/accel", "/dev/vfio/", LOCK_FILE)) for path in opened)
+            holds = any(path.startswith(HELD_FILES) for path in opened)
             if holds and int(process.name) != os.getpid():
                 # The name only: another program's arguments may hold a secret.
                 found[int(process.name)] = f"process {process.name} ({(process / 'comm').read_text().strip()})"

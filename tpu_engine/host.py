@@ -35,10 +35,8 @@ def watch_lifeline() -> None:
 def join(job: Job) -> None:
     """Take this host's devices and meet the other processes of the job."""
     compute = job.recipe.compute
-    platform = compute.wanted_platform()
-    if platform == "auto" and chips.count() and not os.environ.get("JAX_PLATFORMS"):
-        platform = "tpu"  # Named, JAX raises when it cannot have the TPU; left to choose, it may settle for the CPU.
-    if platform != "auto":
+    platform = chips.platform_for(compute.wanted_platform())
+    if platform != "auto":  # Told which, JAX raises when it cannot have it; left to choose, it may settle for the CPU.
         os.environ["JAX_PLATFORMS"] = "cpu" if platform == "cpu" else f"{platform},cpu"
     if not chips.count():
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.

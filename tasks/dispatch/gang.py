@@ -97,7 +97,8 @@ class Gang:
         if not self.failures:
             raise HostFailure("the job ended without a result")
         # A known cause on any host explains the crashes that followed it on the others.
-        for rank, error in self.errors.items():
+        # Only the host whose clock ran out first says "time limit", and that must not pass for a preemption.
+        for rank, error in sorted(self.errors.items(), key=lambda item: "time limit" not in item[1]["message"]):
             if error["exit_code"]:
                 where = f"{rank.name}: " if len(self.ranks) > 1 and len(self.errors) == 1 else ""
                 raise for_exit_code(error["exit_code"])(where + error["message"])

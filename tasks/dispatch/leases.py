@@ -97,11 +97,11 @@ class Lease:
                 if not _is_elsewhere(record):
                     free(self.uri, record, 0)
                     self.unlist()
-            elif not self.lock:
-                free_if_abandoned(self.uri)
         finally:
             if self.lock:
                 self.lock.close()
+        if not self.renewal:
+            free_if_abandoned(self.uri)
 
 
 def read(uri: str) -> Record | None:

@@ -44,7 +44,7 @@ class LocalRank:
 
 
 def run(job: Job, locks: Sequence[IO[str]], on_event: OnEvent) -> Event:
-    if not chips.count() or job.recipe.compute.wanted_platform() == "cpu":
+    if chips.platform_for(job.recipe.compute.wanted_platform()) != "tpu":
         return _run(job, locks, on_event)
     with lock(jobs_folder() / "host.lock", "Waiting for the podtune run that has this machine's TPU", on_event) as tpu:
         (jobs_folder() / "current.json").unlink(missing_ok=True)  # The agent would take the lock for that job's.

@@ -21,15 +21,16 @@ from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.loading import assign, explain, parse_yaml
 
 Show = Callable[[str, str], None]  # Takes a host's name and a line.
-# The script comes on stdin. When the connection closes, all that it started is ended.
+# The script comes on stdin. If the connection closes before it ends, all that it started is ended.
 RUNNER = """
 read -r script
 PATH=${PODTUNE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/podtune}/env/bin:$PATH
 exec 3<&0
 (cat <&3; kill 0) >/dev/null 2>&1 &
+watcher=$!
 bash <(base64 -d <<<"$script") </dev/null 3<&-
 code=$?
-kill $!
+kill $watcher
 exit $code
 """
 

@@ -56,7 +56,11 @@ class SshHost:
         return found
 
     def jobs(self):
-        return self.processes("/job.json")
+        """Without their children, which look like them for a moment after a fork."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found = self.processes("/job.json")
+            return [job for job in found if job.parent() not in found]
+        return self.jobs()
 
     def drop_connections(self):
         for process in self.processes():
@@ -93,7 +97,7 @@ class Cluster:
         return [process for host in self.hosts for process in host.processes(ending)]
 
     def jobs(self):
-        return self.processes("/job.json")
+        return [job for host in self.hosts for job in host.jobs()]
 
 
 @contextlib.contextmanager

@@ -1,11 +1,15 @@
 import json
 import signal
+import subprocess
+from unittest.mock import Mock
 
 import pytest
 
 from tasks.dispatch import run_here, stop_local_jobs
+from tasks.dispatch.gang import Gang
 from tests.tasks.dispatch.jobs import SCRIPTED, finish, make_job, orchestrator, processes_of, run_job, started
 from tests.waiting import is_alive, wait_for
+from tpu_engine import agent, chips, host
 from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped
 
 
@@ -104,3 +108,31 @@ def test_run_here_is_one_cpu_process_and_can_be_stopped_from_another_thread(tmp_
     with pytest.raises(Stopped):
         outcome.result()
     assert len(started(job)) == 1
+
+
+def test_a_locked_tpu_is_an_error_that_names_its_holder_who_can_be_evicted(tmp_path, monkeypatch):
+    monkeypatch.setattr(chips, "HELD_FILES", (str(tmp_path / "libtpu_lockfile"),))
+    monkeypatch.setattr(chips, "count", lambda: 4)
+    monkeypatch.setenv("JAX_PLATFORMS", "")
+    with open(chips.HELD_FILES[0], "w") as lock, subprocess.Popen(["sleep", "60"], stdout=lock) as holder:
+        with pytest.raises(PodtuneError, match=rf"held by process {holder.pid} \(sleep\)"):
+            host.join(make_job("describe", tmp_path / "run"))
+        agent.tpu(evict=True)
+        assert holder.wait() == -signal.SIGKILL
+
+
+def test_a_time_limit_on_any_host_is_reported_as_one():
+    def rank(reason):
+        events = [{"event": "error", "message": f"Stopped by {reason}", "exit_code": 75}, {"event": "exit", "code": 75}]
+        return Mock(start=lambda report: [report(event) for event in events])
+
+    with pytest.raises(Stopped, match="time limit"):
+        Gang([rank("another host's request"), rank("the time limit")], print).run(60, 0)
+
+
+def test_a_token_that_a_library_prints_is_not_passed_on(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_canary_canary")
+    events, seen = [{"event": "output", "message": "Bearer hf_canary_canary"}, {"event": "exit", "code": 1}], []
+    with pytest.raises(HostFailure, match="Bearer <HF_TOKEN>"):
+        Gang([Mock(start=lambda report: [report(event) for event in events])], seen.append).run(60, 0)
+    assert seen[0]["message"] == "Bearer <HF_TOKEN>"

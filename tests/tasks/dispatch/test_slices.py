@@ -1,6 +1,7 @@
 """The real Cloud TPU client against the stand-in."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from google.api_core import path_template
@@ -11,15 +12,20 @@ from google.cloud.tpu_v2.services.tpu.transports.rest_base import _BaseTpuRestTr
 from tasks.dispatch import cloud, slices
 from tests.standins import tpu_api as standin
 from tests.tasks.dispatch.jobs import said
-from tpu_engine.errors import BadInput
+from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.recipe.compute import Ssh, Tpu
 
 PATH = "projects/p/locations/zone-a/queuedResources/s"
 
 
 @pytest.fixture(autouse=True)
-def hurried(monkeypatch):
-    monkeypatch.setattr(cloud, "pauses", lambda: iter(lambda: 0.01, None))
+def clock(monkeypatch):
+    """Time passes only by sleeping, and at no cost."""
+    naps = []
+    fake = SimpleNamespace(sleep=naps.append, monotonic=lambda: sum(naps))
+    monkeypatch.setattr(cloud, "time", fake)
+    monkeypatch.setattr(slices, "time", fake)
+    return fake
 
 
 def obtain(events=None, via="gcloud", **changes):
@@ -57,15 +63,15 @@ def test_a_tunnelled_slice_has_no_public_address(tpu_api):
 @pytest.mark.parametrize("mood", ["full", "fails", "no quota", "no quota later", "denied"])
 def test_the_next_zone_is_tried_and_nothing_stays_in_the_first(tpu_api, mood):
     tpu_api.zones["zone-a"] = mood
-    assert "zone-b" in obtain(wait=4 if mood == "full" else 600).name
+    assert "zone-b" in obtain(wait=120).name
     assert list(tpu_api.resources) == [PATH.replace("zone-a", "zone-b")]
 
 
-def test_the_wait_is_bounded(tpu_api):
+def test_the_wait_is_bounded(tpu_api, clock):
     tpu_api.zones = {"zone-a": "full", "zone-b": "fails"}
     with pytest.raises(cloud.NoCapacity, match=r"Raise compute\.tpu\.wait"):
-        obtain(wait=0.5)
-    assert not tpu_api.resources
+        obtain(wait=120)
+    assert not tpu_api.resources and 110 < clock.monotonic() < 140
 
 
 @pytest.mark.parametrize(
@@ -109,16 +115,16 @@ def test_a_slice_is_found_again_in_any_zone_and_replaced_once_preempted(tpu_api)
     assert len(tpu_api.resources) == 1
 
 
-def test_a_slice_that_is_being_provisioned_is_deleted_when_it_can_be(tpu_api, pool):
+def test_a_slice_that_is_being_provisioned_is_deleted_when_it_can_be(tpu_api, clock):
     tpu_api.zones["zone-a"] = "slow"
     cloud.create(
         Tpu(project="p", zone="zone-a", type="v4-8"), "zone-a", "s", 60, public=True, labels={"podtune": "run"}
     )
     cloud.get(PATH)
-    assert "PROVISIONING" in cloud.call(lambda tpus: cloud._ask_to_delete(PATH, tpus))
-    deleted = pool.submit(cloud.delete, PATH)
-    tpu_api.zones["zone-a"] = "open"
-    assert deleted.result()
+    with pytest.raises(PodtuneError, match=r"may be billed.*PROVISIONING"):
+        cloud.delete(PATH)
+    clock.sleep = lambda seconds: tpu_api.zones.update({"zone-a": "open"})
+    assert cloud.delete(PATH)
     assert not tpu_api.resources and not tpu_api.nodes
 
 

@@ -1,0 +1,54 @@
+"""What is refused before anything is requested."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tasks.pin import pin
+from tests.standins.tpu_api import TPU
+from tests.tiny import write_project
+from tpu_engine.errors import BadInput
+from tpu_engine.recipe import load_recipe
+from tpu_engine.recipe.compute import Compute, Ssh, Tpu
+
+
+@pytest.mark.parametrize(
+    ("compute", "cause"),
+    [
+        ({"target": "tpu"}, "needs tpu.project, tpu.zone and tpu.type"),
+        ({"target": "tpu", "tpu": {**TPU, "name": "mine"}}, "use target: ssh"),
+        ({"target": "ssh", "tpu": TPU}, "needs tpu.name"),
+        ({"tpu": TPU}, "need a target"),
+        ({"target": "ssh", "hosts": ["a"], "processes": 2}, "for target: local"),
+        ({"target": "ssh", "hosts": ["a", "a"]}, "twice"),
+        ({"target": "ssh", "hosts": ["-v"]}, "compute.hosts.0"),
+        ({"target": "ssh", "hosts": ["a"], "ssh": {"via": "iap"}}, "is for a TPU"),
+        ({"target": "tpu", "tpu": {**TPU, "reservation": "r"}}, "needs capacity: reserved"),
+        ({"env": {"HF_TOKEN": "hf_canary"}}, "would be stored with the run"),
+    ],
+)
+def test_settings_that_cannot_work(tmp_path, compute, cause):
+    with pytest.raises(BadInput, match=cause) as refusal:
+        load_recipe(write_project(tmp_path, compute=compute))
+    assert "hf_canary" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ({}, "give a gs:// location"),
+        ({"store": "gs", "compute.mesh.tp": 3}, "does not divide the 16 device"),
+        ({"store": "gs", "compute.tpu.type": "v4-16"}, "dp x fsdp = 8 does not divide"),
+    ],
+)
+def test_a_store_or_a_mesh_that_the_slice_cannot_use(prefect_server, tpu_api, gcs, tmp_path, overrides, cause):
+    path = write_project(tmp_path, compute={"target": "tpu", "tpu": TPU})
+    recipe = load_recipe(path, {key: gcs if value == "gs" else value for key, value in overrides.items()})
+    with pytest.raises(BadInput, match=cause):
+        pin.fn(recipe, "convert", "train")
+
+
+def test_every_key_is_documented():
+    documented = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[3] / "docs" / "deployments.md").read_text()))
+    assert documented >= {*Compute.model_fields, *Tpu.model_fields, *(f"ssh.{key}" for key in Ssh.model_fields)}
