@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,9 @@ SIDE_FILES = (
     "vocab.*",
     "merges.txt",
     "spiece.model",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
     "chat_template.*",
     "additional_chat_templates/*",
     "LICENSE*",
@@ -41,26 +44,40 @@ class PinnedModel:
     source: str
     revision: str | None
     names: tuple[str, ...]
+    changed: str | None = None  # A local folder whose files take the place of the side files.
+    has_weights: bool = True
 
     def uri(self, name: str) -> str:
         """Where to read one of the model's files; a Hub file is downloaded first."""
+        if self.changed and name in self.side_files():
+            return store.join(self.changed, name)
         if not is_hub_id(self.source):
             return store.join(self.source, name)
         with _explained(self.source):
             return hf.hf_hub_download(self.source, name, revision=self.revision)
 
     def side_files(self) -> list[str]:
-        wanted = [name for name in self.names if any(fnmatch.fnmatch(name, pattern) for pattern in SIDE_FILES)]
+        names = store.files(self.changed) if self.changed else self.names
+        wanted = [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in SIDE_FILES)]
         return [name for name in wanted if not name.endswith(".py")]
 
     def weight_files(self) -> list[str]:
-        if SINGLE in self.names:
-            return [SINGLE]
-        if INDEX not in self.names:
-            raise BadInput(f"{self.source} has no {SINGLE} and no {INDEX}")
-        names = sorted(set(store.read_json(self.uri(INDEX))["weight_map"].values()))
+        if not self.has_weights:
+            return []
+        for single in (SINGLE, "pytorch_model.bin"):
+            if single in self.names:
+                return [single]
+            if (index := f"{single}.index.json") in self.names:
+                return self._shards(index)
+        raise BadInput(f"{self.source} has no {SINGLE}, no {INDEX} and no pytorch_model.bin")
+
+    def _shards(self, index: str) -> list[str]:
+        try:
+            names = sorted(set(store.read_json(self.uri(index))["weight_map"].values()))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise BadInput(f"{self.source}: {index} is damaged") from None
         if missing := [name for name in names if name not in self.names]:
-            raise BadInput(f"{self.source} lacks {missing[0]}, which {INDEX} lists")
+            raise BadInput(f"{self.source} lacks {missing[0]}, which {index} lists")
         return names
 
     def side_digest(self) -> str:
@@ -69,28 +86,40 @@ class PinnedModel:
 
     def digest(self) -> str:
         """Names the whole model."""
+        if not self.has_weights:
+            return store.digest([self.side_digest(), "from scratch"])
         return self._digest(self.side_files() + self.weight_files())
 
     def _digest(self, names: list[str]) -> str:
-        return store.digest(self.revision or {name: store.file_digest(self.uri(name)) for name in names})
+        content = self.revision or {name: store.file_digest(self.uri(name)) for name in names}
+        return store.digest([content, Path(self.changed).name] if self.changed else content)
 
     def side_folder(self) -> Path:
         """A local folder with the config and the tokenizer, for transformers to read."""
-        if Path(self.source).is_absolute():
-            return Path(self.source)
-        folder = store.cache_dir("models") / self.side_digest()
-        if not folder.exists():
-            partial = Path(tempfile.mkdtemp(dir=folder.parent))
+        if (folder := Path(self.changed or self.source)).is_absolute():
+            return folder
+
+        def write(folder: Path) -> None:
             for name in self.side_files():
-                store.write_bytes(str(partial / name), store.read_bytes(self.uri(name)))
-            try:
+                store.write_bytes(str(folder / name), store.read_bytes(self.uri(name)))
+
+        return cached_folder(self.side_digest(), write)
+
+
+def cached_folder(name: str, write: Callable[[Path], None]) -> Path:
+    folder = store.cache_dir("models").absolute() / name
+    if not folder.exists():
+        partial = Path(tempfile.mkdtemp(dir=folder.parent))
+        try:
+            write(partial)
+            with contextlib.suppress(OSError):  # Another stage got there first.
                 partial.rename(folder)
-            except OSError:  # Another stage got there first.
-                shutil.rmtree(partial)
-        return folder
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return folder
 
 
-def pin_model(source: str, revision: str | None = None) -> PinnedModel:
+def pin_model(source: str, revision: str | None = None, needs_config: bool = True) -> PinnedModel:
     if is_hub_id(source):
         with _explained(source):
             model = _pin_on_hub(source, revision)
@@ -100,7 +129,7 @@ def pin_model(source: str, revision: str | None = None) -> PinnedModel:
         raise BadInput(f"model.source: no folder at {source}")
     else:
         model = PinnedModel(source, None, tuple(store.files(source)))
-    if "config.json" not in model.names:
+    if needs_config and "config.json" not in model.names:
         raise BadInput(f"model.source: {source} has no config.json")
     return model
 

@@ -16,14 +16,16 @@ from tpu_engine import preflight, runs, store
 from tpu_engine.data.tokenizer import load_tokenizer
 from tpu_engine.hub import pin_model
 from tpu_engine.models import reward
-from tpu_engine.models.architecture import Spec, weight_specs
+from tpu_engine.models.architecture import Spec, is_vision, weight_specs
 from tpu_engine.models.families import Config, architecture
+from tpu_engine.models.kernels import choose_kernel
 from tpu_engine.models.layers import Setup, Weights
 from tpu_engine.models.lora import adapter_specs
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.sharding import make_mesh, platform, shards
 from tpu_engine.weights.loading import abstract, restore
+from tpu_engine.weights.scratch import random_weights
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,9 @@ class Model:
         config = config | reward.head_settings(config) if new_head else config
         asked, device = recipe.model, platform(mesh)
         dtype = asked.dtype if asked.dtype != "auto" else "float32" if device == "cpu" else "bfloat16"
-        head_dim = architecture(config).head_dim
-        fits_cudnn = dtype == "bfloat16" and head_dim % 8 == 0 and head_dim <= 128
-        fused = {"tpu": "splash", "gpu": "cudnn" if fits_cudnn else "sdpa", "cpu": "sdpa"}[device]
-        kernel = {"auto": "vanilla" if device == "cpu" else fused, "flash": fused}.get(asked.attention, asked.attention)
-        setup = Setup(architecture(config), mesh, dtype, kernel)
+        dropout = recipe.method == "sft"  # The others compare log-probabilities, which dropout would blur.
+        kernel = choose_kernel(architecture(config), asked.attention, device, dtype, dropout)
+        setup = Setup(architecture(config), mesh, dtype, kernel, dropout=dropout)
         if lora := asked.lora:
             setup = replace(setup, lora_scale=lora.alpha / lora.rank, lora_dropout=lora.dropout)
         return cls(recipe, config, setup, new_head)
@@ -57,16 +57,18 @@ class Model:
     def added_specs(self) -> dict[str, Spec]:
         """What trains whether or not the source's weights do: LoRA's pairs, and a reward model's head."""
         head = {name: spec for name, spec in weight_specs(self.setup.arch).items() if name == "score.weight"}
-        return head | (adapter_specs(self.config, self.recipe.model.lora) if self.recipe.model.lora else {})
+        lora, vision = self.recipe.model.lora, self.recipe.model.vision == "trained"
+        return head | (adapter_specs(self.config, lora, vision) if lora else {})
 
     def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Always float32: in bfloat16 a small update rounds to nothing."""
-        specs = self.added_specs() | ({} if self.recipe.model.lora else weight_specs(self.setup.arch))
-        return {name: abstract(spec, self.setup.mesh, "float32") for name, spec in specs.items()}
+        specs, frozen = self.added_specs() | weight_specs(self.setup.arch), self.frozen()
+        return {name: abstract(spec, self.setup.mesh, "float32") for name, spec in specs.items() if name not in frozen}
 
     def frozen(self) -> dict[str, jax.ShapeDtypeStruct]:
-        added = self.added_specs()
-        return {name: x for name, x in self.untrained().items() if name not in added} if self.recipe.model.lora else {}
+        asked, added = self.recipe.model, self.added_specs()
+        kept = {name: x for name, x in self.untrained().items() if name not in added}
+        return {name: x for name, x in kept.items() if asked.lora or (is_vision(name) and asked.vision == "frozen")}
 
     def untrained(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The model as it is held when it does not train: matrices in the compute type, and the small rest exact."""
@@ -75,7 +77,8 @@ class Model:
 
     def other(self, converted: str) -> tuple["Model", Weights]:
         """A reference or a reward model, loaded on the same mesh."""
-        plain = {"method": "sft", "model": self.recipe.model.model_copy(update={"lora": None})}
+        # Not sft, whose dropout would rule out kernels.
+        plain = {"method": "dpo", "model": self.recipe.model.model_copy(update={"lora": None})}
         model = Model.on(self.setup.mesh, self.recipe.model_copy(update=plain), manifest(converted)["config"])
         return model, restore(store.join(converted, "weights"), model.untrained())
 
@@ -85,6 +88,9 @@ class Model:
     def load_start(self, converted: str) -> Weights:
         """The trained weights, before the first step."""
         like = self.trained()
+        if self.recipe.model.from_scratch:
+            start = partial(random_weights, self.config, weight_specs(self.setup.arch))
+            return jax.jit(start, out_shardings={name: x.sharding for name, x in like.items()})(self.recipe.seed)
         added = {name: spec for name, spec in self.added_specs().items() if "lora_" in name or self.new_head}
         stored = {name: x for name, x in like.items() if name not in added}
         fresh = jax.jit(partial(_initialise, added), out_shardings={name: like[name].sharding for name in added})
@@ -95,7 +101,7 @@ class Model:
         setup, arch, remat = self.setup, self.setup.arch, self.recipe.train.remat
         if remat == "auto":
             scores = 4 * arch.heads * width * (setup.attention in ("vanilla", "sdpa"))
-            values = arch.layers * (14 * arch.hidden + 6 * arch.mlp + scores) * rows * width
+            values = arch.layers * (14 * arch.hidden + 6 * arch.active_mlp + scores) * rows * width
             activations = values * jnp.dtype(setup.dtype).itemsize / shards(setup.mesh, "tokens")
             state = 4 * _bytes_a_device(self.trained()) + _bytes_a_device(self.frozen())
             # Without remat, FSDP also keeps each layer's gathered weights for the backward pass.

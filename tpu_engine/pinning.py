@@ -12,6 +12,7 @@ from tpu_engine.hub import PinnedModel, pin_model
 from tpu_engine.job import Job
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.schema import Model
+from tpu_engine.source import pin_source
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def pin_recipe(recipe: Recipe) -> Pinned:
 
     def pin(section: dict[str, Any], source: str, revision: str, key: str) -> PinnedModel:
         try:
-            model = pin_model(runs.model_of(section[source]), section[revision])
+            place = {"source": runs.model_of(section[source]), "revision": section[revision]}
+            model = pin_source(recipe.model.model_copy(update=place)) if key == "model.source" else pin_model(**place)
         except BadInput as error:
             raise BadInput(str(error).replace("model.source", key)) from None
         section.update({source: model.source, revision: model.revision})

@@ -10,6 +10,7 @@ from tpu_engine.models import lora
 from tpu_engine.models.architecture import Architecture
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import Config, architecture
+from tpu_engine.models.kernels import choose_kernel
 from tpu_engine.pinning import Pinned
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
@@ -39,9 +40,17 @@ def _vocabulary(model: PinnedModel) -> dict[str, int]:
 
 
 def check_model(recipe: Recipe, config: Config) -> None:
-    if recipe.model.lora:
-        lora.targets(config, recipe.model.lora)
-    if architecture(config).scores and recipe.method != "reward":
+    asked, arch = recipe.model, architecture(config)
+    if (arch.encoder or arch.vision) and recipe.method != "sft":
+        raise BadInput(f"method: {config['model_type']} models train with sft, not {recipe.method}")
+    if asked.vision == "trained" and not arch.vision:
+        raise BadInput(f"model.vision: {config['model_type']} has no vision tower")
+    if asked.from_scratch and arch.vision and asked.vision == "frozen":
+        raise BadInput("model.vision: a tower that starts from scratch must be trained")
+    choose_kernel(arch, asked.attention, "tpu", asked.dtype, recipe.method == "sft")
+    if asked.lora:
+        lora.targets(config, asked.lora, asked.vision == "trained")
+    if arch.scores and recipe.method != "reward":
         raise BadInput(f"model.source is a reward model, and method {recipe.method} needs a language model")
     if recipe.method == "reward" and recipe.evaluate.prompts:
         raise BadInput("evaluate.prompts: a reward model writes no answers")

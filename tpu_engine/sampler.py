@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from tpu_engine.errors import BadInput
 from tpu_engine.models.architecture import STACKED
 from tpu_engine.models.attention import SPLASH_TILE, Tokens
 from tpu_engine.models.cache import empty_cache
@@ -49,6 +50,8 @@ def generate(
     Calls within one `shape` (prompts, and the longest one's length) share a compiled program. A prompt's draws
     depend on `key` and on its number in `names`, by default its place, and not on the prompts beside it.
     """
+    if 0 < (limit := setup.arch.max_positions) < max(map(len, prompts)):
+        raise BadInput(f"a prompt has {max(map(len, prompts))} tokens, and this model has {limit} positions")
     tile = (SPLASH_TILE if setup.attention == "splash" else 64) * shards(setup.mesh, "length")
     width = -(-max(shape[1], *map(len, prompts)) // tile) * tile
     rows = max(shape[0], len(prompts))
@@ -59,6 +62,8 @@ def generate(
     seed = np.asarray(jax.random.key_data(jax.random.key(0) if key is None else key))
     draws = (numbers[:, None] * sampling.group + np.arange(sampling.group, dtype=np.uint32)).ravel()
     new, log_probs, counts = jax.device_get(_generate(setup, sampling, weights, ids, lengths, seed, draws))
+    if limit:  # Learned positions end, and so does what can be predicted from them.
+        counts = np.minimum(counts, limit + 1 - lengths.repeat(sampling.group))
     wanted = range(len(prompts) * sampling.group)
     return [Completion(new[i, : counts[i]].tolist(), log_probs[i, : counts[i]].tolist()) for i in wanted]
 

@@ -11,12 +11,12 @@ from tpu_engine import runs, store
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation import answers, evaluate
-from tpu_engine.hub import pin_model
 from tpu_engine.job import Job
 from tpu_engine.model import Model, tokenizer_of
 from tpu_engine.models.layers import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.sharding import any_process
+from tpu_engine.source import pin_source
 from tpu_engine.training.checkpoints import Unreadable, read_item
 from tpu_engine.training.loop import fit
 from tpu_engine.weights.convert import convert
@@ -28,7 +28,7 @@ def run(job: Job, devices: Sequence[Any] | None = None) -> dict[str, Any]:
     if job.stage == "devices":
         return {"devices": jax.device_count()}
     if job.stage == "convert":
-        return {"dtype": convert(pin_model(job.recipe.model.source, job.recipe.model.revision), job.converted)["dtype"]}
+        return {"dtype": convert(pin_source(job.recipe.model), job.converted)["dtype"]}
     if (result := runs.finished(job)) is not None:
         return result
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

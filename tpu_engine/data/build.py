@@ -4,32 +4,39 @@ import hashlib
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from tpu_engine import store
 from tpu_engine.data import audit, selection
+from tpu_engine.data.images import WithImages, takes_images
 from tpu_engine.data.methods import FORMS
 from tpu_engine.data.packing import pack
 from tpu_engine.data.pool import Pool, Reading
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.rows import FORMAT
+from tpu_engine.data.seq2seq import SourceAndTarget
 from tpu_engine.data.sources import Located
-from tpu_engine.data.tokenizer import Encoder, load_tokenizer, stop_ids
+from tpu_engine.data.tokenizer import Encoder, load_tokenizer, model_config, stop_ids
 from tpu_engine.errors import BadInput
+from tpu_engine.models.config import read_config
+from tpu_engine.models.families import architecture
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.data import Data
 
 
 def build(recipe: Recipe, sources: list[Located], model_folder: Path, folder: str) -> dict[str, Any]:
     """Write `train` and `eval` under `folder`. Returns the digest of each that exists, and the audit."""
     data = recipe.data
-    encoder = Encoder(load_tokenizer(model_folder, data), data)
-    vocab_size, context = _model_limits(model_folder, encoder)
-    with tempfile.TemporaryFile(dir=store.cache_dir("scratch")) as scratch:
-        pool = Pool(scratch, encoder, FORMS[recipe.method], data, vocab_size)
+    spare = store.cache_dir("scratch")
+    with tempfile.TemporaryFile(dir=spare) as scratch, tempfile.TemporaryFile(dir=spare) as image_scratch:
+        encoder = _encoder(model_folder, data, image_scratch)
+        vocab_size, context = _model_limits(model_folder, encoder)
+        pool = Pool(scratch, encoder, encoder.form(FORMS[recipe.method]), data, vocab_size)
         for located in sources:
             pool.add(located)
+        _check_positions(model_folder, min(data.max_length, int(pool.index["needed"].max())))
         used, findings = _choose(pool, recipe)
         report: dict[str, Any] = {"train": None, "eval": None}
         digests = {}
@@ -53,11 +60,27 @@ def build(recipe: Recipe, sources: list[Located], model_folder: Path, folder: st
     return {"digests": digests, "audit": report}
 
 
-def _model_limits(folder: Path, encoder: Encoder) -> tuple[int, int | None]:
+def _encoder(folder: Path, data: Data, scratch: IO[bytes]) -> Encoder:
+    tokenizer = load_tokenizer(folder, data)
+    if takes_images(folder):
+        return WithImages(tokenizer, data, folder, scratch)
+    if data.max_image_tokens:
+        raise BadInput("data.max_image_tokens: this model takes no images")
+    return (Encoder if tokenizer.target_start is None else SourceAndTarget)(tokenizer, data)
+
+
+def _check_positions(folder: Path, longest: int) -> None:
+    """Learned positions end. Other models only get worse past their context, which is worth a note."""
     try:
-        config = store.read_json(str(folder / "config.json"))
-    except ValueError as error:
-        raise BadInput(f"model.source: config.json is not valid JSON: {error}") from None
+        limit = architecture(read_config(str(folder / "config.json"))).max_positions
+    except BadInput:  # The stages that need the model say why.
+        return
+    if 0 < limit < longest:
+        raise BadInput(f"data.max_length: a row has {longest} tokens, and the model has {limit} positions; set {limit}")
+
+
+def _model_limits(folder: Path, encoder: Encoder) -> tuple[int, int | None]:
+    config = model_config(folder)
     config |= config.get("text_config") or {}
     context = config.get("max_position_embeddings") or config.get("n_positions") or config.get("max_seq_len")
     return config.get("vocab_size") or len(encoder.tokenizer), context
@@ -129,6 +152,7 @@ def _write(pool: Pool, examples: np.ndarray, recipe: Recipe, folder: str) -> tup
         digest.update(values.data)
         with store.writing(store.join(folder, f"{name}.npy")) as path, open(path, "wb") as file:
             np.save(file, values)
+    extras = pool.encoder.write_extras(index["key"][examples], bounds["rows"], folder, digest)
     figures = {
         "tokens": total,
         "supervised_tokens": int(index["supervised"][examples].sum()),
@@ -136,7 +160,7 @@ def _write(pool: Pool, examples: np.ndarray, recipe: Recipe, folder: str) -> tup
         "packed_rows": len(sizes),
         "fill": round(total / len(sizes) / int(np.diff(bounds["examples"][bounds["rows"]]).max()), 4),
     }
-    store.seal(folder, {"digest": digest.hexdigest()[:16], **figures}, FORMAT)
+    store.seal(folder, {"digest": digest.hexdigest()[:16], **figures, **extras}, FORMAT)
     return digest.hexdigest()[:16], figures
 
 

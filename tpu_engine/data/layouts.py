@@ -90,6 +90,13 @@ class Layouts:
             if role and plain(name) not in spoken_for and role not in source.template:
                 found.setdefault(role, []).append(name)
         found |= {role: [name] for role, name in told.items()}
+        if {"source", "target"} <= set(map(plain, names)) and not found.keys() & {
+            "prompt",
+            "input",
+            "messages",
+            "text",
+        }:
+            found["prompt"] = [name for name in names if plain(name) == "source"]  # Alone, it says where a row is from.
         if "input" in found and not found.keys() & {"prompt", "messages"}:
             found["prompt"] = found.pop("input")
 

@@ -118,7 +118,7 @@ class Pool:
             try:
                 if isinstance(value, BadRow):
                     raise value
-                layout, sample = layouts.read(value)
+                layout, sample = self.encoder.read(layouts, value, file)
                 if len(sample.answers) < self.form.answers:
                     raise BadRow(
                         "not_a_pair", f"this method needs chosen and rejected answers, and the row is {layout}"

@@ -6,7 +6,9 @@ from typing import Any
 from filelock import FileLock
 
 from tpu_engine import store
+from tpu_engine.data.attachments import image_digests
 from tpu_engine.data.build import build
+from tpu_engine.data.images import takes_images
 from tpu_engine.data.methods import FORMS
 from tpu_engine.data.rows import FORMAT
 from tpu_engine.data.sources import Located, locate
@@ -42,6 +44,7 @@ def prepare(recipe: Recipe, model: PinnedModel) -> Prepared:
     sources = _locate(recipe)
     settings = recipe.data.model_dump(exclude={"train", "eval"}) | {"chat_template": recipe_template(recipe.data)}
     inputs = [model.side_digest(), [located.identity() for located in sources], recipe.data.eval is None]
+    inputs += [image_digests(sources)] if takes_images(model.side_folder()) else []
     key = store.digest([FORMAT, REVISION, FORMS[recipe.method].name, recipe.seed, settings, inputs])
     folder = store.join(recipe.store, "prepared", key)
     names = [name for located in sources for name in (located.source.source, *located.files)]

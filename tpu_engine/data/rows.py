@@ -2,7 +2,8 @@
 
 `tokens.npy` holds a record for each token, row after row. `examples.npy` holds the token at which each example
 starts, and `rows.npy` the example at which each row starts; both end with the total. Where rows are prompts,
-`notes.npy` holds the bytes of a JSON object for each, and `note_starts.npy` where each begins.
+`notes.npy` holds the bytes of a JSON object for each, and `note_starts.npy` where each begins. With images,
+`patches.npy` and `places.npy` hold an entry for each image token, and `image_rows.npy` where each row begins.
 """
 
 import json
@@ -17,6 +18,7 @@ from tpu_engine.errors import PodtuneError
 FORMAT = 1
 # The file names its own fields, and `take` returns all that it finds, so a method can add one.
 TOKEN = np.dtype([("ids", "<i4"), ("supervised", "?"), ("branches", "i1")])
+IMAGE_TILE = 32  # Tokens, whose patches fill one tile of an attention kernel.
 
 
 class Rows:
@@ -24,6 +26,7 @@ class Rows:
         if (manifest := store.sealed(uri, FORMAT)) is None:
             raise PodtuneError(f"the prepared data at {uri} is missing or incomplete; run the same command again")
         self.digest: str = manifest["digest"]
+        self._pixels = manifest.get("pixels")
         self._arrays = {
             name.removesuffix(".npy"): np.asarray(np.load(store.local_file(store.join(uri, name)), mmap_mode="r"))
             for name in manifest["files"]
@@ -57,7 +60,24 @@ class Rows:
         widened = {
             name: part.astype(np.int32 if part.dtype.kind == "i" else part.dtype) for name, part in columns.items()
         }
-        return {**widened, "positions": positions, "segments": segments}
+        return {**widened, "positions": positions, "segments": segments, **self._take_images(indices)}
+
+    def _take_images(self, indices: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
+        """As `attention.Images` has them, padded to the row with the most, so that every batch has one shape."""
+        if not self._pixels:
+            return {}
+        stored, stored_places, starts = (self._arrays[name] for name in ("patches", "places", "image_rows"))
+        mean, spread = (np.reshape(self._pixels[name], (-1, 1, 1)).astype(np.float32) for name in ("mean", "spread"))
+        _, each, channels, _, pixels = stored.shape
+        most = -(-int(np.diff(starts).max()) // IMAGE_TILE) * IMAGE_TILE
+        patches = np.zeros((len(indices), most, each, channels, self._pixels["frames"], pixels), np.float32)
+        places = np.zeros((len(indices), most, 3), np.int32)
+        for row, index in enumerate(indices):
+            if index != -1:
+                first, end = starts[index : index + 2]
+                patches[row, : end - first] = (stored[first:end] * np.float32(self._pixels["scale"]) - mean) / spread
+                places[row, : end - first] = stored_places[first:end]
+        return {"patches": patches.reshape(len(indices), most, each, -1), "places": places}
 
 
 def _positions(branches: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

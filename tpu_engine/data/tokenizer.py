@@ -11,11 +11,14 @@ import numpy as np
 from tpu_engine import store
 from tpu_engine.data.chat import BREAK, Chat, Passage
 from tpu_engine.data.decoding import decode
+from tpu_engine.data.layouts import Layouts
+from tpu_engine.data.methods import Form
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.rows import TOKEN
 from tpu_engine.data.samples import Sample
 from tpu_engine.data.turns import as_turns
 from tpu_engine.errors import BadInput
+from tpu_engine.models.families.t5 import start_id
 from tpu_engine.recipe.data import Data
 
 _UNUSABLE = re.compile("[\ud800-\udfff\ufdd0\ufdd1]")
@@ -31,6 +34,16 @@ def recipe_template(data: Data) -> str | None:
         raise BadInput(f"data.chat_template: no file at {data.chat_template}") from None
 
 
+def model_config(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """As written, since data can be audited for a model that cannot be trained."""
+    try:
+        return store.read_json(os.path.join(folder, "config.json"))
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise BadInput(f"model.source: config.json is not valid JSON: {error}") from None
+
+
 def load_tokenizer(folder: str | os.PathLike[str], data: Data) -> Any:
     from transformers import AutoTokenizer  # Slow, and a cache hit has no need of it.
 
@@ -42,6 +55,8 @@ def load_tokenizer(folder: str | os.PathLike[str], data: Data) -> Any:
         raise BadInput(f"model.source: {folder} has no tokenizer.json")
     if template := recipe_template(data):
         tokenizer.chat_template = template
+    config = model_config(folder)
+    tokenizer.target_start = start_id(config) if config.get("model_type") == "t5" else None
     return tokenizer
 
 
@@ -71,6 +86,10 @@ def encode_answered(tokenizer: Any, data: Data, prompt: str | list[dict[str, Any
 
 def _encode(tokenizer: Any, data: Data, prompt: str | list[dict[str, Any]], answer: str | None) -> list[int]:
     encoder = _encoder(tokenizer, data.model_dump_json(include={"chat", "chat_options"}))
+    if isinstance(prompt, str) and (start := getattr(tokenizer, "target_start", None)) is not None:
+        if start in (source := tokenizer.encode(prompt, add_special_tokens=False)):
+            raise BadInput(f"the prompt cannot hold {tokenizer.decode([start])}, with which the decoder starts")
+        return [*source, tokenizer.eos_token_id, start]
     try:
         if isinstance(prompt, str) and not encoder.uses_chat:
             text = prompt + (answer or "")
@@ -104,6 +123,17 @@ class Encoder:
         if not self.tokenizer.chat_template:
             raise BadInput("this is a conversation, and the tokenizer has no chat template; set data.chat_template")
         return Chat(self.tokenizer, self.options)
+
+    # Models with a source or with images override these three.
+
+    def form(self, usual: Form) -> Form:
+        return usual
+
+    def read(self, layouts: Layouts, row: Any, file: str) -> tuple[str, Sample]:
+        return layouts.read(row)
+
+    def write_extras(self, keys: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
+        return {}
 
     def passages(self, sample: Sample) -> list[Passage]:
         """The prompt with each answer or, if there is none, ready for one."""

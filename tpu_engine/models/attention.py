@@ -1,5 +1,6 @@
-"""Causal attention within each example of a packed row, by any of four kernels that give the same result."""
+"""Attention within each example of a packed row, by any of five kernels that give the same result."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,9 +10,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
+from tpu_engine.models.dropout import drop, fold
+from tpu_engine.models.layers import soft_cap
 from tpu_engine.sharding import constrain, platform, sharding
 
 SPLASH_TILE = 128
+QUERIES_A_BLOCK = 256
 
 
 class Tokens(NamedTuple):
@@ -21,6 +25,7 @@ class Tokens(NamedTuple):
     positions: Array
     segments: Array  # A number for each example of the row; 0 is padding.
     branches: "Branches | None" = None
+    images: "Images | None" = None
 
 
 class Branches(NamedTuple):
@@ -31,33 +36,107 @@ class Branches(NamedTuple):
     span: int  # At most this many tokens of a row are in a prompt or have any one number.
 
 
-def attend(q: Array, k: Array, v: Array, tokens: Tokens, kernel: str, mesh: Mesh) -> Array:
+class Images(NamedTuple):
+    """What a row's image tokens stand for, in their order."""
+
+    patches: Array  # [batch, image tokens, patches a token, values]
+    places: Array  # [batch, image tokens, 3]: the image's number (0 is padding), and the token's row and column in it.
+
+
+class Rules(NamedTuple):
+    """How a layer's attention differs from the plain causal kind. `kernels.py` says which kernel can do what."""
+
+    causal: bool = True
+    keys: Tokens | None = None  # The keys' positions and segments, if they are not the queries'.
+    window: int | None = None
+    full: Array | None = None  # Whether this layer ignores the window, where layers differ.
+    cap: float | None = None
+    bias: Callable[[Array, Array], Array] | None = None  # Query and key positions to [batch, heads, queries, keys].
+    dropout: float = 0.0
+    seeds: Array | None = None
+
+
+PLAIN = Rules()
+
+
+def attend(q: Array, k: Array, v: Array, tokens: Tokens, kernel: str, mesh: Mesh, rules: Rules = PLAIN) -> Array:
     """q is [batch, length, heads, dim] and already scaled; k and v may have fewer heads."""
-    if kernel == "splash":
-        return _on_each_device(partial(_splash, interpret=platform(mesh) != "tpu"), q, k, v, tokens, mesh)
-    if kernel == "cudnn":
-        return _on_each_device(_cudnn, q, k, v, tokens, mesh)
+    if rules.window and rules.window >= k.shape[1]:
+        rules = rules._replace(window=None)
+    if kernel in ("splash", "cudnn"):
+        fused = partial(_splash, interpret=platform(mesh) != "tpu", cap=rules.cap) if kernel == "splash" else _cudnn
+
+        def within(window: int | None) -> Array:
+            return _on_each_device(partial(fused, causal=rules.causal, window=window), q, k, v, tokens, mesh)
+
+        if rules.window and rules.full is not None:  # A kernel's window is compiled in.
+            return jax.lax.cond(rules.full, partial(within, None), partial(within, rules.window))
+        return within(rules.window)
     if kernel == "sdpa":
-        return jax.nn.dot_product_attention(q, k, v, mask=_visible(tokens)[:, None], scale=1.0)
-    return vanilla(q, k.swapaxes(1, 2), v.swapaxes(1, 2), _visible(tokens))
+        visible, bias = _mask_and_bias(tokens, rules, lambda x: x)
+        return jax.nn.dot_product_attention(q, k, v, bias=bias, mask=visible, scale=1.0)
+    if kernel == "blockwise":
+        return _blockwise(q, k, v, tokens, rules, mesh)
+    return vanilla(q, k.swapaxes(1, 2), v.swapaxes(1, 2), tokens, rules)
 
 
-def vanilla(q: Array, k: Array, v: Array, visible: Array) -> Array:
-    """k and v are [batch, kv heads, keys, dim], as the cache holds them; `visible` is [batch, queries, keys]."""
+def vanilla(
+    q: Array, k: Array, v: Array, tokens: Tokens, rules: Rules, part: Callable[[Array], Array] = lambda x: x
+) -> Array:
+    """k and v are [batch, kv heads, keys, dim], as the cache holds them. `part` picks the queries that q holds."""
     batch, length, heads, dim = q.shape
-    grouped = q.reshape(batch, length, k.shape[1], heads // k.shape[1], dim).transpose(0, 2, 3, 1, 4)
-    scores = jnp.einsum("bkgtd,bksd->bkgts", grouped, k, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, -1e30)).astype(v.dtype)
+    groups = (k.shape[1], heads // k.shape[1])
+    grouped = q.reshape(batch, length, *groups, dim).transpose(0, 2, 3, 1, 4)
+    scores = soft_cap(jnp.einsum("bkgtd,bksd->bkgts", grouped, k, preferred_element_type=jnp.float32), rules.cap)
+    visible, bias = _mask_and_bias(tokens, rules, part)
+    if bias is not None:
+        scores += bias.reshape(len(bias), *groups, *bias.shape[2:])
+    weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -1e30)).astype(v.dtype)
+    if rules.dropout and rules.seeds is not None:
+        by_head = fold(part(rules.seeds)[:, None, None, :, None], jnp.arange(heads).reshape(*groups, 1, 1))
+        weights = drop(weights, rules.dropout, fold(by_head, rules.seeds[:, None, None, None]))
     return jnp.einsum("bkgts,bksd->bkgtd", weights, v).transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
 
-def _visible(tokens: Tokens) -> Array:
-    segments = tokens.segments
-    visible = (segments[:, :, None] == segments[:, None, :]) & jnp.tri(segments.shape[1], dtype=bool)
-    if tokens.branches:
-        numbers = tokens.branches.numbers
-        visible &= (numbers[:, None, :] == 0) | (numbers[:, :, None] == numbers[:, None, :])
-    return visible
+def _mask_and_bias(tokens: Tokens, rules: Rules, part: Callable[[Array], Array]) -> tuple[Array, Array | None]:
+    """By positions, not by places in the row, so that an answer is as near its prompt as if it stood alone."""
+
+    def paired(of_queries: Array, of_keys: Array) -> tuple[Array, Array]:
+        return part(of_queries)[:, None, :, None], of_keys[:, None, None, :]
+
+    keys = rules.keys or tokens
+    here, there = paired(tokens.positions, keys.positions)
+    visible = jnp.equal(*paired(tokens.segments, keys.segments))
+    if rules.causal:
+        visible &= there <= here
+    if rules.window:
+        near = jnp.abs(here - there) < rules.window
+        visible &= near if rules.full is None else near | rules.full
+    if tokens.branches and keys.branches:
+        mine, theirs = paired(tokens.branches.numbers, keys.branches.numbers)
+        visible &= (theirs == 0) | (mine == theirs)
+    return visible, rules.bias(here, there) if rules.bias else None
+
+
+def _blockwise(q: Array, k: Array, v: Array, tokens: Tokens, rules: Rules, mesh: Mesh) -> Array:
+    """A block of queries at a time, and again for the gradient: memory grows with the length, not its square."""
+    q, k, v = (constrain(x, mesh, "batch", None, "kernel_heads") for x in (q, k, v))
+    k, v, length = k.swapaxes(1, 2), v.swapaxes(1, 2), q.shape[1]
+    count = math.ceil(length / QUERIES_A_BLOCK)
+    size = math.ceil(length / count)
+
+    def block(index: Array) -> Array:
+        def part(x: Array) -> Array:
+            padded = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
+            return jax.lax.dynamic_slice_in_dim(padded, index * size, size, axis=1)
+
+        return vanilla(part(q), k, v, tokens, rules, part)
+
+    # Tied to k, or JAX would see that every layer has the same masks and biases, and compute them all beforehand.
+    indices = jax.lax.optimization_barrier((jnp.arange(count), jax.lax.stop_gradient(k)))[0]
+    blocks = jax.lax.map(jax.checkpoint(block, prevent_cse=False), indices)
+    out = blocks.swapaxes(0, 1).reshape(len(q), -1, *q.shape[2:])[:, :length]
+    return constrain(out, mesh, "batch", "length", "heads", None)
 
 
 def _on_each_device(kernel: Callable[..., Array], q: Array, k: Array, v: Array, tokens: Tokens, mesh: Mesh) -> Array:
@@ -89,19 +168,28 @@ def _answer_by_answer(
     return out[rows * count + copy, place]
 
 
-def _cudnn(q: Array, k: Array, v: Array, segments: Array) -> Array:
-    same = segments[:, None, :, None] == segments[:, None, None, :]
-    return jax.nn.dot_product_attention(q, k, v, mask=same, is_causal=True, scale=1.0, implementation="cudnn")
+def _cudnn(q: Array, k: Array, v: Array, segments: Array, causal: bool, window: int | None) -> Array:
+    visible = segments[:, None, :, None] == segments[:, None, None, :]
+    if window:
+        places = jnp.arange(q.shape[1])
+        visible &= jnp.abs(places[:, None] - places) < window
+    return jax.nn.dot_product_attention(q, k, v, mask=visible, is_causal=causal, scale=1.0, implementation="cudnn")
 
 
-def _splash(q: Array, k: Array, v: Array, segments: Array, interpret: bool) -> Array:
+def _splash(
+    q: Array, k: Array, v: Array, segments: Array, causal: bool, window: int | None, cap: float | None, interpret: bool
+) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, _ = q.shape
     block = next(size for size in (512, 256, SPLASH_TILE) if length % size == 0)
+    mask: splash.Mask = (splash.CausalMask if causal else splash.FullMask)((length, length))
+    if window:
+        mask = splash.LocalMask((length, length), (window - 1, 0 if causal else window - 1), 0)
     kernel = splash.make_splash_mha_single_device(
-        splash.MultiHeadMask([splash.CausalMask((length, length))] * heads),
+        splash.MultiHeadMask([mask] * heads),
         block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),
+        attn_logits_soft_cap=cap,
         interpret=interpret,
     )
     by_row = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, splash.SegmentIds(ids, ids)))

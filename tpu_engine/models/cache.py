@@ -31,6 +31,12 @@ class Buffer(NamedTuple):
 class Cache(NamedTuple):
     keys: Buffer
     values: Buffer
+    # With an encoder: which slots hold the source's keys and values for cross-attention. It is shaped like a buffer.
+    source: Array | None = None
+
+    def write(self, layer: Array, positions: Array, k: Array, v: Array) -> "Cache":
+        """A position past the last slot writes nothing."""
+        return self._replace(keys=self.keys.write(layer, positions, k), values=self.values.write(layer, positions, v))
 
 
 def empty_cache(arch: Architecture, mesh: Mesh, rows: int, slots: int, dtype: DTypeLike) -> Cache:
@@ -38,4 +44,4 @@ def empty_cache(arch: Architecture, mesh: Mesh, rows: int, slots: int, dtype: DT
         return constrain(jnp.zeros((arch.layers, rows, arch.kv_heads, slots, dim), dtype), mesh, None, "batch", "heads")
 
     buffer = Buffer(zeros(arch.head_dim, dtype), zeros(1, jnp.float32) if dtype == jnp.int8 else None)
-    return Cache(buffer, buffer)
+    return Cache(buffer, buffer, jnp.zeros((1, rows, 1, slots, 1), bool) if arch.encoder else None)

@@ -1,37 +1,57 @@
 """Reading config.json as transformers does, so that its defaults and its old spellings are ours too."""
 
+import copy
 import json
 from importlib import metadata
-from pathlib import Path
 
 from tpu_engine import store
 from tpu_engine.errors import BadInput
 from tpu_engine.models.families import Config, architecture, family
 
+# Keys that a preset's config may have beside its own settings.
+COMMON = {"model_type", "architectures", "dtype", "id2label", "label2id"}
+
 
 def read_config(path: str) -> Config:
     """Refuses, by name, what we do not implement."""
+    config = with_defaults(read_written(path), path)
+    architecture(config)
+    return config
+
+
+def read_written(path: str) -> Config:
     try:
         written = store.read_json(path)
     except ValueError as error:
         raise BadInput(f"{path} is not valid JSON: {error}") from None
     if not isinstance(written, dict) or "model_type" not in written:
         raise BadInput(f"{path} has no model_type")
-    family(written)
+    return written
+
+
+def with_defaults(written: Config, where: str) -> Config:
+    if defaults := family(written).defaults:
+        return _preset(defaults, written, where)
     # Importing transformers takes seconds, which a run with nothing to do should not spend.
     memo = store.cache_dir("configs") / store.digest([written, metadata.version("transformers")])
     if not memo.exists():
-        _normalise(path, written, memo)
-    config = store.read_json(str(memo))
-    architecture(config)
-    return config
+        from transformers import AutoConfig
+
+        try:
+            config = AutoConfig.for_model(**copy.deepcopy(written))
+        except Exception as error:  # Its validators raise many types.
+            raise BadInput(f"{where}: {error}") from None
+        store.write_json(str(memo), json.loads(config.to_json_string(use_diff=False)))
+    return store.read_json(str(memo))
 
 
-def _normalise(path: str, written: Config, memo: Path) -> None:
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.for_model(**written)
-    except Exception as error:  # Its validators raise many types.
-        raise BadInput(f"{path}: {error}") from None
-    store.write_json(str(memo), json.loads(config.to_json_string(use_diff=False)))
+def _preset(defaults: Config, written: Config, where: str) -> Config:
+    for key, value in written.items():
+        if key in COMMON or key.endswith("_token_id") or (key in defaults and value == defaults[key]):
+            continue
+        if key not in defaults:
+            raise BadInput(f"{where}: {written['model_type']} has no setting {key}; it has {', '.join(defaults)}")
+        is_float = isinstance(defaults[key], float)
+        if not isinstance(value, int | float if is_float else int) or value <= 0:
+            raise BadInput(f"{where}: {key} must be a positive {'number' if is_float else 'integer'}")
+    return defaults | written

@@ -1,87 +1,51 @@
 """The one decoder. Switches in `Architecture` drive it; it never sees a `model_type`."""
 
-from typing import Any, NamedTuple
+from functools import partial
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.attention import Tokens, attend, vanilla
+from tpu_engine.models.attention import Rules, Tokens
+from tpu_engine.models.blocks import Block, Context, State, View, run_stack
 from tpu_engine.models.cache import Cache
-from tpu_engine.models.layers import ACTIVATIONS, Embedding, Linear, Norm, Setup, Weights, rotate, rotation
+from tpu_engine.models.dropout import dropout, token_seeds
+from tpu_engine.models.encoder import SourceEncoder
+from tpu_engine.models.experts import imbalance
+from tpu_engine.models.layers import Embedding, Linear, Norm, Setup, Weights, optional, soft_cap
+from tpu_engine.models.positions import alibi_bias, rotation
+from tpu_engine.models.vision import Tower
 from tpu_engine.sharding import constrain
-
-REMAT_POLICIES = {"full": None, "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable}
-
-
-class Context(NamedTuple):
-    """What a block needs beside the hidden states."""
-
-    tokens: Tokens
-    rotation: tuple[Array, Array]
-    layer: Array
-    keys: Array | None  # For dropout; None outside training.
-
-
-class Block(nnx.Module):
-    """Built with every layer's weights stacked; the scan hands it one layer's slice."""
-
-    def __init__(self, setup: Setup, weights: Weights) -> None:
-        self.setup = setup
-        self.attn_norm, self.mlp_norm = (Norm(setup, weights, STACKED + name) for name in ("attn_norm", "mlp_norm"))
-        self.q, self.k, self.v, self.o = (Linear(setup, weights, STACKED + name) for name in "qkvo")
-        self.gate, self.up, self.down = (Linear(setup, weights, STACKED + name) for name in ("gate", "up", "down"))
-
-    def __call__(self, x: Array, context: Context, cache: Cache | None) -> tuple[Array, Cache | None]:
-        attended, cache = self.attention(self.attn_norm(x), context, cache)
-        x = constrain(x + attended, self.setup.mesh, "batch", "length", None)
-        x += self.mlp(self.mlp_norm(x), context.keys)
-        return constrain(x, self.setup.mesh, "batch", "length", None), cache
-
-    def attention(self, x: Array, context: Context, cache: Cache | None) -> tuple[Array, Cache | None]:
-        setup, (tokens, turn, layer, keys) = self.setup, context
-        q, k, v = (
-            constrain(
-                linear(x, keys).reshape(*x.shape[:2], -1, setup.arch.head_dim), setup.mesh, "batch", "length", "heads"
-            )
-            for linear in (self.q, self.k, self.v)
-        )
-        q, k = (rotate(q, *turn) * setup.arch.head_dim**-0.5).astype(x.dtype), rotate(k, *turn).astype(x.dtype)
-        if cache is not None:
-            cache = Cache(cache.keys.write(layer, tokens.positions, k), cache.values.write(layer, tokens.positions, v))
-        if cache is not None and x.shape[1] == 1:
-            k, v = cache.keys.read(layer, x.dtype), cache.values.read(layer, x.dtype)
-            out = vanilla(q, k, v, jnp.arange(k.shape[2]) <= tokens.positions[..., None])
-        else:
-            out = attend(q, k, v, tokens, setup.attention, setup.mesh)
-        return self.o(out.reshape(*x.shape[:2], -1), keys), cache
-
-    def mlp(self, x: Array, keys: Array | None) -> Array:
-        inner = ACTIVATIONS[self.setup.arch.activation](self.gate(x, keys)) * self.up(x, keys)
-        return self.down(constrain(inner, self.setup.mesh, "batch", "length", "mlp"), keys)
 
 
 class Head(nnx.Module):
     """Hidden states to float32 logits. Only the scorer and the sampler call it, on a few positions at a time."""
 
     def __init__(self, setup: Setup, weights: Weights) -> None:
-        weight = weights[f"{setup.arch.head}.weight"]
+        arch, weight = setup.arch, weights[f"{setup.arch.head}.weight"]
         self.weight = nnx.Param(constrain(weight.astype(setup.dtype), setup.mesh, "vocab", None))
+        self.bias = None if arch.scores else optional(weights, "head.bias")
+        self.cap = None if arch.scores else arch.logit_cap
 
     def __call__(self, hidden: Array) -> Array:
-        return jnp.einsum("...d,vd->...v", hidden, self.weight[...], preferred_element_type=jnp.float32)
+        logits = jnp.einsum("...d,vd->...v", hidden, self.weight[...], preferred_element_type=jnp.float32)
+        return soft_cap(logits if self.bias is None else logits + self.bias[...], self.cap)
 
 
 class Decoder(nnx.Module):
     """Cheap to build: make one inside the compiled function, from the weights that it was given."""
 
     def __init__(self, setup: Setup, weights: Weights) -> None:
-        self.setup = setup
+        self.setup, arch = setup, setup.arch
         self.embed = Embedding(setup, weights, "embed")
-        self.blocks = Block(setup, weights)
-        self.norm = Norm(setup, weights, "norm")
+        self.positions = Embedding(setup, weights, "positions") if arch.max_positions else None
+        self.project_in = Linear(setup, weights, "project_in") if arch.embed_dim else None
+        self.tower = Tower(setup, weights) if arch.vision else None
+        self.encoder = SourceEncoder(setup, weights) if arch.encoder else None
+        self.blocks = Block(setup, weights, STACKED)
+        self.norm = Norm(arch, weights, "norm") if arch.final_norm else None
+        self.project_out = Linear(setup, weights, "project_out") if arch.embed_dim else None
         self.head = Head(setup, weights)
 
     def __call__(self, tokens: Tokens, key: Array | None = None) -> Array:
@@ -90,20 +54,44 @@ class Decoder(nnx.Module):
 
     def forward(self, tokens: Tokens, key: Array | None, cache: Cache | None) -> tuple[Array, Cache | None]:
         """With a cache, rows of one token attend to it, and longer rows fill it from its start."""
-        setup = self.setup
-        turn = rotation(setup.arch.rope, tokens.positions)
-        # Dropout is drawn from a token's id and position, which no packing, sharing or sharding changes.
-        identity = (tokens.positions * setup.arch.vocab + tokens.ids).astype(jnp.uint32)
-        fold_each = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (None, 0))
+        return self._run(tokens, key, cache, None)[:2]
 
-        def layer(carry: tuple[Array, Cache | None], sliced: tuple[Block, Array]) -> tuple[Any, None]:
-            block, index = sliced
-            keys = None if key is None else fold_each(jax.random.fold_in(key, index), identity)
-            return block(carry[0], Context(tokens, turn, index, keys), carry[1]), None
+    def with_penalty(self, tokens: Tokens, key: Array | None) -> tuple[Array, Array]:
+        """Hidden states, and for each token the weighted balancing loss of its sequence: 0 without experts."""
+        arch = self.setup.arch
+        if not (arch.experts and arch.experts.balance):
+            return self(tokens, key), jnp.zeros(tokens.ids.shape)
+        hidden, _, usage = self._run(tokens, key, None, jnp.zeros((*tokens.ids.shape, 2, arch.experts.number)))
+        assert usage is not None
+        return hidden, arch.experts.balance * imbalance(usage / arch.layers, tokens)
 
-        body: Any = layer
-        if setup.remat != "none":
-            body = jax.checkpoint(layer, policy=REMAT_POLICIES[setup.remat], prevent_cse=False)
-        x = self.embed(tokens.ids)
-        (x, cache), _ = jax.lax.scan(body, (x, cache), (self.blocks, jnp.arange(setup.arch.layers)))
-        return self.norm(x), cache
+    def _run(self, tokens: Tokens, key: Array | None, cache: Cache | None, usage: Array | None) -> State:
+        arch, rates, seeds = self.setup.arch, self.blocks.rates, token_seeds(key, tokens.ids, tokens.positions)
+        x, turns = self._embed(tokens), tokens.positions[..., None]
+        if self.tower is not None and tokens.images:
+            x, turns = self.tower(x, tokens, tokens.images, key)
+        x = dropout(x, rates.embedding, seeds, "embed")
+
+        rules = Rules(bias=partial(alibi_bias, arch.alibi, arch.head_dim) if arch.alibi else None)
+        if cache is not None and x.shape[1] == 1:
+            slots = jnp.arange(cache.keys.values.shape[3])[None]
+            tokens = tokens._replace(segments=jnp.ones_like(tokens.segments))
+            rules = rules._replace(keys=Tokens(slots, slots, jnp.ones_like(slots)))
+        view = View(tokens, rules, rotation(arch.rope, turns) if arch.rope else None)
+        windowed = view._replace(turn=rotation(arch.window_rope, turns)) if arch.window_rope else None
+        context = Context(view, seeds, windowed)
+        if self.encoder is not None:
+            context, cache = self.encoder(x, context, cache)
+
+        x, cache, usage = run_stack(self.blocks, State(x, cache, usage), context)
+        x = dropout(x if self.norm is None else self.norm(x), rates.final, seeds, "final") * arch.output_scale
+        return State(x if self.project_out is None else self.project_out(x), cache, usage)
+
+    def _embed(self, tokens: Tokens) -> Array:
+        arch = self.setup.arch
+        x = self.embed(tokens.ids) * arch.embed_scale
+        if self.project_in is not None:
+            x = self.project_in(x)
+        if self.positions is not None:  # Only padding lies past the last position.
+            x += self.positions(jnp.minimum(tokens.positions, arch.max_positions - 1) + arch.position_offset)
+        return x

@@ -1,6 +1,5 @@
 """The decoder's small parts. Each takes its weights by name from a flat dictionary."""
 
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from tpu_engine.models.architecture import Architecture
-from tpu_engine.models.rope import Rope
+from tpu_engine.models.dropout import dropout
 from tpu_engine.sharding import constrain
 
 Weights = dict[str, Array]
@@ -22,7 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
     "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_pytorch_tanh": partial(jax.nn.gelu, approximate=True),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), partial(jax.nn.gelu, approximate=True)),
 }
 
 
@@ -37,9 +36,10 @@ class Setup:
     remat: str = "none"
     lora_scale: float = 1.0
     lora_dropout: float = 0.0
+    dropout: bool = True  # Whether the rates in `arch.dropout` apply in training.
 
 
-def _param(weights: Weights, name: str) -> nnx.Param | None:
+def optional(weights: Weights, name: str) -> nnx.Param | None:
     return nnx.Param(weights[name]) if name in weights else None
 
 
@@ -47,25 +47,17 @@ def project(x: Array, weight: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
 
 
-def dropout(x: Array, rate: float, keys: Array, site: str) -> Array:
-    """`keys` has one key a token, so the mask follows the token through any layout."""
-    salt = zlib.crc32(site.encode())
-    draw = jax.vmap(jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, salt), rate, x.shape[2:])))
-    return jnp.where(draw(keys), 0, x / (1 - rate))
-
-
 class Linear(nnx.Module):
     def __init__(self, setup: Setup, weights: Weights, name: str) -> None:
         self.setup, self.name = setup, name
         self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.bias = _param(weights, f"{name}.bias")
-        self.lora_a, self.lora_b = _param(weights, f"{name}.lora_A"), _param(weights, f"{name}.lora_B")
+        self.bias = optional(weights, f"{name}.bias")
+        self.lora_a, self.lora_b = optional(weights, f"{name}.lora_A"), optional(weights, f"{name}.lora_B")
 
-    def __call__(self, x: Array, keys: Array | None = None) -> Array:
+    def __call__(self, x: Array, seeds: Array | None = None) -> Array:
         y = project(x, self.weight[...])
         if self.lora_a is not None and self.lora_b is not None:
-            if keys is not None and self.setup.lora_dropout:
-                x = dropout(x, self.setup.lora_dropout, keys, self.name)
+            x = dropout(x, self.setup.lora_dropout, seeds, self.name)
             y += project(project(x, self.lora_a[...]) * self.setup.lora_scale, self.lora_b[...])
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
@@ -86,22 +78,19 @@ class Embedding(nnx.Module):
 
 
 class Norm(nnx.Module):
-    def __init__(self, setup: Setup, weights: Weights, name: str) -> None:
-        self.eps = setup.arch.norm_eps
-        self.weight = nnx.Param(weights[f"{name}.weight"])
+    def __init__(self, arch: Architecture, weights: Weights, name: str) -> None:
+        self.kind, self.eps = arch.norm, arch.norm_eps
+        self.weight, self.bias = optional(weights, f"{name}.weight"), optional(weights, f"{name}.bias")
 
     def __call__(self, x: Array) -> Array:
         wide = x.astype(jnp.float32)
+        if self.kind.startswith("layer"):
+            wide -= wide.mean(-1, keepdims=True)
         wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
-        return (wide * self.weight[...]).astype(x.dtype)
+        if self.weight is not None:
+            wide *= self.weight[...].astype(jnp.float32) + 1 if self.kind == "rms_plus_one" else self.weight[...]
+        return (wide if self.bias is None else wide + self.bias[...]).astype(x.dtype)
 
 
-def rotation(rope: Rope, positions: Array) -> tuple[Array, Array]:
-    """Cosines and sines, each [batch, length, 1, pairs]."""
-    angles = positions[..., None, None] * jnp.array(rope.frequencies, jnp.float32)
-    return jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude
-
-
-def rotate(x: Array, cos: Array, sin: Array) -> Array:
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(x / cap) if cap else x

@@ -1,4 +1,4 @@
-"""Rotary position frequencies, from transformers' `rope_parameters`."""
+"""The constants of position encodings: RoPE's frequencies, from transformers' `rope_parameters`, and ALiBi's."""
 
 import math
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from tpu_engine.errors import BadInput
 class Rope:
     frequencies: tuple[float, ...]  # Radians a position, one for each rotated pair.
     amplitude: float = 1.0
+    interleaved: bool = False  # Pairs are neighbours, not the two halves of what is rotated.
 
 
 def read_rope(parameters: dict[str, Any], dim: int, max_positions: int) -> Rope:
@@ -44,3 +45,14 @@ def read_rope(parameters: dict[str, Any], dim: int, max_positions: int) -> Rope:
         raise BadInput(f"config.json: the RoPE setting {', '.join(left)} is not supported with rope_type '{kind}'")
     slowed = slowed.clip(0, 1)
     return Rope(tuple((base * (1 - slowed) + base / factor * slowed).tolist()), amplitude)
+
+
+def plain_rope(dim: int, theta: float = 10000.0, interleaved: bool = False) -> Rope:
+    return Rope(read_rope({"rope_theta": theta}, dim, 0).frequencies, interleaved=interleaved)
+
+
+def alibi_slopes(heads: int) -> tuple[float, ...]:
+    """A geometric series for the largest power of two; any more heads take values between its terms."""
+    whole = 1 << heads.bit_length() - 1
+    exponents = [i + 1.0 for i in range(whole)] + [i + 0.5 for i in range(heads - whole)]
+    return tuple(2 ** (-8 * exponent / whole) for exponent in exponents)

@@ -12,7 +12,7 @@ from jax import Array
 from tpu_engine.data.rows import Rows
 from tpu_engine.job import Job
 from tpu_engine.model import Model
-from tpu_engine.models.attention import Branches, Tokens
+from tpu_engine.models.attention import Branches, Images, Tokens
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.layers import Setup, Weights
 from tpu_engine.sharding import constrain
@@ -98,8 +98,13 @@ def _measure(setup: Setup, objective: Objective, weights: Weights, batch: Batch)
 
 
 def run(model: Decoder, batch: Batch, key: Array | None, branches: Branches | None = None) -> tuple[Array, Array]:
-    """Hidden states, and the model's own penalty, which an objective adds once for each unit of its weight."""
-    return model(Tokens(batch["ids"], batch["positions"], batch["segments"], branches), key), jnp.zeros(())
+    """Hidden states, and the model's own penalty for each example, which an objective adds for each unit of weight."""
+    images = Images(batch["patches"], batch["places"]) if "patches" in batch else None
+    tokens = Tokens(batch["ids"], batch["positions"], batch["segments"], branches, images)
+    if key is None or not model.setup.arch.experts:  # Evaluation has no penalty.
+        return model(tokens, key), jnp.zeros(())
+    (hidden, penalties), labels = model.with_penalty(tokens, key), batch["supervised"]
+    return hidden, by_example(penalties * labels, batch) / jnp.maximum(by_example(labels, batch), 1)
 
 
 def by_example(values: Array, batch: Batch) -> Array:

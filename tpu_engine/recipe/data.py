@@ -104,6 +104,7 @@ class Data(Section):
     max_length: int = Field(default=2048, ge=2)
     max_prompt_length: PositiveInt | None = None
     max_completion_length: PositiveInt | None = None
+    max_image_tokens: PositiveInt | None = None
     truncation: Literal["auto", "keep_start", "keep_end", "drop"] = "auto"
     packing: bool = True
     chat: bool = True

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -35,8 +36,19 @@ class Model(Section):
     source: Source
     revision: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    attention: Literal["auto", "vanilla", "sdpa", "flash", "splash"] = "auto"
+    attention: Literal["auto", "vanilla", "sdpa", "flash", "splash", "blockwise"] = "auto"
     lora: Lora | None = None
+    config: dict[str, JsonValue] = Field(default={})
+    from_scratch: bool = False
+    vision: Literal["frozen", "trained"] = "frozen"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Model":
+        if self.from_scratch and self.lora:
+            raise ValueError("from_scratch trains every weight, so it takes no lora")
+        if "model_type" in self.config and not self.from_scratch:
+            raise ValueError("config.model_type makes a new model, so it needs from_scratch: true")
+        return self
 
 
 class Train(Section):

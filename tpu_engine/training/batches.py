@@ -63,8 +63,12 @@ def load_batch(rows: Table, indices: np.ndarray, shape: tuple[int, int, int], se
     for index in placed.addressable_devices_indices_map(shape).values():
         mine[index[1] if index else slice(None)] = True
     columns = rows.take(np.where(mine, grid, -1).ravel(), shape[2])
+    arrays = {name: x.reshape(*shape[:2], *x.shape[1:]) for name, x in columns.items()}
     return {
-        name: jax.make_array_from_callback(shape, placed, x.reshape(shape).__getitem__) for name, x in columns.items()
+        name: jax.make_array_from_callback(
+            x.shape, sharding(setup.mesh, x.shape, (None, "batch", "length")), x.__getitem__
+        )
+        for name, x in arrays.items()
     }
 
 

@@ -7,7 +7,7 @@ import sys
 import jax
 
 from tpu_engine.model import Model
-from tpu_engine.models.architecture import linears
+from tpu_engine.models.architecture import ENCODER, STACKED, Architecture, linears, mlp_linears, stacks
 
 # Dense bfloat16 TFLOP/s of one chip, by the start of JAX's `device_kind`; the first match counts.
 PEAK_TFLOPS = {
@@ -22,13 +22,24 @@ PEAK_TFLOPS = {
 
 
 def step_flops(model: Model, tokens: float, supervised: float, attended: float) -> float:
-    """The arithmetic that a step needs. Padding, masked attention and recomputation do not count."""
+    """The arithmetic that a step needs. Padding, masked attention, recomputation and images do not count."""
     arch = model.setup.arch
     passes = 4 if model.recipe.model.lora else 6  # A frozen weight needs no gradient.
-    blocks = arch.layers * sum(math.prod(spec.shape) for spec in linears(arch).values())
+    sizes = {prefix: _weights_a_token(stack) for prefix, stack in stacks(arch).items()}
+    # With an encoder, a token goes through one stack only.
+    blocks = (
+        sizes[ENCODER] * (tokens - supervised) + sizes[STACKED] * supervised
+        if arch.encoder
+        else sizes[STACKED] * tokens
+    )
     added = sum(math.prod(spec.shape) for spec in model.added_specs().values())
     attention = 12 * arch.layers * arch.heads * arch.head_dim * attended
-    return passes * (blocks * tokens + arch.vocab * arch.hidden * supervised) + 6 * added * tokens + attention
+    return passes * (blocks + arch.vocab * arch.hidden * supervised) + 6 * added * tokens + attention
+
+
+def _weights_a_token(arch: Architecture) -> int:
+    used = [*linears(arch).values(), *list(mlp_linears(arch).values()) * (arch.experts.chosen if arch.experts else 0)]
+    return arch.layers * sum(math.prod(spec.shape) for spec in used)
 
 
 def speed(model: Model, tokens: float, flops: float, seconds: float) -> dict[str, float | None]:

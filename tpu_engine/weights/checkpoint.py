@@ -1,32 +1,15 @@
-"""Reading a Hugging Face checkpoint a tensor at a time, from disk or gs://, after checking it against its config."""
+"""A Hugging Face checkpoint as our weights, checked against its config."""
 
-import json
 import math
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from tpu_engine import store
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import PinnedModel
 from tpu_engine.models.architecture import weight_specs
-from tpu_engine.models.families import Config, architecture, family, tensor_table
-
-DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-
-
-class Stored(NamedTuple):
-    """Where one tensor lies. safetensors' own reader maps whole files, and only local ones."""
-
-    uri: str
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-    end: int
-
-    def read(self) -> np.ndarray:
-        return np.frombuffer(store.read_bytes(self.uri, self.start, self.end), DTYPES[self.dtype]).reshape(self.shape)
+from tpu_engine.models.families import Config, architecture, family, loaded_name, module_names, tensor_table
+from tpu_engine.weights.files import DTYPES, Stored, read_header, read_pickle
 
 
 class Weight(NamedTuple):
@@ -41,40 +24,38 @@ class Weight(NamedTuple):
         return np.dtype(DTYPES[kinds.pop()] if kinds in ({"F16"}, {"BF16"}) else np.float32)
 
 
-def read_header(uri: str) -> dict[str, Stored]:
-    size = store.filesystem(uri).size(uri)
-    start = 8 + int.from_bytes(store.read_bytes(uri, 0, 8), "little")
-    try:
-        header = json.loads(store.read_bytes(uri, 8, start) if start <= min(size, 10**8) else b"")
-    except ValueError:
-        raise BadInput(f"{uri} is not a safetensors file, or is cut short (is it a Git LFS pointer?)") from None
-    header.pop("__metadata__", None)
-    tensors = {
-        name: Stored(uri, entry["dtype"], tuple(entry["shape"]), *(start + at for at in entry["data_offsets"]))
-        for name, entry in header.items()
-    }
-    if cut := [name for name, tensor in tensors.items() if tensor.end > size]:
-        raise BadInput(f"{uri} is cut short: it ends before tensor {cut[0]} does")
-    return tensors
-
-
 def open_checkpoint(model: PinnedModel, config: Config) -> dict[str, Weight]:
-    stored = {name: tensor for file in model.weight_files() for name, tensor in read_header(model.uri(file)).items()}
-    arch = architecture(config)
-    weights = {name: Weight(spec.shape, {}) for name, spec in weight_specs(arch).items()}
-    for name, (weight, index) in tensor_table(config).items():
+    stored: dict[str, Stored] = {}
+    for file in model.weight_files():
+        stored |= (read_pickle if file.endswith(".bin") else read_header)(model.uri(file))
+
+    def take(name: str) -> Stored | None:
         # A checkpoint saved from the base model lacks the first part of each name.
-        tensor = stored.pop(name, None) or stored.pop(name.partition(".")[2], None)
+        loaded = loaded_name(config, name)
+        spellings = (name, loaded, name.partition(".")[2], loaded.partition(".")[2])
+        return next((stored.pop(spelling) for spelling in spellings if spelling in stored), None)
+
+    arch, modules = architecture(config), module_names(config)
+    # Tied tensors are saved under any or all of their names.
+    tied = [modules["embed"], *family(config).copies, *[modules["head"]] * arch.tied]
+    copies = {name: tensor for name in tied if (tensor := take(f"{name}.weight"))}
+    embedding = next(iter(copies.values()), None)
+
+    weights = {name: Weight(spec.shape, {}) for name, spec in weight_specs(arch).items()}
+    for name, (weight, index, transposed) in tensor_table(config).items():
+        tensor = embedding if weight == "embed.weight" else take(name)
+        if arch.encoder and weight == "head.weight":  # transformers 5 ties the head of any T5 that it makes.
+            tensor = tensor or embedding
         if tensor is None:
             raise BadInput(f"{model.source} has no tensor {name}, which its config.json implies")
         if tensor.dtype not in DTYPES:
             raise BadInput(f"{tensor.uri}: {name} is {tensor.dtype}; quantized checkpoints are not supported")
-        if tensor.shape != (shape := weights[weight].shape[len(index) :]):
+        if tensor.shape != (shape := weights[weight].shape[len(index) :][:: -1 if transposed else 1]):
             raise BadInput(f"{tensor.uri}: {name} has shape {tensor.shape}, and config.json implies {shape}")
-        weights[weight].parts[index] = tensor
-    head = stored.pop(family(config).modules["head"] + ".weight", None)
-    if head and not np.array_equal(head.read(), weights["embed.weight"].parts[()].read()):
-        raise BadInput(f"{model.source}: tie_word_embeddings is true, but the saved head differs from the embedding")
+        weights[weight].parts[index] = tensor.transpose() if transposed else tensor
+    for name, copy in list(copies.items())[1:]:
+        if copy.dtype not in DTYPES or not np.array_equal(copy.read(), weights["embed.weight"].parts[()].read()):
+            raise BadInput(f"{model.source}: {name}.weight differs from the embedding, despite tie_word_embeddings")
     if extra := [name for name in stored if not name.endswith(family(config).buffers)]:
         raise BadInput(f"{model.source} has a tensor {extra[0]}, which its config.json does not imply")
     return weights

@@ -50,10 +50,13 @@ def convert(model: PinnedModel, folder: str) -> dict[str, Any]:
     if record := store.sealed(folder, runs.FORMAT):
         return record
     config = read_config(model.uri("config.json"))
-    weights, specs = open_checkpoint(model, config), weight_specs(architecture(config))
+    weights = open_checkpoint(model, config) if model.has_weights else {}
     store.remove(folder)
     for name in model.side_files():
         store.write_bytes(store.join(folder, "source", name), store.read_bytes(model.uri(name)))
+    if not weights:
+        return store.seal(folder, {"config": config, "dtype": "float32", "dtypes": {}}, runs.FORMAT)
+    specs = weight_specs(architecture(config))
     registry = ocp.type_handlers.create_type_handler_registry((_Lazy, _Streaming()))
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, type_handler_registry=registry)
     tree = {name: _Lazy(weight, specs[name]) for name, weight in weights.items()}

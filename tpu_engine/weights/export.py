@@ -21,7 +21,8 @@ from tpu_engine.models.layers import Weights
 from tpu_engine.objectives.base import Feed
 from tpu_engine.sharding import any_process
 from tpu_engine.weights import saving
-from tpu_engine.weights.checkpoint import open_checkpoint, read_header
+from tpu_engine.weights.checkpoint import open_checkpoint
+from tpu_engine.weights.files import read_header
 from tpu_engine.weights.loading import abstract, checksum, read_weight, restore
 
 ROUNDING_TOLERANCE = 0.01  # Of the loss, for a 16-bit export.
@@ -117,7 +118,7 @@ def _export_adapter(model: Model, weights: Weights, folder: str) -> None:
     any_process(False)
     stored, specs = read_header(store.join(folder, saving.ADAPTER_FILE)), model.added_specs()
     reloaded = {name: np.zeros(spec.shape, np.float32) for name, spec in specs.items()}
-    for name, (weight, index) in saving.adapter_table(model).items():
+    for name, (weight, index, _) in saving.adapter_table(model).items():
         reloaded[weight][index] = stored[name].read()
     if checksum(reloaded) != checksum({name: weights[name] for name in specs}):
         raise PodtuneError(f"the adapter read back from {folder} is not the trained adapter")

@@ -1,6 +1,7 @@
 """Writing weights as transformers and PEFT read them. Every process calls these; process 0 writes."""
 
 import json
+import math
 from functools import partial
 
 import jax
@@ -13,7 +14,7 @@ from tpu_engine.data.tokenizer import load_tokenizer, stop_ids
 from tpu_engine.hub import INDEX, SINGLE, is_hub_id, pin_model
 from tpu_engine.model import Model
 from tpu_engine.models import lora, reward
-from tpu_engine.models.families import Tensor, tensor_table
+from tpu_engine.models.families import Tensor, family, loaded_name, tensor_table
 from tpu_engine.models.layers import Weights
 from tpu_engine.sharding import constrain
 
@@ -23,9 +24,7 @@ ADAPTER_FILE = "adapter_model.safetensors"
 def write_model(model: Model, weights: Weights, folder: str) -> None:
     """The host holds one shard file at a time."""
     table = tensor_table(model.config)
-    sizes = {
-        name: weights[w].nbytes // int(np.prod(weights[w].shape[: len(index)])) for name, (w, index) in table.items()
-    }
+    sizes = {name: weights[w].nbytes // math.prod(weights[w].shape[: len(at)]) for name, (w, at, _) in table.items()}
     groups: list[list[str]] = []
     room = 0.0
     for name, size in sizes.items():
@@ -47,24 +46,27 @@ def write_model(model: Model, weights: Weights, folder: str) -> None:
 
 
 def adapter_table(model: Model) -> dict[str, Tensor]:
-    table = tensor_table(model.config, list(model.added_specs()))
+    table = {loaded_name(model.config, n): t for n, t in tensor_table(model.config, model.added_specs()).items()}
     return {f"base_model.model.{name.removesuffix('.weight')}.weight": tensor for name, tensor in table.items()}
 
 
 def write_adapter(model: Model, weights: Weights, folder: str) -> None:
     source, settings = model.recipe.model, model.recipe.model.lora
     assert settings
+    arch, vision = model.setup.arch, source.vision == "trained"
     _write_file(store.join(folder, ADAPTER_FILE), adapter_table(model), weights, model.setup.mesh)
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if model.setup.arch.scores else "CAUSAL_LM",
-        "modules_to_save": ["score"] if model.setup.arch.scores else None,
+        "task_type": "SEQ_CLS" if arch.scores else "SEQ_2_SEQ_LM" if arch.encoder else "CAUSAL_LM",
+        "modules_to_save": ["score"] if arch.scores else None,
         "base_model_name_or_path": source.source,
         "revision": source.revision if is_hub_id(source.source) else None,
         "r": settings.rank,
         "lora_alpha": settings.alpha,
         "lora_dropout": settings.dropout,
-        "target_modules": sorted(set(lora.targets(model.config, settings).values())),
+        "target_modules": sorted(set(lora.targets(model.config, settings, vision).values())),
+        "exclude_modules": ".*visual.*" if arch.vision and not vision else None,
+        "fan_in_fan_out": family(model.config).transposed,
         "inference_mode": True,
     }
     if jax.process_index() == 0:
@@ -101,10 +103,10 @@ def write_side_files(model: Model, source: str, folder: str, dtype: str) -> None
 
 def _write_file(uri: str, table: dict[str, Tensor], weights: Weights, mesh: Mesh) -> None:
     tensors = {}
-    for name, (weight, index) in table.items():
+    for name, (weight, index, transposed) in table.items():
         whole = _gather(weights[weight], index, mesh).block_until_ready()
         if jax.process_index() == 0:
-            tensors[name] = np.ascontiguousarray(whole)
+            tensors[name] = np.ascontiguousarray(np.asarray(whole).T if transposed else whole)
     if jax.process_index() == 0:
         with store.writing(uri) as path:
             save_file(tensors, path, metadata={"format": "pt"})

@@ -1,0 +1,92 @@
+"""Random checkpoints of any family as transformers saves them, and what it computes from them."""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoConfig
+
+from tests.reference import causal
+
+CLASSES = {"t5": transformers.AutoModelForSeq2SeqLM, "qwen2_5_vl": transformers.AutoModelForImageTextToText}
+
+
+def _class(model_type, scores=False):
+    if scores:
+        return transformers.AutoModelForSequenceClassification
+    return CLASSES.get(model_type, transformers.AutoModelForCausalLM)
+
+
+def write(folder, config, scores=False, dtype="float32", base=False, pickles=0, **saving):
+    """Norms and biases are random too, and kernels are large enough that attention is far from uniform."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**copy.deepcopy(config), **({"num_labels": 1} if scores else {}))
+    model = _class(config.model_type, scores).from_config(config)
+    if config.model_type == "t5" and not config.scale_decoder_outputs:
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.copy_(torch.randn_like(weight) * 0.15 + (weight.ndim == 1 and name.endswith("weight")))
+    model = (model.base_model if base else model).to(getattr(torch, dtype))
+    model.save_pretrained(folder, **saving)
+    if pickles:
+        (Path(folder) / "model.safetensors").unlink()
+        state = model.state_dict()
+        names = [f"pytorch_model-{i}.bin" for i in range(pickles)] if pickles > 1 else ["pytorch_model.bin"]
+        where = {key: names[i % pickles] for i, key in enumerate(state)}
+        for name in names:
+            torch.save({key: x for key, x in state.items() if where[key] == name}, f"{folder}/{name}")
+        if pickles > 1:
+            (Path(folder) / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": where}))
+
+
+def load(folder, adapter=None, scores=False):
+    model = causal.load(folder, adapter, _class(AutoConfig.from_pretrained(folder).model_type, scores))
+    # The others leave out Gemma 2's soft cap.
+    (model.get_base_model() if adapter else model).set_attn_implementation("eager")
+    return model
+
+
+def _run(model, ids, **inputs):
+    """For T5, `ids` is the source and then the decoder's input, and the output starts with the latter."""
+    if model.config.is_encoder_decoder:
+        start = ids.index(model.config.decoder_start_token_id)
+        ids, inputs = ids[:start], {"decoder_input_ids": torch.tensor([ids[start:]])}
+    return model(input_ids=torch.tensor([ids]), use_cache=False, **inputs)
+
+
+@torch.no_grad()
+def logits(folder, ids, adapter=None, scores=False):
+    return _run(load(folder, adapter, scores), ids).logits[0].numpy()
+
+
+def first_step(folder, examples):
+    """The loss of a batch without dropout, with each example's own balancing loss, and the gradient's norm."""
+    model, total, count = load(folder), 0, sum(sum(example["supervised"]) for example in examples)
+    coefficient = getattr(model.config, "router_aux_loss_coef", 0)
+    for example in examples:
+        output = _run(model, example["ids"], **({"output_router_logits": True} if coefficient else {}))
+        total += _summed_loss(output.logits[0], example)
+        if coefficient:
+            total += coefficient * output.aux_loss * sum(example["supervised"])
+    (total / count).backward()
+    return {"loss": total.item() / count, "grad_norm": torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()}
+
+
+def _summed_loss(logits, example):
+    labels, supervised = (torch.tensor(example[name][-len(logits) :][1:]) for name in ("ids", "supervised"))
+    return torch.nn.functional.cross_entropy(logits[:-1][supervised], labels[supervised], reduction="sum")
+
+
+@torch.no_grad()
+def greedy(folder, prompts, most):
+    """From the text, with the model's own tokenizer and stop token."""
+    model, tokenizer = load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    answers = []
+    for prompt in prompts:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        skipped = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        answers.append(model.generate(**inputs, max_new_tokens=most, do_sample=False)[0, skipped:].tolist())
+    return answers

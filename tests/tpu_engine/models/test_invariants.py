@@ -1,0 +1,134 @@
+"""What must hold for every family: no look ahead, and no change from packing, sharing, caching or sharding."""
+
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.tpu_engine.models import cases
+from tpu_engine.models import attention, families
+from tpu_engine.models.architecture import weight_specs
+from tpu_engine.models.attention import Branches, Tokens
+from tpu_engine.models.cache import empty_cache
+from tpu_engine.models.decoder import Decoder
+from tpu_engine.sharding import sharding
+
+close = functools.partial(np.testing.assert_allclose, rtol=0, atol=3e-5)
+# Each program runs once, so compiling is all the cost.
+compiled = functools.partial(jax.jit, static_argnums=0, compiler_options=cases.QUICKLY)
+
+
+def rows(width, *packed):
+    """Each row is a list of examples."""
+    ids, positions, segments = np.zeros((3, len(packed), width), np.int32)
+    for row, examples in enumerate(packed):
+        size = sum(map(len, examples))
+        ids[row, :size] = np.concatenate(examples)
+        positions[row, :size] = np.concatenate([np.arange(len(example)) for example in examples])
+        segments[row, :size] = np.repeat(np.arange(len(examples)) + 1, list(map(len, examples)))
+    return Tokens(ids, positions, segments)
+
+
+@compiled
+def hidden_states(setup, weights, tokens):
+    return Decoder(setup, weights)(tokens)
+
+
+@compiled
+def with_cache(setup, weights, prompts, columns):
+    """The hidden state at each of `columns`' tokens, which follow the prompts one at a time."""
+    model, lengths = Decoder(setup, weights), (prompts.segments > 0).sum(1, keepdims=True)
+    prompts = prompts._replace(positions=jnp.broadcast_to(jnp.arange(prompts.ids.shape[1]), prompts.ids.shape))
+    cache = model.forward(prompts, None, empty_cache(setup.arch, setup.mesh, len(lengths), 32, "float32"))[1]
+
+    def step(cache, inputs):
+        hidden, cache = model.forward(Tokens(inputs[0], lengths + inputs[1], jnp.ones_like(lengths)), None, cache)
+        return cache, hidden[:, 0]
+
+    return jax.lax.scan(step, cache, (columns[..., None], jnp.arange(len(columns))))[1].swapaxes(0, 1)
+
+
+def placed(setup, weights):
+    return {
+        name: jax.device_put(weights[name], sharding(setup.mesh, *s)) for name, s in weight_specs(setup.arch).items()
+    }
+
+
+def test_the_table_has_every_family():
+    assert cases.FAMILIES.keys() == families.FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", cases.FAMILIES)
+def test_causal_packed_cached_and_sharded(name):
+    setup, weights = cases.random_model(cases.FAMILIES[name])
+    first, second = cases.example(14), cases.example(18, seed=1)
+    changed = np.where(np.arange(18) == 12, second + 1, second)
+    tokens = rows(32, [first], [second], [changed], [first, second])
+    hidden = np.asarray(hidden_states(setup, weights, tokens))
+    # T5's decoder has nothing to say about the source.
+    of_first, of_second = (slice(len(x) // 3 if setup.arch.encoder else 0, len(x)) for x in (first, second))
+
+    moved = np.abs(hidden[2] - hidden[1]).max(-1) > 1e-6
+    assert moved[of_second].tolist() == [place >= 12 for place in range(32)[of_second]]
+
+    close(hidden[3, of_first], hidden[0, of_first])
+    close(hidden[3, 14:][of_second], hidden[1, of_second])
+
+    cached = with_cache(setup, weights, rows(16, [first[:6]], [second[:10]]), np.stack([first[6:], second[10:]], 1))
+    close(cached, np.stack([hidden[0, 6:14], hidden[1, 10:18]]))
+
+    setup = replace(setup, mesh=cases.mesh(fsdp=2, tp=2, sp=2))
+    sharded = np.asarray(hidden_states(setup, placed(setup, weights), tokens))
+    close(sharded[3, 14:][of_second], hidden[1, of_second])
+    close(sharded[0, of_first], hidden[0, of_first])
+
+
+def training_signal(setup, weights, tokens, counted):
+    """A loss over the `counted` tokens with dropout on and the balancing loss, and its gradient."""
+
+    def loss(weights):
+        hidden, penalty = Decoder(setup, weights).with_penalty(tokens, jax.random.key(0))
+        return ((jnp.sin(hidden + jnp.arange(hidden.shape[-1])).mean(-1) + penalty) * counted).sum() / counted.sum()
+
+    return jax.device_get(jax.jit(jax.value_and_grad(loss), compiler_options=cases.QUICKLY)(placed(setup, weights)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("gemma2", "splash"),
+        ("mistral", "splash"),
+        ("gemma3_text", "sdpa"),
+        ("mpt", "sdpa"),
+        ("falcon", "blockwise"),
+        ("gpt2", "blockwise"),
+        ("mixtral", "vanilla"),
+    ],
+)
+def test_a_shared_prompt_on_a_mesh_trains_as_plain_rows_do(name, kernel, monkeypatch):
+    monkeypatch.setattr(attention, "QUERIES_A_BLOCK", 48)
+    setup, weights = cases.random_model(cases.FAMILIES[name])
+    prompt, first, second = (cases.example(size, seed=size) for size in (20, 13, 30))
+    plain = rows(64, [np.r_[prompt, first]], [np.r_[prompt, second]])
+    expected = training_signal(setup, weights, plain, plain.positions >= 20)
+
+    shared = rows(128, [cases.example(9), np.r_[prompt, first, second]], [[5]])
+    shared.positions[0, 42:72] -= 13
+    numbers = np.zeros_like(shared.ids)
+    numbers[0, 29:72] = np.repeat([1, 2], [13, 30])
+    setup = replace(setup, attention=kernel, remat="full", mesh=cases.mesh(fsdp=2, tp=2, sp=2))
+    found = training_signal(setup, weights, shared._replace(branches=Branches(numbers, 2, 64)), numbers > 0)
+    jax.tree.map(functools.partial(close, atol=5e-6), found, expected)
+    assert np.abs(expected[1]["layers.o.weight"]).max() > 1e-3
+
+
+def test_blockwise_attention_never_holds_all_the_scores():
+    setup, weights = cases.random_model(cases.FAMILIES["lt"])
+    setup, length = replace(setup, attention="blockwise"), 8192
+    gradient = jax.jit(jax.grad(lambda weights, tokens: Decoder(setup, weights)(tokens).sum()))
+    held = gradient.lower(weights, rows(length, [cases.example(length)])).compile().memory_analysis()
+    assert held.temp_size_in_bytes < setup.arch.heads * length**2 * 4 / 4

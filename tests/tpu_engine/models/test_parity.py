@@ -1,0 +1,74 @@
+"""Every family against transformers and PEFT, on the way in and on the way out."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from tests.engine import Engine
+from tests.tpu_engine.models import cases
+from tpu_engine.model import Model
+from tpu_engine.models.config import read_config, with_defaults
+from tpu_engine.models.families import architecture
+from tpu_engine.recipe import load_recipe
+from tpu_engine.weights import saving
+
+pytestmark = pytest.mark.full
+close = functools.partial(np.testing.assert_allclose, rtol=0, atol=1e-4)
+IDS = cases.example(60).tolist()
+
+
+@pytest.mark.parametrize("name", [name for name in cases.CASES if name not in cases.PRESETS])
+def test_logits_in_and_out(name, tmp_path, reference):
+    recipe = load_recipe(cases.write_project(tmp_path, cases.CASES[name], reference))
+    source, out = str(tmp_path / "model"), str(tmp_path / "out")
+    setup, weights = cases.read_model(source)
+    close(cases.logits(setup, weights, IDS), reference("families.logits", folder=source, ids=IDS))
+    assert architecture(with_defaults(cases.CASES[name], "transformers 4")) == setup.arch
+
+    rng = np.random.default_rng(0)
+    weights = {key: x + 0.05 * rng.standard_normal(x.shape, np.float32) for key, x in weights.items()}
+    model = Model.on(setup.mesh, recipe, read_config(f"{source}/config.json"))
+    saving.write_side_files(model, source, out, "float32")
+    saving.write_model(model, weights, out)
+    close(cases.logits(setup, weights, IDS), reference("families.logits", folder=out, ids=IDS))
+
+
+@pytest.mark.parametrize("name", [name for name in cases.FAMILIES if name not in cases.PRESETS])
+def test_adapters_load_in_peft(name, tmp_path, reference):
+    """The decoders as reward models, so that each family's score head is compared too."""
+    scores, source, adapter = name in cases.DECODERS, str(tmp_path / "model"), str(tmp_path / "adapter")
+    recipe = load_recipe(cases.write_project(tmp_path, cases.CASES[name]), {"model.lora": {"rank": 2, "alpha": 3}})
+    reference("families.write", folder=source, config=cases.CASES[name], scores=scores)
+    (setup, weights), rng = cases.read_model(source), np.random.default_rng(0)
+    model = Model.on(setup.mesh, recipe, read_config(f"{source}/config.json"))
+    weights |= {key: 0.1 * rng.standard_normal(spec.shape, np.float32) for key, spec in model.added_specs().items()}
+    saving.write_adapter(model, weights, adapter)
+    found = cases.logits(model.setup, weights, IDS)
+    expected = reference("families.logits", folder=source, ids=IDS, adapter=adapter, scores=scores)
+    close(found[-1] if scores else found, expected)
+
+
+NO_DROPOUT = {
+    "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "opt": {"dropout": 0.0},
+    "t5": {"dropout_rate": 0.0},
+}
+
+
+@pytest.mark.parametrize("name", [*cases.DECODERS[1:], "t5"])
+def test_training_and_its_export(name, tmp_path, reference):
+    """Packed, sharded and recomputed, against PyTorch on one example at a time."""
+    sections = {"train": {"steps": 2, "batch_size": 32, "remat": "full"}, "compute": {"mesh": {"tp": 2}}}
+    recipe = cases.write_project(tmp_path, cases.FAMILIES[name], reference, **sections)
+    engine = Engine(recipe, {"model.config": NO_DROPOUT.get(name, {})}, devices=4)
+    engine.run("train")
+    examples = [example for row in engine.examples() for example in row]
+    expected = reference("families.first_step", folder=str(tmp_path / "model"), examples=examples)
+    assert {key: engine.metrics(key)[0] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+    Engine(recipe, {"model.config": NO_DROPOUT.get(name, {}), "compute.mesh": {"tp": 1}}).run("export")
+    setup, weights = cases.read_model(f"{engine.dir}/model")
+    found = cases.logits(setup, weights, IDS)
+    close(found, reference("families.logits", folder=f"{engine.dir}/model", ids=IDS))
+    assert np.abs(found - cases.logits(setup, cases.read_model(tmp_path / "model")[1], IDS)).max() > 0.01

@@ -1,0 +1,52 @@
+"""Examples for an encoder-decoder model: the source and EOS, the decoder's start token, then the target and EOS."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tpu_engine.data.chat import Passage
+from tpu_engine.data.methods import Form
+from tpu_engine.data.record import BadRow
+from tpu_engine.data.rows import TOKEN
+from tpu_engine.data.samples import Sample
+from tpu_engine.data.tokenizer import Encoder
+from tpu_engine.recipe.data import Data
+
+
+class SourceAndTarget(Encoder):
+    def form(self, usual: Form) -> Form:
+        return replace(usual, example=self._example) if usual.name == "single" else usual
+
+    def passages(self, sample: Sample) -> list[Passage]:
+        if not (isinstance(sample.prompt, str) and sample.prompt):
+            raise BadRow("no_source", "this model reads a source and writes a target: give a prompt and a completion")
+        return super().passages(sample)
+
+    def encode(self, passages: list[Passage]) -> list[Any]:
+        """Each side by itself, as the tokenizer would have it."""
+        sides = [side for p in passages for side in (p.text[: p.spans[0][0]], p.text[p.spans[0][0] :])]
+        encodings = super().encode([Passage(side, []) for side in sides])
+        return list(zip(encodings[::2], encodings[1::2], strict=True))
+
+    def tokens(self, passage: Passage, encoding: Any) -> np.ndarray:
+        source, target = ([*side.ids, self.tokenizer.eos_token_id] for side in encoding)
+        tokens = np.zeros(len(source) + 1 + len(target), TOKEN)
+        tokens["ids"] = [*source, self.tokenizer.target_start, *target]
+        tokens["supervised"][-len(target) :] = True
+        return tokens
+
+    def _example(self, sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
+        """The longer side gives way first. The source keeps its EOS, and a target that is cut has none."""
+        (whole,), room = sequences, data.max_length - 2
+        start = int(whole["supervised"].argmax()) - 1
+        source, joint, target = whole[: start - 1], whole[start - 1 : start + 1], whole[start + 1 :]
+        if self.tokenizer.target_start in source["ids"]:
+            raise BadRow("special_token", "the source holds the token with which the decoder starts")
+        if len(whole) <= data.max_length:
+            return whole, False
+        if data.truncation == "drop" or room < 2:
+            raise BadRow("too_long", f"{len(whole)} tokens do not fit in data.max_length")
+        kept = min(len(source), max(room - len(target), room // 2))
+        source = source[len(source) - kept :] if data.truncation == "keep_end" else source[:kept]
+        return np.concatenate([source, joint, target[: room - kept]]), True
