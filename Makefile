@@ -5,8 +5,9 @@ REFERENCE := .venv-reference
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+COMMA := ,
 # libtpu, which holds the TPU compiler, is built for x86-64 Linux only.
-EXTRAS := $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),[tpu])
+EXTRAS := [serve,benchmarks,vision$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tpu)]
 
 .PHONY: install quickstart server test test-full lint constraints
 
@@ -38,7 +39,7 @@ lint: install
 	$(BIN)/mypy
 
 constraints: install
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra tpu --group dev \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra tpu --extra serve --extra vision --extra benchmarks --group dev \
 		--no-header --no-annotate pyproject.toml -o constraints.txt
 
 $(VENV)/.installed: pyproject.toml constraints.txt
@@ -50,5 +51,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(REFERENCE)/.installed: constraints-reference.txt | $(VENV)/.installed
 	$(PYTHON) -m venv $(REFERENCE)
 	$(REFERENCE)/bin/python -m pip install --quiet --no-deps -c constraints-reference.txt torch
-	$(INSTALL) --python $(REFERENCE) -c constraints-reference.txt torch transformers peft trl
+	$(INSTALL) --python $(REFERENCE) -c constraints-reference.txt torch transformers peft trl lm-eval
 	touch $@

@@ -3,12 +3,10 @@
 from typing import Any
 
 from flows.finetune import finetune
-from flows.pipeline import pipeline
+from flows.pipeline import Overrides, pipeline
 from tasks.pin import pin
 from tasks.prepare import prepare
 from tpu_engine.recipe import load_recipe
-
-Overrides = dict[str, Any] | None
 
 
 @pipeline("align")

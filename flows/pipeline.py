@@ -1,12 +1,15 @@
 """What every flow that takes a recipe shares."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 from prefect import Flow, flow
+from prefect.states import Failed
 from pydantic import WithJsonSchema
 
 from tasks.dispatch import leases, registry
+from tpu_engine.errors import Rejected, Stopped
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,4 +26,15 @@ def free_workers(flow: Any, flow_run: Any, state: Any) -> None:
 
 def pipeline(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
     """A crash frees nothing, on purpose: a retry finds the job still running, and `reap` comes if none does."""
-    return flow(name=name, on_cancellation=[free_workers])
+
+    def decorate(function: Callable[P, R]) -> Flow[P, R]:
+        @functools.wraps(function)
+        def with_named_ends(*arguments: P.args, **options: P.kwargs) -> Any:
+            try:
+                return function(*arguments, **options)
+            except (Rejected, Stopped) as end:  # Prefect shows the state's name, and a caller still gets the error.
+                return Failed(name=type(end).__name__, message=str(end), data=end)
+
+        return flow(name=name, on_cancellation=[free_workers])(with_named_ends)
+
+    return decorate

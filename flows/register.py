@@ -9,13 +9,15 @@ from typing import Any
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.schedules import CronSchedule
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.settings import get_current_settings
 from prefect.workers.process import ProcessWorker
+from pydantic import ValidationError
 
 from tpu_engine.errors import BadInput, PodtuneError
 
@@ -42,6 +44,23 @@ def register(limit: int | None = None) -> dict[str, object]:
         limits = {queue: _limit(client, queue, limit if queue == "runs" else None) for queue in DEFAULT_LIMITS}
         watch_heartbeats(client, SILENT_SECONDS)
     return {"status": "completed", "server": url, "pool": POOL, "limits": limits, "automation": AUTOMATION}
+
+
+def schedule(name: str, cron: str, timezone: str, parameters: dict[str, Any]) -> dict[str, object]:
+    """A copy of `retrain/default` under `name`, with these parameters and this one schedule."""
+    try:
+        when = DeploymentScheduleCreate(schedule=CronSchedule(cron=cron, timezone=timezone), slug="retrain")
+    except ValidationError as error:
+        raise BadInput(f"--cron {cron!r} --timezone {timezone}: {error.errors()[0]['msg']}") from None
+    done = register()
+    with get_client(sync_client=True) as client:
+        default = client.read_deployment_by_name("retrain/default")
+        same = (
+            "flow_id entrypoint work_pool_name work_queue_name tags job_variables pull_steps parameter_openapi_schema"
+        )
+        copied = {key: getattr(default, key) for key in same.split()}
+        client.create_deployment(name=name, schedules=[when], parameters=parameters, **copied)
+    return done | {"deployment": f"retrain/{name}", "cron": cron}
 
 
 def _deploy_all() -> None:

@@ -3,16 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+from flows.finetune import conclude
 from flows.pipeline import Overrides, pipeline
 from tasks.convert import convert
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
 from tasks.export import export
+from tasks.gate import face_champion
 from tasks.pin import pin
 from tasks.prepare import prepare
-from tasks.publish import publish
+from tasks.report import report
 from tasks.run import open_run, state
 from tasks.train import train
+from tpu_engine import runs
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import load_recipe
 
@@ -59,7 +62,7 @@ def export_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     run.recall("evaluate", required=False)
     with lease(run.recipe, run.directory) as workers:
         run.outcomes["export"] = export(run, workers)
-    return run.save_result()
+    return report(run, "ungated" if run.recipe.gate else "completed")
 
 
 @pipeline("publish")
@@ -69,7 +72,8 @@ def publish_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
         raise BadInput("publish.repo: name the Hub repository to publish to")
     run = open_run(pin(settings, "convert", "prepare", "publish"))
     run.recall("train")
-    run.recall("evaluate", required=False)
+    face_champion(run)
+    run.recall("evaluate", required=bool(settings.gate))
     run.recall("export")
-    run.outcomes["publish"] = publish(run)
-    return run.save_result()
+    runs.describe(run.job("train"))  # A rollback publishes to where the run's recipe.yaml says.
+    return conclude(run)

@@ -1,25 +1,29 @@
-"""The export to the Hub, once for each export, card and repository."""
+"""Promotion: the run goes to the Hub if its recipe says so, and becomes its name's champion."""
 
-from huggingface_hub import constants
 from prefect import get_run_logger
 from prefect.artifacts import create_link_artifact
 
 from tasks.run import Run
 from tasks.stage import Outcome, stage
-from tpu_engine import publish as engine
-from tpu_engine import runs
-from tpu_engine.card import model_card
+from tpu_engine import registry, runs
+from tpu_engine.errors import PodtuneError
+from tpu_engine.promotion import promote
 
 
 @stage(2, 30, 120)
-def publish(run: Run) -> Outcome:
-    settings, done = run.recipe.publish, run.result()
-    assert settings
-    inputs = [constants.ENDPOINT, settings.model_dump(), done["export"], done["eval"]]
-    result = earlier = runs.read_record(run.directory, "publish", inputs)
-    if result is None:
-        result = engine.publish(settings, run.directory, model_card(run.recipe, done))
-        runs.write_record(run.directory, "publish", inputs, result)
-    get_run_logger().info(f"publish: {result['url']}")
-    create_link_artifact(result["url"], key="published-model")
-    return Outcome(result, cached=earlier is not None)
+def publish(run: Run) -> Outcome | None:
+    """None if nothing is on the Hub for it."""
+    stored, logger = registry.StoredRun(run.directory), get_run_logger()
+    with registry.exclusive(stored.home):
+        champion = runs.champion_of(stored.home) or ""
+        if run.recipe.gate and champion != run.directory and registry.was_promoted(stored):
+            logger.warning(f"{stored.id} was the champion and was replaced; `podtune runs promote` brings it back.")
+            return None
+        if run.opponent is not None and champion not in (run.opponent, run.directory):
+            raise PodtuneError("Another run became the champion meanwhile. The same command compares with that one.")
+        published, cached = promote(stored, run.recipe, run.result())
+    logger.info(f"{stored.id} is the champion" + (f", at {published['url']}" if published else ""))
+    if not published:
+        return None
+    create_link_artifact(published["url"], key="published-model")
+    return Outcome(published, cached)

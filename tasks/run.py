@@ -23,6 +23,7 @@ class Run:
     directory: str  # Empty when only the source model is evaluated.
     data: Prepared
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+    opponent: str | None = None  # The champion that the gate compares with; empty if there was none to compare with.
 
     @property
     def recipe(self) -> Recipe:
@@ -36,11 +37,15 @@ class Run:
         if (result := runs.finished(self.job(stage))) is not None:
             self.outcomes[stage] = Outcome(result, cached=True)
         elif required:
-            raise BadInput(f"this recipe's {stage} stage is not done in {self.directory}: run `podtune {stage}` first")
+            raise BadInput(
+                f"this recipe's {stage} stage is not done in {self.directory}: run `podtune {'run' if stage == 'evaluate' else stage}` first"
+            )
 
     def result(self, status: str = "completed") -> dict[str, Any]:
         cached = {"prepare": self.data.cached} | {name: outcome.cached for name, outcome in self.outcomes.items()}
-        exports = {"model_dir": "model"} | ({"adapter_dir": "adapter"} if self.recipe.model.lora else {})
+        exports = {"model_dir": "model", "report": "report.html"} | (
+            {"adapter_dir": "adapter"} if self.recipe.model.lora else {}
+        )
         return {
             "format": runs.FORMAT,
             "status": status,

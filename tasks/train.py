@@ -14,7 +14,7 @@ COLUMNS = ("step", "loss", "learning_rate", "grad_norm", "tokens_per_second")
 
 @stage(1, 10, 60)
 def train(run: Run, workers: Workers) -> Outcome:
-    runs.write_recipe(run.directory, run.recipe)
+    runs.describe(run.job("train"))
     try:
         outcome = run_job(run.job("train"), workers)
     except Stopped as stop:

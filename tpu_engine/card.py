@@ -4,20 +4,30 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
-from huggingface_hub import ModelCardData
+from huggingface_hub import EvalResult, ModelCardData
 
+from tpu_engine.evaluation.gate import numbers
 from tpu_engine.hub import is_hub_id
 from tpu_engine.markdown import fenced, table, text
 from tpu_engine.recipe import Recipe
+from tpu_engine.report.page import score_table
 
 
 def model_card(recipe: Recipe, result: dict[str, Any]) -> str:
     assert recipe.publish
     base, data = recipe.model, result["data"]["train"]
     sources = [entry.source for entry in recipe.data.train]
+    task = "text-classification" if recipe.method == "reward" else "text-generation"
+    tuned, rows = numbers(result["eval"].get("tuned", {})), _public((recipe.data.eval or recipe.data.train)[0].source)
+    scores = [
+        EvalResult(task, *[name.partition("/")[0] if "/" in name else rows] * 2, name.rpartition("/")[2], value)
+        for name, value in tuned.items()
+    ]
     metadata = ModelCardData(
+        model_name=recipe.publish.repo.rpartition("/")[2],
+        eval_results=scores or None,
         library_name="transformers",
-        pipeline_tag="text-classification" if recipe.method == "reward" else "text-generation",
+        pipeline_tag=task,
         license=recipe.publish.license,
         base_model=base.source if is_hub_id(base.source) else None,
         datasets=[source for source in sources if is_hub_id(source)] or None,
@@ -32,17 +42,11 @@ def model_card(recipe: Recipe, result: dict[str, Any]) -> str:
         f"tokens) of {', '.join(text(_public(source)) for source in sources)}.",
         f"The weights are {result['export']['dtype']}. They were read back and compared with the trainer's."
         + " The LoRA update is merged in, and is also in `adapter/` for PEFT." * bool(base.lora),
-        *(["## Held-out scores", scores] if (scores := score_table(result["eval"])) else []),
+        *(["## Held-out scores, with 95% intervals", table(*score_table(result["eval"]))] if tuned else []),
         "## Settings",
         fenced(yaml.safe_dump(settings, sort_keys=False), "yaml"),
     ]
     return "\n\n".join(parts) + "\n"
-
-
-def score_table(scores: dict[str, dict[str, Any]]) -> str:
-    names = [name for name, value in scores.get("base", {}).items() if isinstance(value, float)]
-    rows = [[model, *(f"{found[name]:.4g}" for name in names)] for model, found in scores.items()]
-    return table(["model", *names], rows) if names else ""
 
 
 def _public(source: str) -> str:

@@ -1,10 +1,13 @@
 """The failures that a retry cannot mend, each with its exit code. Any other exception may be transient."""
 
+from typing import Any
+
 
 class PodtuneError(Exception):
     """The work failed for a known cause, which the message names."""
 
     exit_code = 1
+    result: Any = None  # The run so far, as in its result.json, if it got that far.
 
 
 class BadInput(PodtuneError):
@@ -13,11 +16,16 @@ class BadInput(PodtuneError):
     exit_code = 2
 
 
+class Rejected(PodtuneError):
+    """The gate turned the model down. Its files are kept, and nothing is published."""
+
+    exit_code = 3
+
+
 class Stopped(PodtuneError):
     """Training saved a checkpoint and stopped early; the same command resumes it."""
 
     exit_code = 75
-    result: dict[str, object] | None = None  # The run so far, as in its result.json.
 
 
 class HostFailure(Exception):

@@ -39,7 +39,11 @@ def xml_format(completions: list[str]) -> list[float]:
     return [float(bool(re.fullmatch(form, text, re.DOTALL))) for text in completions]
 
 
-BUILT_IN: dict[str, Callable[..., Any]] = {"gsm8k": gsm8k, "xml_format": xml_format}
+def exact_match(completions: list[str], answers: list[str | None]) -> list[float]:
+    return [float(text.strip() == (answer or "").strip()) for text, answer in zip(completions, answers, strict=True)]
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {"exact_match": exact_match, "gsm8k": gsm8k, "xml_format": xml_format}
 
 
 def read_code(functions: list[str]) -> dict[str, str]:

@@ -21,12 +21,15 @@ class Job(BaseModel):
     run_dir: str = ""
     train_data: str | None = None
     eval_data: str | None = None
+    champion: str = ""  # Converted, for the evaluation to score too.
     others: dict[str, str] = {}  # The converted reference and reward models, by their source in the recipe.
     code: dict[str, str] = {}  # The user's Python files, by their path in the recipe.
 
     @property
     def has_work(self) -> bool:
-        return self.stage != "evaluate" or bool(self.eval_data or self.recipe.evaluate.prompts)
+        return self.stage != "evaluate" or bool(
+            self.eval_data or self.recipe.evaluate.prompts or self.recipe.evaluate.tasks
+        )
 
     @property
     def id(self) -> str:

@@ -54,6 +54,12 @@ class Model:
         sizes = preflight.mesh_sizes(recipe, architecture(config), len(devices), training)
         return cls.on(make_mesh(sizes, devices), recipe, config)
 
+    @property
+    def context(self) -> int:
+        """The most tokens that the model was made for."""
+        keys = ("max_position_embeddings", "n_positions", "max_seq_len")
+        return next(filter(None, map((self.config.get("text_config") or self.config).get, keys)), 2048)
+
     def added_specs(self) -> dict[str, Spec]:
         """What trains whether or not the source's weights do: LoRA's pairs, and a reward model's head."""
         head = {name: spec for name, spec in weight_specs(self.setup.arch).items() if name == "score.weight"}

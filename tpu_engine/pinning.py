@@ -8,6 +8,7 @@ from tpu_engine.data.prepare import Prepared
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import recipe_template
 from tpu_engine.errors import BadInput
+from tpu_engine.evaluation.gate import check_names
 from tpu_engine.hub import PinnedModel, pin_model
 from tpu_engine.job import Job
 from tpu_engine.recipe import Recipe
@@ -37,8 +38,7 @@ class Pinned:
         """The run's train job; its other jobs differ in their stage alone."""
         contents = {source: model.digest() for source, model in self.others.items()}
         contents |= {path: store.digest(source) for path, source in self.code.items()}
-        if self.recipe.evaluate.every and not data.eval:
-            raise BadInput("evaluate.every needs evaluation rows, and there are none")
+        check_names(self.recipe, has_rows=bool(data.eval))
         if self.recipe.evaluate.selects and data.eval:
             contents["data.eval"] = Rows(data.eval).digest
         fingerprint = runs.fingerprint(self.recipe, self.model.digest(), data.train_digest, contents)
@@ -56,7 +56,7 @@ class Pinned:
 
 def pin_recipe(recipe: Recipe) -> Pinned:
     values, others = recipe.model_dump(), {}
-    functions: list[str] = []
+    functions = [metric for metric in recipe.evaluate.metrics if ":" in metric]
 
     def pin(section: dict[str, Any], source: str, revision: str, key: str) -> PinnedModel:
         try:

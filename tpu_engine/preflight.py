@@ -1,11 +1,12 @@
 """Checks of the recipe against the model that need no weights, no accelerator and no JAX."""
 
+import importlib.util
 import netrc
 import os
 
 from tpu_engine.data.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import PinnedModel
+from tpu_engine.hub import PinnedModel, pin_model
 from tpu_engine.models import lora
 from tpu_engine.models.architecture import Architecture
 from tpu_engine.models.config import read_config
@@ -27,6 +28,18 @@ def check_models(pinned: Pinned) -> Config:
         if recipe.method == "dpo" and (is_judge or _vocabulary(other) != _vocabulary(pinned.model)):
             raise BadInput(f"dpo.reference: {source} is not a language model with the vocabulary of model.source")
     return config
+
+
+def check_champion(recipe: Recipe, champion: PinnedModel) -> None:
+    """It is scored on this run's tokens."""
+    ours = pin_model(recipe.model.source, recipe.model.revision)
+    if architecture(_config(champion)).scores != (recipe.method == "reward") or _vocabulary(champion) != _vocabulary(
+        ours
+    ):
+        raise BadInput(
+            f"gate.champion: {champion.source} has another vocabulary or head, so the two cannot be compared; "
+            "use another name, or set `gate.champion: {}`"
+        )
 
 
 def _config(model: PinnedModel) -> Config:
@@ -52,8 +65,10 @@ def check_model(recipe: Recipe, config: Config) -> None:
         lora.targets(config, asked.lora, asked.vision == "trained")
     if arch.scores and recipe.method != "reward":
         raise BadInput(f"model.source is a reward model, and method {recipe.method} needs a language model")
-    if recipe.method == "reward" and recipe.evaluate.prompts:
-        raise BadInput("evaluate.prompts: a reward model writes no answers")
+    if recipe.method == "reward" and (recipe.evaluate.prompts or recipe.evaluate.metrics or recipe.evaluate.tasks):
+        raise BadInput("evaluate: a reward model writes no answers, so it has no prompts, metrics or tasks")
+    if recipe.evaluate.tasks and not importlib.util.find_spec("lm_eval"):
+        raise BadInput("evaluate.tasks needs lm-evaluation-harness: install podtune with its benchmarks extra")
 
 
 def mesh_sizes(recipe: Recipe, arch: Architecture, devices: int, training: bool = True) -> dict[str, int]:

@@ -55,6 +55,11 @@ def publish(settings: Publish, run_dir: str, card: str) -> dict[str, Any]:
     return {"repo": repo.repo_id, "url": repo.url, "commit": commit.oid}
 
 
+def tag(published: dict[str, Any], name: str) -> str:
+    HfApi().create_tag(published["repo"], tag=name, revision=published["commit"], exist_ok=True)
+    return name
+
+
 def _existing_files(repo: str, settings: Publish) -> list[str]:
     try:
         info = HfApi().model_info(repo)

@@ -1,6 +1,9 @@
 """Where things lie in a store, what names a run, and which of its stages are already done."""
 
+import datetime
 import json
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,6 +16,8 @@ from tpu_engine.recipe import Recipe
 
 FORMAT = 1
 """Of converted models, checkpoints and a run's records."""
+
+TITLES = "champion.json"
 
 # How training is computed, logged or saved. Every other key of `train` decides the weights.
 NOT_IN_FINGERPRINT = {"accumulation", "remat", "save_every", "keep_checkpoints", "log_every", "time_limit"}
@@ -49,25 +54,62 @@ def fingerprint(recipe: Recipe, model_digest: str, data_digest: str, contents: d
     if recipe.evaluate.selects:
         choice = recipe.evaluate.model_dump(include={"every", "best_by", "keep_best", "patience"})
         settings["evaluate"] = [choice, contents.get("data.eval")]
+        if recipe.evaluate.best_by and recipe.evaluate.metrics:
+            settings["evaluate"].append(
+                by_content(recipe.evaluate.model_dump(include={"metrics", "max_new_tokens", "max_generated"}))
+            )
     return store.digest([model_digest, data_digest, settings])
 
 
+def read_titles(home: str) -> dict[str, Any]:
+    """`champions` is a name's line of succession, oldest first; `history` has every promotion and rollback."""
+    try:
+        titles = store.read_json(store.join(home, TITLES))
+    except (FileNotFoundError, NotADirectoryError):
+        return {"format": FORMAT, "champions": [], "history": []}
+    store.check_format(home, titles, FORMAT)
+    return titles
+
+
+def champion_of(home: str) -> str | None:
+    champions = read_titles(home)["champions"]
+    return store.join(home, champions[-1]) if champions else None
+
+
 def model_of(source: str) -> str:
-    """A run stands for the model that it exported. Any other source is itself."""
-    if (
-        is_hub_id(source)
-        or not store.exists(store.join(source, "recipe.yaml"))
-        or store.exists(store.join(source, "config.json"))
-    ):
+    """A run stands for the model that it exported, and a name's folder for its champion's."""
+    if is_hub_id(source) or store.exists(store.join(source, "config.json")):
         return source
-    if not store.exists(record_path(source, "export")):
-        raise BadInput(f"model.source: the run {source} has not exported a model")
-    return store.join(source, "model")
+    run = champion_of(source) or source
+    if not store.exists(store.join(run, "lineage.json")):
+        return source
+    if not store.exists(record_path(run, "export")):
+        raise BadInput(f"model.source: the run {run} has not exported a model")
+    return store.join(run, "model")
 
 
-def write_recipe(folder: str, recipe: Recipe) -> None:
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+
+
+def describe(job: Job) -> None:
+    """Write the run's recipe.yaml, and its lineage.json, which lists what it uses of the store."""
+    recipe, path = job.recipe, store.join(job.run_dir, "lineage.json")
     text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    store.write_bytes(store.join(folder, "recipe.yaml"), text.encode())
+    store.write_bytes(store.join(job.run_dir, "recipe.yaml"), text.encode())
+    first = {"format": FORMAT, "created": now(), "podtune": metadata.version("podtune"), "uses": []}
+    lineage = store.read_json(path) if store.exists(path) else first
+    prepared = (job.train_data or "").rpartition("/")[0]
+    used = [recipe.model.source, job.converted, job.champion, prepared, *job.others, *job.others.values()]
+    inside = {uri.removeprefix(f"{recipe.store}/") for uri in used if uri.startswith(f"{recipe.store}/")}
+    store.write_json(path, lineage | {"uses": sorted(inside.union(lineage["uses"]))})
+
+
+def write_counts(folder: str, rows: str | None, counts: dict[str, Any]) -> None:
+    """The tuned model's numbers for each example, with which two runs are compared. `rows` names the examples."""
+    store.write_bytes(
+        store.join(folder, "scores.json"), json.dumps({"format": FORMAT, "rows": rows, "counts": counts}).encode()
+    )
 
 
 def read_metrics(folder: str) -> list[dict[str, Any]]:
@@ -106,7 +148,7 @@ def stage_inputs(job: Job) -> Any:
     recipe, held_out = job.recipe, job.eval_data and job.eval_data.removeprefix(job.recipe.store)
     return {
         "train": None,
-        "evaluate": [held_out, recipe.evaluate.model_dump(exclude={"every"}, exclude_defaults=True)],
+        "evaluate": [held_out, recipe.evaluate.scoring(), sorted(job.code.values())],
         "export": [recipe.export.model_dump(exclude_defaults=True), recipe.data.chat_template],
     }[job.stage]
 
@@ -116,6 +158,13 @@ def finished(job: Job) -> dict[str, Any] | None:
     if not job.run_dir:
         return None
     result = read_record(job.run_dir, job.stage, stage_inputs(job))
+    if (
+        result
+        and job.stage == "evaluate"
+        and job.champion
+        and result.get("champion", {}).get("id") != Path(job.champion).name
+    ):
+        return None
     if result is None and job.stage == "train":
         # Deleting the checkpoints of a finished run is no reason to train it again.
         later = [job.model_copy(update={"stage": stage}) for stage in ("evaluate", "export")]

@@ -72,28 +72,21 @@ def generate(
 def _generate(
     setup: Setup, sampling: Sampling, weights: Weights, ids: Array, lengths: Array, seed: Array, draws: Array
 ) -> Any:
-    weights = {
-        name: x.astype(setup.dtype) if x.ndim - name.startswith(STACKED) > 1 else x for name, x in weights.items()
-    }  # Once, not each token.
+    # Cast once, not for each token.
+    matrices = {name: x.astype(setup.dtype) for name, x in weights.items() if x.ndim - name.startswith(STACKED) > 1}
+    model, most = Decoder(setup, weights | matrices), sampling.max_new_tokens
     keys = jax.vmap(partial(jax.random.fold_in, jax.random.wrap_key_data(seed)))(draws)
-    model, (rows, width), most = Decoder(setup, weights), ids.shape, sampling.max_new_tokens
-    cache = empty_cache(setup.arch, setup.mesh, rows, width + most, jnp.int8 if sampling.int8_cache else setup.dtype)
-    positions = jnp.broadcast_to(jnp.arange(width), ids.shape)
-    hidden, filled = model.forward(
-        Tokens(ids, positions, (positions < lengths[:, None]).astype(jnp.int32)), None, cache
-    )
-    last = jnp.repeat(hidden[jnp.arange(rows), lengths - 1], sampling.group, axis=0)
+    last, filled = prefill(model, ids, lengths, ids.shape[1] + most, sampling.int8_cache)
+    last, lengths = (jnp.repeat(x, sampling.group, axis=0) for x in (last, lengths))
     filled = jax.tree.map(lambda x: jnp.repeat(x, sampling.group, axis=1), filled)
-    lengths = jnp.repeat(lengths, sampling.group)
 
     def step(state: Any) -> Any:
         i, last, cache, running, new, log_probs, counts = state
-        token, log_prob = pick(model.head(last), sampling, jax.vmap(jax.random.fold_in, (0, None))(keys, i))
+        drawn = jax.vmap(jax.random.fold_in, (0, None))(keys, i)
+        token, log_prob = pick(model.head(last), drawn, sampling.temperature, sampling.top_k or 0, sampling.top_p)
         new, log_probs, counts = new.at[:, i].set(token), log_probs.at[:, i].set(log_prob), counts + running
         running &= ~jnp.isin(token, jnp.array(sampling.stop_ids, jnp.int32))
-        column = token[:, None]
-        hidden, cache = model.forward(Tokens(column, (lengths + i)[:, None], jnp.ones_like(column)), None, cache)
-        return i + 1, hidden[:, 0], cache, running, new, log_probs, counts
+        return i + 1, *advance(model, token, lengths + i, cache), running, new, log_probs, counts
 
     blank = jnp.zeros((len(lengths), most), jnp.int32)
     start = (0, last, filled, lengths > 0, blank, blank.astype(jnp.float32), jnp.zeros_like(lengths))
@@ -101,13 +94,34 @@ def _generate(
     return [constrain(x, setup.mesh) for x in end[4:]]  # Every host gets all of it.
 
 
-def pick(logits: Array, sampling: Sampling, keys: Array) -> tuple[Array, Array]:
-    """The next token of each row, and its log-probability."""
-    log_probs = allowed = jax.nn.log_softmax(logits / (sampling.temperature or 1.0))
-    if sampling.temperature and (sampling.top_k or sampling.top_p < 1):
-        best = jax.lax.top_k(log_probs, min(sampling.top_k or logits.shape[-1], logits.shape[-1]))[0]
+def prefill(model: Decoder, ids: Array, lengths: Array, slots: int, int8: bool = False) -> tuple[Array, Any]:
+    """Each prompt's last hidden state, and a new cache that holds the prompts."""
+    setup, positions = model.setup, jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+    empty = empty_cache(setup.arch, setup.mesh, len(ids), slots, jnp.int8 if int8 else setup.dtype)
+    hidden, cache = model.forward(Tokens(ids, positions, (positions < lengths[:, None]).astype(jnp.int32)), None, empty)
+    return hidden[jnp.arange(len(ids)), lengths - 1], cache
+
+
+def advance(model: Decoder, token: Array, position: Array, cache: Any) -> tuple[Array, Any]:
+    hidden, cache = model.forward(Tokens(token[:, None], position[:, None], jnp.ones_like(token[:, None])), None, cache)
+    return hidden[:, 0], cache
+
+
+def pick(logits: Array, keys: Array, temperature: Any, top_k: Any, top_p: Any) -> tuple[Array, Array]:
+    """Each row's next token and its log-probability. A setting is one number or one a row; a top_k of 0 is off."""
+    temperature, top_k, top_p = (jnp.reshape(x, (-1, 1)) for x in (temperature, top_k, top_p))
+    log_probs = jax.nn.log_softmax(logits / jnp.where(temperature > 0, jnp.maximum(temperature, 1e-6), 1))
+
+    def filtered() -> Array:
+        best, rank = -jnp.sort(-log_probs), jnp.arange(logits.shape[-1])
+        best = jnp.where((top_k == 0) | (rank < top_k), best, -jnp.inf)
         shares = jax.nn.softmax(best)
-        inside = shares.cumsum(-1) - shares < sampling.top_p
-        allowed = jnp.where(log_probs >= jnp.where(inside, best, jnp.inf).min(-1, keepdims=True), log_probs, -jnp.inf)
-    token = jax.vmap(jax.random.categorical)(keys, allowed) if sampling.temperature else logits.argmax(-1)
+        inside = (best > -jnp.inf) & ((shares.cumsum(-1) - shares < top_p) | (top_p >= 1) | (rank == 0))
+        return jnp.where(log_probs >= jnp.where(inside, best, jnp.inf).min(-1, keepdims=True), log_probs, -jnp.inf)
+
+    def draw() -> Array:
+        allowed = jax.lax.cond(((top_k > 0) | (top_p < 1)).any(), filtered, lambda: log_probs)
+        return jnp.where(temperature[:, 0] > 0, jax.vmap(jax.random.categorical)(keys, allowed), logits.argmax(-1))
+
+    token = jax.lax.cond((temperature > 0).any(), draw, lambda: logits.argmax(-1))
     return token, jnp.take_along_axis(log_probs, token[:, None], axis=-1)[:, 0]

@@ -10,9 +10,10 @@ import jax
 from tpu_engine import runs, store
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError
-from tpu_engine.evaluation import answers, evaluate
+from tpu_engine.evaluation.scorecard import evaluate
+from tpu_engine.hub import pin_model
 from tpu_engine.job import Job
-from tpu_engine.model import Model, tokenizer_of
+from tpu_engine.model import Model
 from tpu_engine.models.layers import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.sharding import any_process
@@ -54,20 +55,7 @@ def _train(job: Job, model: Model) -> Done:
 
 
 def _evaluate(job: Job, model: Model) -> Done:
-    """Of the base, and of the tuned model if the job has a run."""
-    recipe, result = job.recipe, {}
-    feed = objective_for(recipe).feed(job, model, Rows(job.eval_data)) if job.eval_data else None
-    frozen = model.load_frozen(job.converted)
-    models = {"base": lambda: model.load_start(job.converted), "tuned": lambda: _final_weights(job, model)}
-    for name in models if job.run_dir else ["base"]:
-        weights = frozen | models[name]()
-        scores: dict[str, Any] = evaluate(feed, weights) if feed else {}
-        if recipe.evaluate.prompts:
-            found = answers(model, weights, tokenizer_of(job.converted, recipe.data))
-            scores["answers"] = dict(zip(recipe.evaluate.prompts, found, strict=True))
-        result[name] = scores
-        del weights
-    return result, ()
+    return evaluate(job, model, lambda: _final_weights(job, model)), ()
 
 
 def _export(job: Job, model: Model) -> Done:

@@ -22,6 +22,10 @@ def is_local(uri: str) -> bool:
     return "://" not in uri
 
 
+def absolute(uri: str) -> str:
+    return os.path.abspath(os.path.expanduser(uri)) if is_local(uri) else uri.rstrip("/")
+
+
 def join(uri: str, *parts: str) -> str:
     return "/".join([uri.rstrip("/"), *parts])
 
@@ -55,6 +59,16 @@ def files(folder: str) -> dict[str, int]:
     root = folder.removeprefix("gs://").rstrip("/") + "/"
     found = filesystem(folder).find(folder, detail=True)
     return {path.removeprefix(root): int(info["size"]) for path, info in sorted(found.items()) if path[-1] != "/"}
+
+
+def folders(folder: str) -> list[str]:
+    """Those directly inside."""
+    try:
+        found = filesystem(folder).ls(folder, detail=True)
+    except FileNotFoundError:
+        return []
+    names = (entry["name"].rstrip("/").rpartition("/")[2] for entry in found if entry["type"] == "directory")
+    return [join(folder, name) for name in sorted(names)]
 
 
 def read_bytes(uri: str, start: int | None = None, end: int | None = None) -> bytes:

@@ -4,13 +4,15 @@ import sys
 
 from cyclopts import App, CycloptsError
 
-from flows.cli import deploy, pod, recipes
-from tpu_engine.errors import HostFailure, PodtuneError, Stopped
+from flows.cli import deploy, pod, recipes, runs, serve
+from tpu_engine.errors import HostFailure, PodtuneError
 
 app = App(name="podtune", help="Fine-tune open language models on TPUs: one recipe, one Prefect flow.")
 for order, command in enumerate(recipes.COMMANDS):
     app.command(sort_key=order)(command)
 app.command(deploy.deploy)
+app.command(serve.serve)
+app.command(runs.app)
 app.command(pod.app)
 
 
@@ -20,5 +22,5 @@ def main() -> None:
     except CycloptsError:  # It has printed the cause.
         sys.exit(2)
     except (PodtuneError, HostFailure) as error:
-        print(f"podtune: {error}" if isinstance(error, Stopped) else f"podtune: error: {error}", file=sys.stderr)
+        print(f"podtune: {error}" if error.exit_code > 2 else f"podtune: error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)

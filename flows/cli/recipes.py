@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -29,7 +30,7 @@ DEFAULTS = Options()
 
 def _command(name: str, flow: str, summary: str, **fixed: Any) -> Callable[..., None]:
     def command(recipe: RecipeName, /, *, options: Options = DEFAULTS) -> None:
-        start(flow, [recipe], options, **fixed)
+        launch(flow, [recipe], options, fixed)
 
     command.__name__, command.__doc__ = name, summary
     return command
@@ -37,12 +38,45 @@ def _command(name: str, flow: str, summary: str, **fixed: Any) -> Callable[..., 
 
 def align(sft: RecipeName, dpo: RecipeName, /, *, options: Options = DEFAULTS) -> None:
     """SFT, then DPO from its model."""
-    start("chains:align", [sft, dpo], options)
+    launch("chains:align", [sft, dpo], options)
 
 
 def rlhf(sft: RecipeName, reward: RecipeName, grpo: RecipeName, /, *, options: Options = DEFAULTS) -> None:
     """SFT and a reward model, then GRPO against it."""
-    start("chains:rlhf", [sft, reward, grpo], options)
+    launch("chains:rlhf", [sft, reward, grpo], options)
+
+
+def retrain(
+    recipe: RecipeName,
+    /,
+    *,
+    cron: str | None = None,
+    timezone: str = "UTC",
+    start: Literal["base", "champion"] = "base",
+    options: Options = DEFAULTS,
+) -> None:
+    """Train, gate and publish if the data or the recipe has changed: now, or on a schedule.
+
+    Args:
+        cron: Register the deployment retrain/NAME with this schedule, such as "0 3 * * *", and run nothing now.
+        timezone: Of the schedule, such as Europe/Paris.
+        start: Train from the recipe's model, or from the champion once there is one.
+    """
+    if cron is None:
+        return launch("retrain:retrain", [recipe], options, start=start)
+    from flows.register import schedule
+    from tpu_engine import store
+    from tpu_engine.recipe import load_recipe
+
+    with terminal.reporting(options.json) as report:
+        overrides = dict(map(override, options.set))
+        name = load_recipe(recipe, overrides).name
+        found = store.absolute(recipe) if store.exists(recipe) else recipe  # A worker starts in another folder.
+        deployment = re.sub(r"[/%&><]", "-", name) + "-recipe" * (name == "default")
+        done = schedule(deployment, cron, timezone, {"recipe": found, "overrides": overrides, "start": start})
+        report(
+            done | {"message": "Scheduled {deployment}. It needs: prefect worker start --pool {pool}".format(**done)}
+        )
 
 
 COMMANDS = (
@@ -53,6 +87,7 @@ COMMANDS = (
     ),
     align,
     rlhf,
+    retrain,
     _command("data", "stages:prepare_flow", "Audit the data and show what would be trained, without loading weights."),
     _command("convert", "stages:convert_flow", "Convert the model to Orbax."),
     _command("train", "stages:train_flow", "Train, without evaluating or exporting."),
@@ -62,11 +97,11 @@ COMMANDS = (
 )
 
 
-def start(flow: str, recipes: list[str], options: Options, **fixed: Any) -> None:
+def launch(flow: str, recipes: list[str], options: Options, fixed: dict[str, Any] | None = None, **more: Any) -> None:
     with terminal.reporting(options.json) as report:
         from tpu_engine.recipe import load_recipe
 
-        overrides = dict(map(override, options.set)) | fixed
+        overrides = dict(map(override, options.set)) | (fixed or {})
         load_recipe(recipes[0], overrides)  # A typo is reported before Prefect starts.
         # With no server configured, Prefect starts its own, which can be slow the first time.
         os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
@@ -76,7 +111,7 @@ def start(flow: str, recipes: list[str], options: Options, **fixed: Any) -> None
         module, _, name = flow.partition(":")
         function = getattr(importlib.import_module(f"flows.{module}"), name)
         with signals.stoppable(), terminal.following(options.progress):
-            result = function(*recipes, overrides)
+            result = function(*recipes, overrides, **more)
         report(result)
 
 

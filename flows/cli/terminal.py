@@ -31,41 +31,46 @@ def reporting(as_json: bool) -> Iterator[Callable[[Result], None]]:
         os.dup2(2, 1)
 
         def report(result: Result) -> None:
-            print(json.dumps(result), file=stdout) if as_json else _summarise(result, _console(stdout))
+            print(json.dumps(result), file=stdout) if as_json else _summarise(result, console(stdout))
 
         try:
             yield report
         except Exception as error:
-            if as_json:
-                so_far = error.result or {"status": "stopped"} if isinstance(error, Stopped) else {"status": "failed"}
+            so_far = getattr(error, "result", None) or {"status": "stopped" if isinstance(error, Stopped) else "failed"}
+            if as_json or so_far["status"] == "rejected":
                 report({**so_far, "error": str(error)})
             raise
 
 
-def _console(file: Any) -> Console:
+def console(file: Any) -> Console:
     return Console(file=file, markup=False, highlight=False, emoji=False)
 
 
 def _summarise(result: Result, console: Console) -> None:
+    if "message" in result:
+        return console.print(plain(result["message"]), soft_wrap=True)
     if list(result["stages"]) == ["prepare"]:
         from tpu_engine.data.report import show
 
         return show(result["data"], console)
+    from tpu_engine.evaluation.gate import numbers
+
     scores = result.get("eval", {})
     for prompt in scores.get("base", {}).get("answers", ()):
         console.print(f"\nPrompt: {plain(prompt)}", style="bold", soft_wrap=True)
         for label, found in zip(("Before", "After"), scores.values(), strict=False):
             console.print(f"{label}: {plain(found['answers'][prompt])}", soft_wrap=True)
-    if names := [name for name in scores.get("base", {}) if name != "answers"]:
-        table = Table("held out", *names)
-        for model, found in scores.items():
-            table.add_row(model, *(f"{found[name]:.4f}" for name in names))
+    if numbers(scores.get("base", {})):
+        table = Table("held out", *scores)
+        for name in numbers(scores["base"]):
+            table.add_row(plain(name), *(f"{found[name]:.4f}" for found in scores.values()))
         console.print("", table)
     lines = {
         "Stages": ", ".join(f"{name} {state}" for name, state in result["stages"].items()),
         "Run": result.get("run_dir"),
         "Converted": None if "data" in result else result["convert"]["directory"],
         "Model": result.get("model_dir"),
+        "Report": result.get("report"),
         "Adapter": result.get("adapter_dir"),
         "Published": result.get("publish", {}).get("url"),
     }
@@ -77,10 +82,10 @@ def following(style: str) -> Iterator[None]:
     """Shows the stages' own messages and progress in place of Prefect's log, which the server still gets whole."""
     from tasks.stage import STEPS
 
-    console = _console(sys.stderr)
+    screen = console(sys.stderr)
     columns = ("step", progress.MofNCompleteColumn(), progress.BarColumn(), progress.TimeRemainingColumn())
-    bar = progress.Progress(*columns, "{task.description}", console=console, speed_estimate_period=600)
-    draws = style == "bar" or (style == "auto" and console.is_terminal)
+    bar = progress.Progress(*columns, "{task.description}", console=screen, speed_estimate_period=600)
+    draws = style == "bar" or (style == "auto" and screen.is_terminal)
 
     def show_step(record: Any) -> None:
         event = record.msg
@@ -100,7 +105,7 @@ def following(style: str) -> Iterator[None]:
         # A failure's own message comes last, from `main`; Prefect's three tracebacks of it would bury it.
         is_news = record.levelno == logging.WARNING or "Retry " in record.getMessage()
         if (is_ours or is_news) and not hasattr(record, "is_step") and not isinstance(error, PodtuneError):
-            console.print(plain(record.getMessage()), soft_wrap=True)
+            screen.print(plain(record.getMessage()), soft_wrap=True)
 
     prefect_folder = sys.modules["prefect"].__path__[0] + os.sep
     logging.getLogger().handlers, STEPS.handlers = [_Handler(show_log)], [_Handler(show_step)]

@@ -70,3 +70,9 @@ def greedy(folder, prompts, most, stop_ids, use_cache=True):
     settings = {"max_new_tokens": most, "do_sample": False, "eos_token_id": stop_ids, "use_cache": use_cache}
     rows = (torch.tensor([ids]) for ids in prompts)
     return [model.generate(x, attention_mask=torch.ones_like(x), **settings)[0, x.shape[1] :].tolist() for x in rows]
+
+
+def greedy_chat(folder, messages, most):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    return tokenizer.decode(greedy(folder, [prompt], most, [tokenizer.eos_token_id])[0], skip_special_tokens=True)

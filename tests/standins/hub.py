@@ -72,6 +72,9 @@ class Handler(BaseHTTPRequestHandler):
             return 200, {"files": [{"path": p, "uploadMode": mode, "shouldIgnore": False} for p, mode in modes.items()]}
         if found[2] == "commit":
             return self.commit(found[1], repo, body)
+        if found[2] == "tag":
+            repo["tags"][json.loads(body)["tag"]] = found[3]
+            return 200, {}
         siblings = [{"rfilename": name} for name in repo["files"]]
         return 200, {"id": found[1], "private": repo["private"], "siblings": siblings}
 

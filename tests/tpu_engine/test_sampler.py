@@ -59,6 +59,6 @@ def test_a_prompts_draws_do_not_depend_on_its_company_and_lengths_compile_nothin
 )
 def test_draws_follow_the_filtered_distribution(settings, shares):
     logits, keys = np.log(np.tile([0.1, 0.4, 0.2, 0.3], (4000, 1))), jax.random.split(jax.random.key(0), 4000)
-    drawn = np.bincount(pick(logits, Sampling(1, **settings), keys)[0], minlength=4) / 4000
+    drawn = np.bincount(pick(logits, keys, **{"top_k": 0, "top_p": 1.0} | settings)[0], minlength=4) / 4000
     np.testing.assert_allclose(drawn, np.divide(shares, sum(shares)), atol=0.03)
     assert (drawn > 0).tolist() == [share > 0 for share in shares]

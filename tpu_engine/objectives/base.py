@@ -43,8 +43,8 @@ class Objective(ABC):
         """Add what depends on all the passes of a step."""
         return batch
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        """An evaluation's scores."""
+    def settle(self, means: Means) -> Means:
+        """An evaluation's scores, from those of all its examples."""
         return means
 
     def feed(self, job: Job, model: Model, rows: Rows, training: bool = False) -> "Feed":

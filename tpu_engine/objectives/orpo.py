@@ -35,8 +35,10 @@ class Orpo(Objective):
         # Accuracy and margin compare mean log-probabilities; beta would only scale them.
         return pair_means(batch, loss, means, odds_loss=odds) | {"nll": Mean(nll, by_example(imitated, batch))}
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        return means | {"loss": means["nll"] + self.settings.beta * means["odds_loss"]}
+    def settle(self, means: Means) -> Means:
+        """Balanced over all the rows, so that the batch size does not change the score."""
+        (nll, tokens), (odds, pairs) = means["nll"], means["odds_loss"]
+        return means | {"loss": Mean(nll * pairs.sum() / tokens.sum() + self.settings.beta * odds, pairs)}
 
     def _imitated(self, batch: Batch) -> Array:
         if self.settings.nll_on_prompt:

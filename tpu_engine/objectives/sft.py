@@ -1,6 +1,5 @@
 """Supervised fine-tuning: negative log-likelihood of the supervised tokens."""
 
-import math
 from dataclasses import dataclass
 
 from jax import Array
@@ -19,5 +18,5 @@ class Sft(Objective):
         count = by_example(batch["supervised"], batch)
         return {"loss": Mean(penalty * count - log_probs, count)}
 
-    def summarise(self, means: dict[str, float]) -> dict[str, float]:
-        return {**means, "perplexity": math.exp(min(means["loss"], 700))}
+    def settle(self, means: Means) -> Means:
+        return means | {"perplexity": means["loss"]}  # `intervals` takes the exponential of this one.

@@ -16,6 +16,7 @@ from pydantic import (
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
 from tpu_engine.recipe.methods import Dpo, Grpo, Orpo, Reward
+from tpu_engine.recipe.scoring import Evaluate, Gate
 from tpu_engine.recipe.section import Duration, Location, Section, Source
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -81,28 +82,6 @@ class Train(Section):
         return self
 
 
-class Evaluate(Section):
-    prompts: list[str] = []
-    max_new_tokens: PositiveInt = 128
-    every: PositiveInt | None = None
-    best_by: str | None = None
-    keep_best: bool = False
-    patience: PositiveInt | None = None
-
-    @model_validator(mode="after")
-    def _consistent(self) -> "Evaluate":
-        if self.selects and not self.every:
-            raise ValueError("keep_best and patience need `every`, the number of steps between evaluations")
-        if self.best_by and not self.selects:
-            raise ValueError("best_by needs keep_best or patience")
-        return self
-
-    @property
-    def selects(self) -> bool:
-        """Whether evaluation decides the final weights."""
-        return self.keep_best or self.patience is not None
-
-
 class Export(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     shard_gb: PositiveFloat = 4.0
@@ -134,6 +113,7 @@ class Recipe(Section):
     grpo: Grpo = Grpo()
     compute: Compute = Compute()
     evaluate: Evaluate = Evaluate()
+    gate: Gate | None = None
     export: Export = Export()
     wandb: Wandb | None = None
     publish: Publish | None = None

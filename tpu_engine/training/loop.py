@@ -12,7 +12,8 @@ import numpy as np
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError, Stopped
-from tpu_engine.evaluation import evaluate
+from tpu_engine.evaluation.intervals import point_scores
+from tpu_engine.evaluation.scorecard import held_out_counts
 from tpu_engine.job import Job, emit
 from tpu_engine.model import Model
 from tpu_engine.objectives.base import Objective
@@ -69,7 +70,7 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
         for step, loaded in zip(todo, batches.prefetched(load, todo), strict=True):
             state, row = advance(state, loaded, step)
             if held_out and selection.is_due(step, steps):
-                row["eval"] = evaluate(held_out, frozen | state.weights)
+                row["eval"] = point_scores(held_out_counts(job, held_out, frozen | state.weights))
                 selection.add(step, row["eval"])
             is_last = step == steps or selection.out_of_patience
             if is_last or step % train.log_every == 0 or "eval" in row:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from tpu_engine.errors import BadInput
+from tpu_engine.evaluation.gate import main_score
 from tpu_engine.recipe import Recipe
-
-LOWER_IS_BETTER = ("loss", "perplexity", "nll", "odds_loss")
+from tpu_engine.recipe.scoring import sign
 
 
 class Selection:
@@ -13,7 +12,7 @@ class Selection:
 
     def __init__(self, recipe: Recipe, logged: list[dict[str, Any]]) -> None:
         self.settings = recipe.evaluate
-        self.metric = self.settings.best_by or ("reward" if recipe.method == "grpo" else "loss")
+        self.metric = self.settings.best_by or main_score(recipe)
         self.history: dict[int, float] = {}
         for row in logged:
             self.add(row["step"], row.get("eval"))
@@ -22,15 +21,12 @@ class Selection:
         return self.settings.every is not None and (step % self.settings.every == 0 or step == steps)
 
     def add(self, step: int, scores: dict[str, float] | None) -> None:
-        if not (scores and self.settings.selects):
-            return
-        if self.metric not in scores:
-            raise BadInput(f"evaluate.best_by: there is no score '{self.metric}'; there are {', '.join(scores)}")
-        self.history[step] = scores[self.metric] * (1 if self.metric in LOWER_IS_BETTER else -1)
+        if scores and self.settings.selects:
+            self.history[step] = sign(self.metric) * scores[self.metric]
 
     @property
     def best(self) -> int:
-        return min(self.history, key=self.history.__getitem__, default=0)
+        return max(self.history, key=self.history.__getitem__, default=0)
 
     @property
     def kept(self) -> int | None:

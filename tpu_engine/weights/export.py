@@ -10,7 +10,7 @@ import numpy as np
 
 from tpu_engine import store
 from tpu_engine.errors import PodtuneError
-from tpu_engine.evaluation import evaluate
+from tpu_engine.evaluation.held_out import mean_loss
 from tpu_engine.hub import pin_model
 from tpu_engine.job import emit
 from tpu_engine.model import Model, manifest
@@ -45,7 +45,7 @@ def export(feed: Feed, trained: Callable[[], Weights], converted: str, run_dir: 
 
     def loss(weights: Weights) -> float:
         with jax.default_matmul_precision("highest"):
-            return evaluate(feed, weights, max(ROWS_COMPARED, model.recipe.train.batch_size))["loss"]
+            return mean_loss(feed, weights, max(ROWS_COMPARED, model.recipe.train.batch_size))
 
     def write_and_reload(weights: Weights, dtype: str) -> float:
         _clear(folder)

@@ -10,7 +10,7 @@ from tests import tiny
 from tests.engine import Engine, assert_same, tensors, unshared
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, Stopped
-from tpu_engine.evaluation import measure
+from tpu_engine.evaluation.held_out import measure
 from tpu_engine.models.attention import Branches, Tokens
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.objectives import objective_for

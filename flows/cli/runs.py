@@ -1,0 +1,148 @@
+"""`podtune runs`."""
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter, validators
+from rich.table import Table
+
+from flows.cli import terminal
+from tpu_engine.errors import BadInput
+
+app = App(name="runs", help="List, show, compare, promote, roll back and prune runs.")
+RunName = Annotated[
+    str, Parameter(help="A run's folder, NAME/FINGERPRINT, a fingerprint's start, or NAME for its champion.")
+]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Where:
+    store: str = "podtune-store"
+    """The store, or a recipe file that names it."""
+    json: Annotated[bool, Parameter(negative=(), show_default=False)] = False
+    """Print one JSON object."""
+
+    def root(self) -> str:
+        from tpu_engine import store
+        from tpu_engine.recipe import load_recipe
+
+        root = load_recipe(self.store).store if self.store.endswith((".yaml", ".yml")) else store.absolute(self.store)
+        if not store.exists(root):
+            raise BadInput(f"no store at {root}; name one with --store")
+        return root
+
+    def find(self, run: str) -> Any:
+        from tpu_engine import registry, store
+
+        is_folder = store.exists(store.join(run, "lineage.json"))
+        return registry.StoredRun(store.absolute(run)) if is_folder else registry.find(self.root(), run)
+
+    def show(self, value: dict[str, Any], header: list[str], rows: list[list[Any]]) -> None:
+        if self.json:
+            return print(json.dumps(value))
+        table = Table(*header, box=None, pad_edge=False)
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in rows:
+            table.add_row(*map(terminal.plain, row))
+        terminal.console(sys.stdout).print(table)
+
+
+HERE = Where()
+
+
+@app.command(name="list")
+def list_(name: str | None = None, /, *, where: Where = HERE) -> None:
+    """The runs of one name or of all, oldest first."""
+    from tpu_engine import registry
+
+    found = [run.summary() for run in registry.all_runs(where.root(), name)]
+    rows = [
+        [
+            run["id"],
+            run["created"][:16],
+            run["status"] + ", champion" * run["champion"],
+            next((f"{name} {run['scores'][name]:.4g}" for name in ("loss", "reward") if name in run["scores"]), ""),
+        ]
+        for run in found
+    ]
+    where.show({"runs": found}, ["run", "started (UTC)", "status", "held out"], rows)
+
+
+@app.command
+def show(run: RunName, /, *, where: Where = HERE) -> None:
+    """A run's result."""
+    found = where.find(run)
+    summary, result = found.summary(), found.read("result.json")
+    facts = {**summary, **summary["scores"], "gate": result.get("gate", {}).get("reason"), "folder": found.directory}
+    facts |= {"report": result.get("report"), "published": result.get("publish", {}).get("url"), "scores": None}
+    where.show(summary | result, ["run", ""], [[key, value] for key, value in facts.items() if value is not None])
+
+
+@app.command
+def compare(first: RunName, second: RunName, /, *, where: Where = HERE) -> None:
+    """Two runs' differing settings and, if they were evaluated on the same rows, their paired scores."""
+    from tpu_engine import registry
+
+    found = registry.compare(where.find(first), where.find(second))
+    rows = [[key, *values, ""] for key, values in found["settings"].items()]
+    for name, score in found["scores"].items():
+        interval = " ({:+.3g} to {:+.3g})".format(*score["interval"]) if score.get("interval") else ""
+        change = f"{score['difference']:+.3g}{interval}" if found["paired"] else "other rows"
+        rows.append([name, *(f"{value:.4g}" for value in score["values"]), change])
+    where.show(found, ["", *found["runs"], "second - first (95%)"], rows)
+
+
+@app.command
+def promote(run: RunName, /, *, where: Where = HERE) -> None:
+    """Make a run the champion, whatever the gate said, and publish it if its recipe does."""
+    _crown(where.find(run), "promote by hand", where)
+
+
+@app.command
+def rollback(name: str, /, *, where: Where = HERE) -> None:
+    """Restore the champion before the present one, on the Hub too."""
+    from tpu_engine import registry, store
+
+    if not (earlier := registry.predecessor(store.join(where.root(), "runs", name))):
+        raise BadInput(f"{name} has no earlier champion to go back to")
+    _crown(earlier, "rollback", where)
+
+
+@app.command
+def prune(
+    name: str | None = None,
+    /,
+    *,
+    keep: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 3,
+    dry_run: Annotated[bool, Parameter(negative=())] = False,
+    where: Where = HERE,
+) -> None:
+    """Delete old runs. Champions, the champions before them, unfinished runs and what a kept run needs all stay.
+
+    Args:
+        name: Only runs of this name.
+        keep: How many of each name's newest finished runs to keep.
+        dry_run: Only list what would go.
+    """
+    from tpu_engine import registry, store
+
+    doomed = registry.prunable(where.root(), name, keep)
+    for folder in () if dry_run else doomed:
+        store.remove(store.join(folder, "stages"))  # First, so that half a run never counts as done.
+        store.remove(folder)
+    where.show(
+        {"deleted": doomed, "dry_run": dry_run}, ["would delete" if dry_run else "deleted"], [[f] for f in doomed]
+    )
+
+
+def _crown(run: Any, action: str, where: Where) -> None:
+    from tpu_engine.promotion import promote_by_hand
+
+    published = promote_by_hand(run, action).get("publish")
+    where.show(
+        {"champion": run.id, "publish": published}, ["champion", ""], [[run.id, (published or {}).get("url", "")]]
+    )

@@ -1,0 +1,64 @@
+"""`podtune serve`. No flow runs here, so this process may hold the accelerator."""
+
+import importlib.util
+import os
+import socket
+import sys
+from dataclasses import replace
+from typing import Annotated, Literal
+
+from cyclopts import Parameter, validators
+
+from tpu_engine.errors import BadInput
+
+Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
+
+
+def serve(
+    model: str,
+    /,
+    *,
+    port: Annotated[int, Parameter(validator=validators.Number(gte=0, lte=65535))] = 8000,
+    host: str = "127.0.0.1",
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    slots: Count = 16,
+    queue: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 64,
+    max_length: Count = 8192,
+) -> None:
+    """Serve a model with OpenAI's API and a chat page. If PODTUNE_API_KEY is set, both ask for it.
+
+    Args:
+        model: A Hub id, a model's folder, a run's folder, or STORE/runs/NAME for that name's champion.
+        slots: Requests that are answered at once.
+        queue: Further requests that may wait.
+        max_length: The most tokens of a prompt and its answer, if the model allows so many.
+    """
+    if not importlib.util.find_spec("gradio"):
+        raise BadInput("serving needs FastAPI and Gradio: install podtune with its serve extra")
+    try:  # Before the weights load.
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise BadInput(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+    import uvicorn
+
+    from tpu_engine import chips, store
+
+    if not chips.count():
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(store.cache_dir("compiled")))
+
+    from tpu_engine.inference import load
+    from tpu_engine.serving import api, batcher, guard, page
+
+    loaded, name = (
+        load(model, dtype=dtype),
+        model if not store.exists(model) else "/".join(store.absolute(model).split("/")[-2:]),
+    )
+    running = batcher.Batcher(replace(loaded, context=min(loaded.context, max_length)), slots, queue)
+    page.mount_page(app := api.make_api(running, name), running, name)
+    print(f"Serving {name} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr)
+    guarded = guard.Guard(app, os.environ.get("PODTUNE_API_KEY"))
+    uvicorn.Server(uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=3)).run([listener])

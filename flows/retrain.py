@@ -1,0 +1,60 @@
+"""One tick of scheduled retraining."""
+
+from typing import Any, Literal
+
+from prefect.states import Completed
+
+from flows.finetune import finetune
+from flows.pipeline import Overrides, pipeline
+from tasks.dispatch.locks import lock_folder
+from tasks.pin import pin
+from tasks.prepare import prepare
+from tpu_engine import runs, store
+from tpu_engine.errors import Rejected
+from tpu_engine.recipe import load_recipe
+
+
+@pipeline("retrain")
+def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "champion"] = "base") -> Any:
+    """Train, gate and publish if the data or the recipe has changed since the last tick.
+
+    Args:
+        recipe: A bundled recipe's name, or the path or gs:// URI of a YAML file. Without a gate it gets the default.
+        overrides: Recipe keys to change, such as {"train.steps": 100}.
+        start: Train from the recipe's model, or from the champion once there is one.
+    """
+    overrides = {**(overrides or {})}
+    if not load_recipe(recipe, overrides).gate:
+        overrides["gate"] = {}
+    settings = load_recipe(recipe, overrides)
+    home = store.join(settings.store, "runs", settings.name)
+    try:
+        lock = lock_folder(store.join(home, "retrain"), None)
+    except BlockingIOError:
+        return _skipped("the tick before this one is still running")
+    with lock:
+        pinned = pin(settings, "prepare")
+        job = pinned.job(prepare(pinned))
+        # The champion is no input: promoting one, or rolling one back, is no reason to train.
+        decisions = settings.model_dump(mode="json", include={"gate", "publish"}, exclude_defaults=True)
+        stages = [runs.stage_inputs(job.model_copy(update={"stage": stage})) for stage in ("evaluate", "export")]
+        inputs = [job.run_dir.removeprefix(home), start, stages, decisions]
+        if last := runs.read_record(home, ".retrain", inputs):
+            return _skipped(f"nothing has changed since {last['run_dir']} was {last['status']}")
+        if start == "champion" and (champion := runs.champion_of(home)):
+            overrides |= {"model.source": champion, "model.revision": None}
+        try:
+            result = finetune(recipe, overrides)
+        except Rejected as rejection:
+            runs.write_record(home, ".retrain", inputs, _brief(rejection.result))
+            raise
+        runs.write_record(home, ".retrain", inputs, _brief(result))
+        return result
+
+
+def _brief(result: dict[str, Any]) -> dict[str, Any]:
+    return {key: result[key] for key in ("run_dir", "status")}
+
+
+def _skipped(reason: str) -> Any:
+    return Completed(name="Skipped", message=reason, data={"status": "skipped", "message": f"Skipped: {reason}."})

@@ -1,0 +1,32 @@
+"""The gate, and the champion that a run has to match."""
+
+from prefect.artifacts import create_markdown_artifact
+
+from tasks.convert import convert
+from tasks.run import Run
+from tasks.stage import Outcome, stage
+from tpu_engine import preflight, registry, runs
+from tpu_engine.evaluation.gate import verdict
+from tpu_engine.hub import pin_model
+from tpu_engine.markdown import table
+from tpu_engine.pinning import Pinned
+
+
+def face_champion(run: Run) -> None:
+    """Have the run's evaluation score the champion too. A run that has been promoted has had its match."""
+    stored, rules = registry.StoredRun(run.directory), run.recipe.gate
+    if not rules or rules.champion == {} or registry.was_promoted(stored):
+        return
+    run.opponent = runs.champion_of(stored.home) or ""
+    if run.opponent:
+        champion = Pinned(run.recipe, pin_model(runs.model_of(run.opponent)), {}, {})
+        preflight.check_champion(run.recipe, champion.model)
+        run.train_job = run.train_job.model_copy(update={"champion": convert(champion).result["directory"]})
+
+
+@stage()
+def gate(run: Run) -> Outcome:
+    found = verdict(run.recipe, run.outcomes["evaluate"].result if "evaluate" in run.outcomes else {})
+    rows = [["passed" if check["passed"] else "FAILED", check["text"]] for check in found["checks"]]
+    create_markdown_artifact(table(["gate", "check"], rows), key="gate")
+    return Outcome(found, cached="evaluate" not in run.outcomes or run.outcomes["evaluate"].cached)

@@ -1,0 +1,19 @@
+"""A run's result.json and report.html."""
+
+from typing import Any
+
+from prefect.artifacts import create_markdown_artifact
+
+from tasks.run import Run
+from tasks.stage import stage
+from tpu_engine import store
+from tpu_engine.registry import StoredRun
+from tpu_engine.report.page import Report
+
+
+@stage(2, 10)
+def report(run: Run, status: str = "completed") -> dict[str, Any]:
+    page = Report(StoredRun(run.directory), run.result(status))
+    store.write_bytes(store.join(run.directory, "report.html"), page.html().encode())
+    create_markdown_artifact(page.markdown(), key="report")
+    return run.save_result(status)

@@ -1,0 +1,17 @@
+import contextlib
+import shutil
+
+from playwright.sync_api import sync_playwright
+
+
+@contextlib.contextmanager
+def page_at(url, **options):
+    """Headless Chromium, which may load nothing from anywhere else."""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1000, "height": 900}, **options)
+        page.set_default_timeout(120_000)
+        page.route(lambda other: not other.startswith(url), lambda route: route.abort())
+        page.goto(url)
+        yield page
+        browser.close()

@@ -1,0 +1,68 @@
+"""Scores of what the model writes: it answers each held-out prompt greedily, and the row's own answer is the truth."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tpu_engine import graders
+from tpu_engine.data.rows import Rows
+from tpu_engine.data.tokenizer import stop_ids
+from tpu_engine.errors import BadInput, PodtuneError
+from tpu_engine.evaluation.intervals import Counts, corpus_metric
+from tpu_engine.job import Job
+from tpu_engine.model import Model
+from tpu_engine.models.layers import Weights
+from tpu_engine.sampler import Sampling, generate
+
+PROMPTS_AT_ONCE = 32
+
+
+def answer(model: Model, weights: Weights, tokenizer: Any, prompts: list[list[int]], most: int) -> list[str]:
+    """Greedily, in batches that share one compiled program."""
+    count = min(len(prompts), max(PROMPTS_AT_ONCE, model.recipe.train.batch_size))
+    sampling, shape = Sampling(most, tuple(stop_ids(tokenizer))), (count, max(map(len, prompts)))
+    parts = (prompts[start : start + count] for start in range(0, len(prompts), count))
+    found = (each for part in parts for each in generate(model.setup, weights, part, sampling, shape=shape))
+    return [tokenizer.decode(each.ids, skip_special_tokens=True) for each in found]
+
+
+def generation_counts(job: Job, model: Model, weights: Weights, tokenizer: Any, rows: Rows) -> Counts:
+    settings = job.recipe.evaluate
+    cases = list(itertools.islice(_cases(rows, tokenizer, job.recipe.method), settings.max_generated))
+    notes = [note for _, note in cases]
+    texts = [
+        text.strip() for text in answer(model, weights, tokenizer, [ids for ids, _ in cases], settings.max_new_tokens)
+    ]
+    counts = {}
+    for metric in settings.metrics:
+        if metric in ("bleu", "chrf"):
+            counts[metric] = corpus_metric(metric)._extract_corpus_statistics(
+                texts, [[n["answer"] or "" for n in notes]]
+            )
+        elif all(map(math.isfinite, values := graders.load(metric, job.code)(notes, texts))):
+            counts[metric.rpartition(":")[2]] = [[value, 1] for value in values]
+        else:
+            raise PodtuneError(f"{metric} gave a number that is not finite")
+    return counts
+
+
+def _cases(rows: Rows, tokenizer: Any, method: str) -> Iterator[tuple[list[int], dict[str, Any]]]:
+    """A prompt and its note for each example: all before the last supervised turn, of the chosen side in a pair."""
+    for index, length in enumerate(rows.lengths):
+        row = {name: column[0] for name, column in rows.take([index], length).items()}
+        if method == "grpo":
+            yield row["ids"].tolist(), rows.note(index)
+            continue
+        for number in range(1, row["segments"].max() + 1):
+            kept = (row["segments"] == number) & (row["branches"] < 2)
+            ids, labels = row["ids"][kept], row["supervised"][kept]
+            start = np.flatnonzero(labels[1:] & ~labels[:-1])[-1] + 1
+            if start == 1 and len(ids) > 2 and labels[1:].all():
+                raise BadInput("evaluate.metrics needs rows with a prompt and an answer, and these are plain text")
+            prompt, truth = (
+                tokenizer.decode(x, skip_special_tokens=True) for x in (ids[:start], ids[start:][labels[start:]])
+            )
+            yield ids[:start].tolist(), {"prompt": prompt, "answer": truth.strip(), "columns": {}}

@@ -1,0 +1,55 @@
+"""Scores from per-example counts, with bootstrap intervals."""
+
+from typing import Any
+
+import numpy as np
+
+RESAMPLES = 1000
+Counts = dict[str, list[list[float]]]
+"""For each score, a row of numbers for each example. A score is a function of the rows' sum."""
+
+
+def corpus_metric(name: str) -> Any:
+    from sacrebleu import BLEU, CHRF
+
+    return {"bleu": BLEU, "chrf": CHRF}[name]()
+
+
+def _scores(name: str, sums: np.ndarray) -> np.ndarray:
+    """Of each row of `sums`. Two numbers are a total and its weight; more are sacrebleu's n-gram counts."""
+    if sums.shape[1] > 2:
+        metric = corpus_metric(name)
+        return np.array([metric._compute_score_from_stats(row).score for row in sums.astype(int).tolist()])
+    means = sums[:, 0] / sums[:, 1]
+    return np.exp(np.minimum(means, 700)) if name == "perplexity" else means
+
+
+def point_scores(counts: Counts) -> dict[str, float]:
+    return {name: float(_scores(name, np.sum(rows, 0, keepdims=True))[0]) for name, rows in counts.items()}
+
+
+def _resampled(name: str, rows: list[list[float]]) -> np.ndarray:
+    """The draws depend on the number of examples alone, so two models' resamples are paired."""
+    table, random = np.array(rows), np.random.RandomState(0)
+    times = (np.bincount(random.randint(len(rows), size=len(rows)), minlength=len(rows)) for _ in range(RESAMPLES))
+    return _scores(name, np.array([count @ table for count in times]))
+
+
+def _middle(values: np.ndarray) -> list[float]:
+    return np.quantile(values, [0.025, 0.975]).tolist()
+
+
+def intervals(counts: Counts) -> dict[str, list[float]]:
+    """95%, by the percentile bootstrap over examples."""
+    return {name: _middle(_resampled(name, rows)) for name, rows in counts.items() if len(rows) > 1}
+
+
+def compare(first: Counts, second: Counts) -> dict[str, dict[str, Any]]:
+    """`first` less `second`, scored on the same examples, with the paired interval."""
+    ours, theirs = point_scores(first), point_scores(second)
+    found: dict[str, dict[str, Any]] = {}
+    for name in (name for name in first if name in second):
+        found[name] = {"difference": ours[name] - theirs[name], "interval": None}
+        if len(first[name]) == len(second[name]) > 1:
+            found[name]["interval"] = _middle(_resampled(name, first[name]) - _resampled(name, second[name]))
+    return found

@@ -1,0 +1,87 @@
+"""Talking to a model from Python: `load(source).generate(prompt)`."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+
+from tpu_engine import runs, store
+from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer, stop_ids
+from tpu_engine.errors import BadInput
+from tpu_engine.hub import pin_model
+from tpu_engine.model import Model
+from tpu_engine.models.architecture import weight_specs
+from tpu_engine.models.config import read_config
+from tpu_engine.models.families import architecture
+from tpu_engine.models.layers import Setup, Weights
+from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.data import Data
+from tpu_engine.sampler import Sampling, generate
+from tpu_engine.sharding import make_mesh
+from tpu_engine.weights.checkpoint import open_checkpoint
+from tpu_engine.weights.loading import read_weight
+
+Prompt = str | list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    setup: Setup
+    weights: Weights
+    tokenizer: Any
+    stop_ids: tuple[int, ...]
+    context: int
+
+    def encode(self, prompt: Prompt, chat: bool = True) -> list[int]:
+        if not (ids := encode_prompt(self.tokenizer, Data(chat=chat), prompt)):
+            raise BadInput("the prompt is empty")
+        return ids
+
+    def generate(
+        self,
+        prompt: Prompt,
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        chat: bool = True,
+    ) -> str:
+        """The answer to messages, or to a string: a user's turn if there is a chat template and `chat`, else raw."""
+        ids = self.encode(prompt, chat)
+        if len(ids) + max_new_tokens > self.context:
+            raise BadInput(f"{len(ids)} prompt tokens and {max_new_tokens} new ones pass the context of {self.context}")
+        sampling = Sampling(max_new_tokens, self.stop_ids, temperature, top_k, top_p)
+        [completion] = generate(self.setup, self.weights, [ids], sampling, jax.random.key(seed))
+        return self.tokenizer.decode(completion.ids, skip_special_tokens=True)
+
+
+def load(source: str | os.PathLike[str], *, dtype: str = "auto", revision: str | None = None) -> LoadedModel:
+    """A Hub id, a model's folder, a run, or a name's folder for its champion, over all of this machine's devices."""
+    if dtype not in ("auto", "float32", "bfloat16", "float16"):
+        raise BadInput(f"dtype is auto, float32, bfloat16 or float16, not {dtype}")
+    recipe = Recipe.model_validate({"model": {"source": os.fspath(source)}, "store": "/"})
+    pinned = pin_model(runs.model_of(recipe.model.source), revision)
+    config = read_config(pinned.uri("config.json"))
+    if (arch := architecture(config)).scores:
+        raise BadInput(f"{source} is a reward model, which writes no text")
+    tp = math.gcd(jax.local_device_count(), arch.heads)
+    mesh = make_mesh({"dp": jax.local_device_count() // tp, "fsdp": 1, "tp": tp, "sp": 1}, jax.local_devices())
+    model = Model.on(
+        mesh, recipe.model_copy(update={"model": recipe.model.model_copy(update={"dtype": dtype})}), config
+    )
+    if dtype == "float16":  # No fused kernel is set up for it.
+        model = replace(model, setup=replace(model.setup, attention="vanilla"))
+    specs, kinds = weight_specs(arch), model.untrained()
+    stored = open_checkpoint(pinned, config)
+    weights = {
+        name: read_weight(weight, specs[name], mesh).astype(kinds[name].dtype) for name, weight in stored.items()
+    }
+    tokenizer = load_tokenizer(pinned.side_folder(), Data())
+    has_settings = "generation_config.json" in pinned.names
+    listed = (store.read_json(pinned.uri("generation_config.json")) if has_settings else config).get("eos_token_id")
+    stops = stop_ids(tokenizer) + ([] if listed is None else listed if isinstance(listed, list) else [listed])
+    return LoadedModel(model.setup, weights, tokenizer, tuple(dict.fromkeys(stops)), model.context)

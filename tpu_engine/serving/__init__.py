@@ -1,0 +1,1 @@
+"""`podtune serve`. All but `batcher` and `text` need the `serve` extra."""
