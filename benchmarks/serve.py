@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 
-TOPICS = ["cats", "rain", "music", "trains", "bread", "chess", "rivers", "stars", "maps", "bees", "glass", "paper", "wind", "salt", "clocks", "ships"]
+TOPICS = [f"{count} {thing}" for count in ("two", "ten") for thing in ("cats", "bees", "maps", "kings")]
+TOPICS += [f"the year {year}" for year in range(1500, 2300, 100)]
 
 
 def main(url: str) -> None:

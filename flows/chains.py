@@ -3,7 +3,7 @@
 from typing import Any
 
 from flows.finetune import finetune
-from flows.pipeline import Overrides, pipeline
+from flows.pipeline import Overrides, pipeline, starting_from
 from tasks.pin import pin
 from tasks.prepare import prepare
 from tpu_engine.recipe import load_recipe
@@ -42,16 +42,18 @@ def rlhf(sft: str, reward: str, grpo: str, overrides: Overrides = None) -> dict[
     return _together(sft=tuned, reward=judge, grpo=policy)
 
 
-def _following(overrides: Overrides, method: str, source: str, revision: str | None = None) -> dict[str, Any]:
-    return {**(overrides or {}), "method": method, "model.source": source, "model.revision": revision}
+def _following(overrides: Overrides, method: str, source: str) -> dict[str, Any]:
+    return {**(overrides or {}), "method": method, **starting_from(source)}
 
 
 def _checked(overrides: Overrides, sft: str, **later: str) -> dict[str, Any]:
     """Check the later recipes and their data before the first run is paid for; returns the first one's overrides."""
     first = {**(overrides or {}), "method": "sft"}
-    base = load_recipe(sft, first).model  # It has the tokenizer and the shapes of every model that comes of it.
+    # The first model has the tokenizer and the shapes of every model that comes of it.
+    base = load_recipe(sft, first).model
     for method, recipe in later.items():
-        settings = load_recipe(recipe, _following(overrides, method, base.source, base.revision))
+        settings = load_recipe(recipe, _following(overrides, method, base.source))
+        settings = settings.model_copy(update={"model": base.model_copy(update={"lora": settings.model.lora})})
         prepare(pin(settings, "convert", "prepare", "train", "publish", "chain"))
     return first
 

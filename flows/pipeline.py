@@ -17,6 +17,11 @@ R = TypeVar("R")
 Overrides = Annotated[dict[str, Any] | None, WithJsonSchema({})]
 
 
+def starting_from(source: str) -> dict[str, Any]:
+    """Overrides that put a run's model in the place of a recipe's own."""
+    return {"model.source": source, "model.revision": None, "model.config": {}, "model.from_scratch": False}
+
+
 def free_workers(flow: Any, flow_run: Any, state: Any) -> None:
     """A cancelled flow frees its own workers, but is killed after 30 s. This finishes the work, in a new process."""
     for entry in registry.entries():

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from prefect.states import Completed
 
 from flows.finetune import finetune
-from flows.pipeline import Overrides, pipeline
+from flows.pipeline import Overrides, pipeline, starting_from
 from tasks.dispatch.locks import lock_folder
 from tasks.pin import pin
 from tasks.prepare import prepare
@@ -42,7 +42,7 @@ def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "ch
         if last := runs.read_record(home, ".retrain", inputs):
             return _skipped(f"nothing has changed since {last['run_dir']} was {last['status']}")
         if start == "champion" and (champion := runs.champion_of(home)):
-            overrides |= {"model.source": champion, "model.revision": None}
+            overrides |= starting_from(champion)
         try:
             result = finetune(recipe, overrides)
         except Rejected as rejection:

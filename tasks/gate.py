@@ -7,9 +7,10 @@ from tasks.run import Run
 from tasks.stage import Outcome, stage
 from tpu_engine import preflight, registry, runs
 from tpu_engine.evaluation.gate import verdict
-from tpu_engine.hub import pin_model
 from tpu_engine.markdown import table
 from tpu_engine.pinning import Pinned
+from tpu_engine.recipe.schema import Model
+from tpu_engine.source import pin_source
 
 
 def face_champion(run: Run) -> None:
@@ -19,7 +20,8 @@ def face_champion(run: Run) -> None:
         return
     run.opponent = runs.champion_of(stored.home) or ""
     if run.opponent:
-        champion = Pinned(run.recipe, pin_model(runs.model_of(run.opponent)), {}, {})
+        model = Model(source=runs.model_of(run.opponent))
+        champion = Pinned(run.recipe.model_copy(update={"model": model}), pin_source(model), {}, {})
         preflight.check_champion(run.recipe, champion.model)
         run.train_job = run.train_job.model_copy(update={"champion": convert(champion).result["directory"]})
 

@@ -37,9 +37,8 @@ class Run:
         if (result := runs.finished(self.job(stage))) is not None:
             self.outcomes[stage] = Outcome(result, cached=True)
         elif required:
-            raise BadInput(
-                f"this recipe's {stage} stage is not done in {self.directory}: run `podtune {'run' if stage == 'evaluate' else stage}` first"
-            )
+            command = "run" if stage == "evaluate" else stage
+            raise BadInput(f"the {stage} stage is not done in {self.directory}: run `podtune {command}` first")
 
     def result(self, status: str = "completed") -> dict[str, Any]:
         cached = {"prepare": self.data.cached} | {name: outcome.cached for name, outcome in self.outcomes.items()}

@@ -28,6 +28,8 @@ class Engine:
         return self.train_job.model_copy(update={"stage": stage})
 
     def run(self, *names):
+        if self.train_job.run_dir:
+            runs.describe(self.train_job)
         return [stages.run(self.job(name), self.devices) for name in names][-1]
 
     def model(self):

@@ -19,10 +19,8 @@ def model_card(recipe: Recipe, result: dict[str, Any]) -> str:
     sources = [entry.source for entry in recipe.data.train]
     task = "text-classification" if recipe.method == "reward" else "text-generation"
     tuned, rows = numbers(result["eval"].get("tuned", {})), _public((recipe.data.eval or recipe.data.train)[0].source)
-    scores = [
-        EvalResult(task, *[name.partition("/")[0] if "/" in name else rows] * 2, name.rpartition("/")[2], value)
-        for name, value in tuned.items()
-    ]
+    sets = {name: name.partition("/")[0] if "/" in name else rows for name in tuned}
+    scores = [EvalResult(task, sets[name], sets[name], name.rpartition("/")[2], x) for name, x in tuned.items()]
     metadata = ModelCardData(
         model_name=recipe.publish.repo.rpartition("/")[2],
         eval_results=scores or None,

@@ -86,7 +86,9 @@ class Model:
         # Not sft, whose dropout would rule out kernels.
         plain = {"method": "dpo", "model": self.recipe.model.model_copy(update={"lora": None})}
         model = Model.on(self.setup.mesh, self.recipe.model_copy(update=plain), manifest(converted)["config"])
-        return model, restore(store.join(converted, "weights"), model.untrained())
+        if not store.exists(folder := store.join(converted, "weights")):  # The start of a run from scratch.
+            return model, model.load_start(converted)
+        return model, restore(folder, model.untrained())
 
     def load_frozen(self, converted: str) -> Weights:
         return restore(store.join(converted, "weights"), like) if (like := self.frozen()) else {}

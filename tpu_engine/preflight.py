@@ -6,7 +6,7 @@ import os
 
 from tpu_engine.data.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import PinnedModel, pin_model
+from tpu_engine.hub import PinnedModel
 from tpu_engine.models import lora
 from tpu_engine.models.architecture import Architecture
 from tpu_engine.models.config import read_config
@@ -15,6 +15,7 @@ from tpu_engine.models.kernels import choose_kernel
 from tpu_engine.pinning import Pinned
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
+from tpu_engine.source import pin_source
 
 
 def check_models(pinned: Pinned) -> Config:
@@ -32,10 +33,8 @@ def check_models(pinned: Pinned) -> Config:
 
 def check_champion(recipe: Recipe, champion: PinnedModel) -> None:
     """It is scored on this run's tokens."""
-    ours = pin_model(recipe.model.source, recipe.model.revision)
-    if architecture(_config(champion)).scores != (recipe.method == "reward") or _vocabulary(champion) != _vocabulary(
-        ours
-    ):
+    same_head = architecture(_config(champion)).scores == (recipe.method == "reward")
+    if not same_head or _vocabulary(champion) != _vocabulary(pin_source(recipe.model)):
         raise BadInput(
             f"gate.champion: {champion.source} has another vocabulary or head, so the two cannot be compared; "
             "use another name, or set `gate.champion: {}`"
@@ -67,6 +66,8 @@ def check_model(recipe: Recipe, config: Config) -> None:
         raise BadInput(f"model.source is a reward model, and method {recipe.method} needs a language model")
     if recipe.method == "reward" and (recipe.evaluate.prompts or recipe.evaluate.metrics or recipe.evaluate.tasks):
         raise BadInput("evaluate: a reward model writes no answers, so it has no prompts, metrics or tasks")
+    if recipe.evaluate.tasks and arch.encoder:
+        raise BadInput("evaluate.tasks: the harness adapter is for decoders")
     if recipe.evaluate.tasks and not importlib.util.find_spec("lm_eval"):
         raise BadInput("evaluate.tasks needs lm-evaluation-harness: install podtune with its benchmarks extra")
 

@@ -98,7 +98,7 @@ def describe(job: Job) -> None:
     text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     store.write_bytes(store.join(job.run_dir, "recipe.yaml"), text.encode())
     first = {"format": FORMAT, "created": now(), "podtune": metadata.version("podtune"), "uses": []}
-    lineage = store.read_json(path) if store.exists(path) else first
+    lineage: Any = store.read_json(path) if store.exists(path) else first
     prepared = (job.train_data or "").rpartition("/")[0]
     used = [recipe.model.source, job.converted, job.champion, prepared, *job.others, *job.others.values()]
     inside = {uri.removeprefix(f"{recipe.store}/") for uri in used if uri.startswith(f"{recipe.store}/")}

@@ -11,7 +11,6 @@ from tpu_engine import runs, store
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.scorecard import evaluate
-from tpu_engine.hub import pin_model
 from tpu_engine.job import Job
 from tpu_engine.model import Model
 from tpu_engine.models.layers import Weights

@@ -79,7 +79,7 @@ def retrain(
         )
 
 
-COMMANDS = (
+COMMANDS: tuple[Callable[..., None], ...] = (
     _command("run", "finetune:finetune", "Convert, prepare, train, evaluate, export and publish."),
     *(
         _command(method, "finetune:finetune", f"The same as run, with method: {method}.", method=method)

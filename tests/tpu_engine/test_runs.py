@@ -39,4 +39,4 @@ def test_the_fingerprint_covers_what_decides_the_weights(tmp_path, key, value):
 
 
 def test_a_release_does_not_rename_runs(tmp_path):
-    assert fingerprint(load_recipe(tiny.write_project(tmp_path)), "m", "d", {}) == "FP"
+    assert fingerprint(load_recipe(tiny.write_project(tmp_path)), "m", "d", {}) == "a378e5e303d97b64"

@@ -36,7 +36,7 @@ def generation_counts(job: Job, model: Model, weights: Weights, tokenizer: Any, 
     texts = [
         text.strip() for text in answer(model, weights, tokenizer, [ids for ids, _ in cases], settings.max_new_tokens)
     ]
-    counts = {}
+    counts: Counts = {}
     for metric in settings.metrics:
         if metric in ("bleu", "chrf"):
             counts[metric] = corpus_metric(metric)._extract_corpus_statistics(

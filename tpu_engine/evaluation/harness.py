@@ -42,7 +42,8 @@ class Adapter(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens is not False)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        setup, found = self.model.setup, {}
+        setup = self.model.setup
+        found: dict[int, tuple[float, bool]] = {}
         rows = [((context + ending)[-self.max_length - 1 :], len(ending)) for _, context, ending in requests]
         order, count = sorted(range(len(rows)), key=lambda i: len(rows[i][0])), math.lcm(8, shards(setup.mesh, "batch"))
         for part in (order[start : start + count] for start in range(0, len(order), count)):
@@ -68,7 +69,8 @@ class Adapter(TemplateLM):
         options = [request.args[1] for request in requests]
         if any(option.get("do_sample") for option in options):
             raise BadInput("evaluate.tasks: a task asks for sampling, and only greedy generation is supported")
-        limits, texts = [option.get("max_gen_toks", 256) for option in options], {}
+        limits = [option.get("max_gen_toks", 256) for option in options]
+        texts: dict[int, str] = {}
         for most in sorted(set(limits)):
             part = [i for i, limit in enumerate(limits) if limit == most]
             prompts = [self.tok_encode(requests[i].args[0])[most - self.max_length :] for i in part]

@@ -46,7 +46,7 @@ def evaluate(job: Job, model: Model, trained: Callable[[], Weights]) -> dict[str
         cards["tuned"] = _card(job, model, model.load_frozen(job.converted) | trained())
         if jax.process_index() == 0:
             runs.write_counts(job.run_dir, job.eval_data and Rows(job.eval_data).digest, cards["tuned"]["counts"])
-    result = {name: _summary(cards[name]) for name in ("base", "tuned", "champion") if name in cards}
+    result: dict[str, Any] = {name: _summary(cards[name]) for name in ("base", "tuned", "champion") if name in cards}
     if job.champion:
         result["champion"]["id"] = job.champion.rsplit("/", 1)[-1]
     if job.run_dir:
@@ -74,7 +74,7 @@ def _card(job: Job, model: Model, weights: Weights) -> dict[str, Any]:
 
 
 def _cached(job: Job, model: Model, converted: str, load: Callable[[], tuple[Model, Weights]]) -> dict[str, Any]:
-    """A stored model's card is kept by content. A harness task's data is not ours to name, so it is scored each time."""
+    """A stored model's card is kept by content. A harness task's data is not pinned, so it is always scored."""
     recipe = job.recipe
     models = [folder.rsplit("/", 1)[-1] for folder in (converted, job.converted, *job.others.values())]
     method = recipe.model_dump(include={"seed", "method", recipe.method}, exclude_defaults=True)

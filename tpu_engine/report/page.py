@@ -18,19 +18,16 @@ Table = tuple[list[str], list[list[str]]]
 def score_table(scores: dict[str, dict[str, Any]]) -> Table:
     """A column for each model and each comparison, with 95% intervals."""
 
-    def cell(value: float | None, interval: list[float] | None, form: str = ".4g") -> str:
-        shown = "" if value is None else f"{value:{form}}"
+    def cell(form: str, difference: float | None = None, interval: list[float] | None = None) -> str:
+        shown = "" if difference is None else f"{difference:{form}}"
         return f"{shown} ({interval[0]:{form}} to {interval[1]:{form}})" if interval else shown
 
     versus = scores.get("tuned", {}).get("versus", {})
     rows = [
         [
             name,
-            *(cell(found.get(name), found["intervals"].get(name)) for found in scores.values()),
-            *(
-                cell(*pairs.get(name, {"difference": None, "interval": None}).values(), form="+.3g")
-                for pairs in versus.values()
-            ),
+            *(cell(".4g", found.get(name), found["intervals"].get(name)) for found in scores.values()),
+            *(cell("+.3g", **pairs.get(name, {})) for pairs in versus.values()),
         ]
         for name in numbers(scores.get("base", {}))
     ]
@@ -99,7 +96,7 @@ class Report:
 
     def _lineage(self) -> list[list[str]]:
         recipe, lineage, export = self.recipe, self.run.read("lineage.json"), self.result.get("export", {})
-        pinned = [("model", recipe.model.source, recipe.model.revision)]
+        pinned: list[tuple[str, Any, str | None]] = [("model", recipe.model.source, recipe.model.revision)]
         pinned += [("reference", recipe.dpo.reference, recipe.dpo.reference_revision)] * bool(
             recipe.method == "dpo" and recipe.dpo.reference
         )

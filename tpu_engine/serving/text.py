@@ -45,7 +45,7 @@ class Answer:
             raise Refusal(400, f"The context is {context} tokens; {asked}.", "context_length_exceeded")
         self.model, self.stops, self.finish_reason = batcher.model, stops, ""
         # Some tokenizers drop the first token's space, which a continuation of the prompt needs.
-        self.lead = prompt[-4:] if continues else []
+        self.lead = prompt[-4:] if continues and not batcher.model.setup.arch.encoder else []
         self.ids: list[int] = []
         self.inbox: asyncio.Queue[int | str] = asyncio.Queue()
 
