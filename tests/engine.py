@@ -44,7 +44,7 @@ class Engine:
     def examples(self, side="train"):
         """For each prepared row, its examples as lists: what a reference is given."""
         rows = Rows(getattr(self.data, side))
-        batch = rows.take(range(len(rows)), rows.width)
+        batch = {name: x for name, x in rows.take(range(len(rows)), rows.width).items() if not name.endswith("_at")}
         return [
             [{name: x[i][segments == s].tolist() for name, x in batch.items()} for s in range(1, segments.max() + 1)]
             for i, segments in enumerate(batch["segments"])

@@ -152,7 +152,7 @@ def _write(pool: Pool, examples: np.ndarray, recipe: Recipe, folder: str) -> tup
         digest.update(values.data)
         with store.writing(store.join(folder, f"{name}.npy")) as path, open(path, "wb") as file:
             np.save(file, values)
-    extras = pool.encoder.write_extras(index["key"][examples], bounds["rows"], folder, digest)
+    extras = pool.encoder.write_extras(index[examples], bounds["rows"], folder, digest)
     figures = {
         "tokens": total,
         "supervised_tokens": int(index["supervised"][examples].sum()),

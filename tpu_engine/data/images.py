@@ -91,8 +91,8 @@ class WithImages(Encoder):
         rows, columns = found["image_grid_thw"][0, 1:] // processor.merge_size
         return frames[:, 0].astype(np.uint8), int(rows), int(columns)
 
-    def write_extras(self, keys: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
-        """The files that `Rows` reads images from. `keys` names the examples, and `bounds` parts them into rows."""
+    def write_extras(self, examples: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
+        keys = examples["key"]
         rows = [
             [name for key in row.tolist() for name in self._by_row.get(key, ())] for row in np.split(keys, bounds[1:-1])
         ]

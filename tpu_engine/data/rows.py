@@ -26,7 +26,7 @@ class Rows:
         if (manifest := store.sealed(uri, FORMAT)) is None:
             raise PodtuneError(f"the prepared data at {uri} is missing or incomplete; run the same command again")
         self.digest: str = manifest["digest"]
-        self._pixels = manifest.get("pixels")
+        self._pixels, self._sides = manifest.get("pixels"), manifest.get("sides", {})
         self._arrays = {
             name.removesuffix(".npy"): np.asarray(np.load(store.local_file(store.join(uri, name)), mmap_mode="r"))
             for name in manifest["files"]
@@ -60,7 +60,17 @@ class Rows:
         widened = {
             name: part.astype(np.int32 if part.dtype.kind == "i" else part.dtype) for name, part in columns.items()
         }
-        return {**widened, "positions": positions, "segments": segments, **self._take_images(indices)}
+        extras = self._take_sides(tokens["supervised"], segments) | self._take_images(indices)
+        return {**widened, "positions": positions, "segments": segments, **extras}
+
+    def _take_sides(self, supervised: np.ndarray, segments: np.ndarray) -> dict[str, np.ndarray]:
+        """For a model with an encoder, as `attention.Tokens.sides` has them."""
+        found, in_target = {}, supervised | np.roll(supervised, -1, axis=1)
+        for name, most in self._sides.items():
+            inside = (segments > 0) & (in_target == (name == "target_at"))
+            places = np.argsort(~inside, axis=1, kind="stable")[:, : most + -most % 16].astype(np.int32)
+            found[name] = np.where(np.take_along_axis(inside, places, axis=1), places, -1)
+        return found
 
     def _take_images(self, indices: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
         """As `attention.Images` has them, padded to the row with the most, so that every batch has one shape."""

@@ -36,6 +36,12 @@ class SourceAndTarget(Encoder):
         tokens["supervised"][-len(target) :] = True
         return tokens
 
+    def write_extras(self, examples: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
+        """The most tokens that a row gives to each stack."""
+        targets = examples["supervised"] + 1
+        sides = {"source_at": examples["length"] - targets, "target_at": targets}
+        return {"sides": {name: int(np.add.reduceat(sizes, bounds[:-1]).max()) for name, sizes in sides.items()}}
+
     def _example(self, sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
         """The longer side gives way first. The source keeps its EOS, and a target that is cut has none."""
         (whole,), room = sequences, data.max_length - 2

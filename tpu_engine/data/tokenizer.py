@@ -132,7 +132,8 @@ class Encoder:
     def read(self, layouts: Layouts, row: Any, file: str) -> tuple[str, Sample]:
         return layouts.read(row)
 
-    def write_extras(self, keys: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
+    def write_extras(self, examples: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
+        """What else `Rows` needs. `examples` has the pool's entries, and `bounds` parts them into rows."""
         return {}
 
     def passages(self, sample: Sample) -> list[Passage]:

@@ -26,6 +26,7 @@ class Tokens(NamedTuple):
     segments: Array  # A number for each example of the row; 0 is padding.
     branches: "Branches | None" = None
     images: "Images | None" = None
+    sides: tuple[Array, Array] | None = None  # With an encoder: where its tokens are, and the decoder's; -1 is padding.
 
 
 class Branches(NamedTuple):
@@ -54,6 +55,7 @@ class Rules(NamedTuple):
     bias: Callable[[Array, Array], Array] | None = None  # Query and key positions to [batch, heads, queries, keys].
     dropout: float = 0.0
     seeds: Array | None = None
+    key_seeds: Array | None = None  # If they are not the queries'.
 
 
 PLAIN = Rules()
@@ -94,7 +96,8 @@ def vanilla(
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -1e30)).astype(v.dtype)
     if rules.dropout and rules.seeds is not None:
         by_head = fold(part(rules.seeds)[:, None, None, :, None], jnp.arange(heads).reshape(*groups, 1, 1))
-        weights = drop(weights, rules.dropout, fold(by_head, rules.seeds[:, None, None, None]))
+        of_keys = rules.seeds if rules.key_seeds is None else rules.key_seeds
+        weights = drop(weights, rules.dropout, fold(by_head, of_keys[:, None, None, None]))
     return jnp.einsum("bkgts,bksd->bkgtd", weights, v).transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
 

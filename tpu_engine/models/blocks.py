@@ -99,7 +99,8 @@ class Block(nnx.Module):
         """The source's keys and values lie in the cache's slots for the source, which the decoder has no use for."""
         pair = None
         if encoded is not None:
-            pair = self.heads("cross_k", encoded, seeds), self.heads("cross_v", encoded, seeds)
+            theirs = None if view.rules.key_seeds is None else fold(view.rules.key_seeds, layer)
+            pair = self.heads("cross_k", encoded, theirs), self.heads("cross_v", encoded, theirs)
             if cache is not None and (source := view.rules.keys):
                 slots = jnp.where(source.segments > 0, source.positions, cache.keys.values.shape[3])
                 cache = cache.write(layer, slots, *pair)

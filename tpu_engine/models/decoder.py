@@ -11,7 +11,7 @@ from tpu_engine.models.attention import Rules, Tokens
 from tpu_engine.models.blocks import Block, Context, State, View, run_stack
 from tpu_engine.models.cache import Cache
 from tpu_engine.models.dropout import dropout, token_seeds
-from tpu_engine.models.encoder import SourceEncoder
+from tpu_engine.models.encoder import SourceEncoder, put_back
 from tpu_engine.models.experts import imbalance
 from tpu_engine.models.layers import Embedding, Linear, Norm, Setup, Weights, optional, soft_cap
 from tpu_engine.models.positions import alibi_bias, rotation
@@ -81,10 +81,11 @@ class Decoder(nnx.Module):
         windowed = view._replace(turn=rotation(arch.window_rope, turns)) if arch.window_rope else None
         context = Context(view, seeds, windowed)
         if self.encoder is not None:
-            context, cache = self.encoder(x, context, cache)
+            x, context, cache = self.encoder(x, context, cache)
 
         x, cache, usage = run_stack(self.blocks, State(x, cache, usage), context)
-        x = dropout(x if self.norm is None else self.norm(x), rates.final, seeds, "final") * arch.output_scale
+        x = dropout(x if self.norm is None else self.norm(x), rates.final, context.seeds, "final")
+        x = put_back(x * arch.output_scale, tokens)
         return State(x if self.project_out is None else self.project_out(x), cache, usage)
 
     def _embed(self, tokens: Tokens) -> Array:

@@ -7,7 +7,7 @@ from jax import Array
 
 from tpu_engine.models.architecture import STACKED
 from tpu_engine.models.attention import Tokens
-from tpu_engine.models.layers import ACTIVATIONS, Setup, Weights
+from tpu_engine.models.layers import ACTIVATIONS, Setup, Weights, take
 from tpu_engine.sharding import sharding
 
 
@@ -60,7 +60,6 @@ def imbalance(usage: Array, tokens: Tokens) -> Array:
     numbers, kinds = (tokens.branches.numbers, tokens.branches.answers + 1) if tokens.branches else (0, 1)
     prompts = tokens.segments * kinds
     sums = jax.vmap(lambda x, group: jax.ops.segment_sum(x, group, (len(x) + 1) * kinds))(usage, prompts + numbers)
-    take = jax.vmap(lambda x, group: x[group])
     total = take(sums, prompts + numbers)
     if tokens.branches:
         total += take(sums, prompts) * (tokens.branches.numbers > 0)[..., None, None]

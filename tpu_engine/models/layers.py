@@ -43,6 +43,11 @@ def optional(weights: Weights, name: str) -> nnx.Param | None:
     return nnx.Param(weights[name]) if name in weights else None
 
 
+def take(x: Array, places: Array) -> Array:
+    """From each row, what lies at its own places."""
+    return jax.vmap(lambda row, at: row[at])(x, places)
+
+
 def project(x: Array, weight: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
 

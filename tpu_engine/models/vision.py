@@ -1,6 +1,5 @@
 """Qwen2.5-VL's vision tower. A row's images lie end to end, so images of any sizes give the same shapes."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -10,10 +9,8 @@ from tpu_engine.models.architecture import TOWER
 from tpu_engine.models.attention import Images, Rules, Tokens
 from tpu_engine.models.blocks import Block, Context, State, View, run_stack
 from tpu_engine.models.dropout import token_seeds
-from tpu_engine.models.layers import ACTIVATIONS, Linear, Norm, Setup, Weights, project
+from tpu_engine.models.layers import ACTIVATIONS, Linear, Norm, Setup, Weights, project, take
 from tpu_engine.models.positions import count_within, rotation
-
-_take = jax.vmap(lambda x, index: x[index])
 
 
 class Tower(nnx.Module):
@@ -28,10 +25,10 @@ class Tower(nnx.Module):
         """The embeddings `x` with the images in their tokens' places, and a position for each RoPE pair."""
         is_image = tokens.ids == self.vision.image_id
         slot = jnp.maximum(is_image.cumsum(1) - 1, 0)
-        x = jnp.where(is_image[..., None], _take(self.see(images, key), slot), x)
+        x = jnp.where(is_image[..., None], take(self.see(images, key), slot), x)
 
         # An image's tokens share one start, and the text goes on after the image's longer side.
-        number, row, column = jnp.unstack(_take(images.places, slot) * is_image[..., None], axis=-1)
+        number, row, column = jnp.unstack(take(images.places, slot) * is_image[..., None], axis=-1)
         is_last = number != jnp.pad(number[:, 1:], [(0, 0), (0, 1)])
         steps = jnp.where(is_image, is_last * (jnp.maximum(row, column) + 1), 1)
         start = count_within(steps, tokens.positions) - steps
@@ -45,7 +42,7 @@ class Tower(nnx.Module):
         # Sorted by window, a patch's window lies within a fixed distance of it, and a kernel can skip the rest.
         windows = images.places // jnp.array([1, vision.window, vision.window])
         order = jnp.lexsort(jnp.unstack(windows, axis=-1)[::-1])
-        patches, places, windows = (_take(x, order) for x in (images.patches, images.places, windows))
+        patches, places, windows = (take(x, order) for x in (images.patches, images.places, windows))
         window = jnp.diff(windows, axis=1, prepend=-1).any(-1).cumsum(1)
 
         number, row, column, window = (jnp.repeat(x, each, axis=1) for x in (*jnp.unstack(places, axis=-1), window))
@@ -59,4 +56,4 @@ class Tower(nnx.Module):
         x = project(patches.reshape(batch, count * each, -1).astype(self.dtype), kernel)
         x = run_stack(self.blocks, State(x), Context(whole, token_seeds(key, row, column), windowed)).x
         merged = self.down(ACTIVATIONS["gelu"](self.up(self.norm(x).reshape(batch, count, -1))))
-        return _take(merged, jnp.argsort(order, axis=1))
+        return take(merged, jnp.argsort(order, axis=1))

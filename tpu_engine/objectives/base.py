@@ -100,7 +100,8 @@ def _measure(setup: Setup, objective: Objective, weights: Weights, batch: Batch)
 def run(model: Decoder, batch: Batch, key: Array | None, branches: Branches | None = None) -> tuple[Array, Array]:
     """Hidden states, and the model's own penalty for each example, which an objective adds for each unit of weight."""
     images = Images(batch["patches"], batch["places"]) if "patches" in batch else None
-    tokens = Tokens(batch["ids"], batch["positions"], batch["segments"], branches, images)
+    sides = (batch["source_at"], batch["target_at"]) if "source_at" in batch else None
+    tokens = Tokens(batch["ids"], batch["positions"], batch["segments"], branches, images, sides)
     if key is None or not model.setup.arch.experts:  # Evaluation has no penalty.
         return model(tokens, key), jnp.zeros(())
     (hidden, penalties), labels = model.with_penalty(tokens, key), batch["supervised"]

@@ -65,7 +65,7 @@ def write_adapter(model: Model, weights: Weights, folder: str) -> None:
         "lora_alpha": settings.alpha,
         "lora_dropout": settings.dropout,
         "target_modules": sorted(set(lora.targets(model.config, settings, vision).values())),
-        "exclude_modules": ".*visual.*" if arch.vision and not vision else None,
+        "exclude_modules": (".*patch_embed.*" if vision else ".*visual.*") if arch.vision else None,
         "fan_in_fan_out": family(model.config).transposed,
         "inference_mode": True,
     }

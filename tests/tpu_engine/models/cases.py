@@ -26,7 +26,6 @@ GPT = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}
 T5 = {"d_model": 32, "d_kv": 6, "d_ff": 48, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
 TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 32}
 IMAGE_ID = 260
-QUICKLY = {"xla_backend_optimization_level": 0}
 
 _FAMILIES = {
     "llama": LLAMA,
@@ -137,7 +136,7 @@ def _logits(setup, weights, ids):
 
 
 def logits(setup, weights, ids):
-    found = np.asarray(jax.jit(_logits, static_argnums=0, compiler_options=QUICKLY)(setup, weights, np.array(ids)))
+    found = np.asarray(jax.jit(_logits, static_argnums=0)(setup, weights, np.array(ids)))
     return found[list(ids).index(0) :] if setup.arch.encoder else found
 
 

@@ -70,7 +70,7 @@ def logits(setup, weights, batch):
     def compute(weights, batch):
         return (model := Decoder(setup, weights)).head(run(model, batch, None)[0])
 
-    return np.asarray(jax.jit(compute, compiler_options=cases.QUICKLY)(weights, batch))
+    return np.asarray(jax.jit(compute)(weights, batch))
 
 
 def test_every_way_to_give_an_image_gives_the_same_rows(tmp_path):

@@ -17,8 +17,7 @@ from tpu_engine.models.decoder import Decoder
 from tpu_engine.sharding import sharding
 
 close = functools.partial(np.testing.assert_allclose, rtol=0, atol=3e-5)
-# Each program runs once, so compiling is all the cost.
-compiled = functools.partial(jax.jit, static_argnums=0, compiler_options=cases.QUICKLY)
+compiled = functools.partial(jax.jit, static_argnums=0)
 
 
 def rows(width, *packed):
@@ -93,7 +92,7 @@ def training_signal(setup, weights, tokens, counted):
         hidden, penalty = Decoder(setup, weights).with_penalty(tokens, jax.random.key(0))
         return ((jnp.sin(hidden + jnp.arange(hidden.shape[-1])).mean(-1) + penalty) * counted).sum() / counted.sum()
 
-    return jax.device_get(jax.jit(jax.value_and_grad(loss), compiler_options=cases.QUICKLY)(placed(setup, weights)))
+    return jax.device_get(jax.jit(jax.value_and_grad(loss))(placed(setup, weights)))
 
 
 @pytest.mark.full

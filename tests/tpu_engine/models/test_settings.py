@@ -117,4 +117,4 @@ def test_each_dropout_rate_acts_in_supervised_training_only(tmp_path):
         plain = Decoder(setup, weights)(tokens)
         return [abs(Decoder(each, weights)(tokens, jax.random.key(0)) - plain).max() > 1e-3 for each in setups]
 
-    assert jax.jit(changes, compiler_options=cases.QUICKLY)(weights) == [True] * len(Dropout._fields) + [False]
+    assert jax.jit(changes)(weights) == [True] * len(Dropout._fields) + [False]

@@ -3,6 +3,7 @@
 import pytest
 
 from tests import tiny
+from tests.engine import Engine, assert_same, whole_gradient
 from tests.tpu_engine.models import cases
 from tpu_engine.data.prepare import prepare
 from tpu_engine.data.rows import Rows
@@ -52,3 +53,11 @@ def test_the_longer_side_is_cut(tmp_path, source, target, expected):
 def test_rows_that_cannot_be_split_are_refused(tmp_path, row, reason):
     with pytest.raises(BadInput, match=reason):
         sides(tmp_path, row)
+
+
+@pytest.mark.full
+def test_dropout_does_not_depend_on_packing(tmp_path):
+    recipe = cases.write_project(tmp_path, cases.FAMILIES["t5"], model={"from_scratch": True}, train={"batch_size": 32})
+    (packed, grads), (alone, expected) = (whole_gradient(Engine(recipe, {"data.packing": on})) for on in (True, False))
+    assert packed["loss"] == pytest.approx(alone["loss"], abs=1e-5)
+    assert_same(grads, expected, atol=1e-5)
