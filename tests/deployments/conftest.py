@@ -19,7 +19,11 @@ class Deployed:
         self.server = server
 
     def api(self, method, path, body=None):
-        answer = httpx.request(method, self.server.api_url + path, json=body, timeout=120).raise_for_status()
+        def ask():
+            answer = httpx.request(method, self.server.api_url + path, json=body, timeout=120)
+            return answer.status_code != 503 and answer  # SQLite is busy; Prefect's own client asks again too.
+
+        answer = wait_for(ask, pause=0.5).raise_for_status()
         return answer.json() if answer.content else None
 
     def id(self, flow="finetune"):

@@ -32,8 +32,10 @@ def test_cancel_at_each_stage(deployed, start_worker, cluster, on_tpu, tpu_api, 
         processes = worker.children()
         deployed.api("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}})
         cancelled = time.monotonic()
+        wait_for(lambda: not any(map(is_alive, processes)))
+        tpu_api.zones["zone-a"] = "open"
         deployed.expect(run, "CANCELLED")
-        wait_for(lambda: not any(map(is_alive, processes)) and not worker.children())
+        wait_for(lambda: not worker.children())
         print(
             f"{stage}: reached in {cancelled - began:.0f} s, all gone {time.monotonic() - cancelled:.0f} s after Cancel"
         )
@@ -46,9 +48,8 @@ def test_cancel_at_each_stage(deployed, start_worker, cluster, on_tpu, tpu_api, 
         gcs_server.mend()
 
     cancel_at_write("convert and prepare", "/converted/", "/prepared/")
-    tpu_api.zones["zone-a"] = "full"
-    cancel_when("the wait for a slice", lambda: tpu_api.resources)
-    tpu_api.zones["zone-a"] = "open"
+    tpu_api.zones["zone-a"] = "slow"  # It cannot be deleted until Prefect has killed the flow, so the hook must do it.
+    cancel_when("provisioning", lambda: "PROVISIONING" in str(tpu_api.resources))
     cancel_at_write("train", "/checkpoints/2/")
     cancel_at_write("evaluate", "/stages/evaluate.json")
     cancel_at_write("export", "/model/")
@@ -65,7 +66,8 @@ def test_a_run_whose_worker_died_is_marked_crashed_and_reaped(deployed, start_wo
 
     tpu_api.zones["zone-a"] = "full"
     worker = start_worker()
-    recipe = write_project(tmp_path, store=gcs, compute={"target": "tpu", "tpu": TPU, "ssh": {"via": "gcloud"}})
+    compute = {"target": "tpu", "tpu": TPU, "ssh": {"via": "gcloud"}}
+    recipe = write_project(tmp_path, store=gcs, compute=compute, train={"batch_size": 16})
     with get_client(sync_client=True) as client:
         register.watch_heartbeats(client, 20)
         try:

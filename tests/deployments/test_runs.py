@@ -137,11 +137,26 @@ def test_a_schedule_fires_a_run_whose_relative_paths_last(deployed, start_worker
     assert Path(results(worker.home / "nightly" / "store")[0]["model_dir"], "config.json").exists()
 
 
+def replace_text(page, editor, text):
+    """The JSON editor may redraw between two keys, and lose the selection."""
+    editor.press("ControlOrMeta+a")
+    page.keyboard.insert_text(text)
+    page.wait_for_timeout(500)
+    return editor.inner_text().strip() == text
+
+
+def submit(page):
+    """The new run, or False if the server's SQLite was busy."""
+    with page.expect_response("**/create_flow_run") as created:
+        page.get_by_role("button", name="Submit").click()
+    return created.value.status != 503 and created.value.json()
+
+
 def test_the_form_in_the_ui_starts_a_run(deployed, start_worker, tmp_path):
     from playwright.sync_api import expect, sync_playwright
 
     start_worker()
-    recipe, overrides = write_project(tmp_path), {"train.steps": 3, "data.eval": []}
+    recipe, overrides = write_project(tmp_path), {"train.steps": 3}
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1280, "height": 900})
@@ -151,9 +166,9 @@ def test_the_form_in_the_ui_starts_a_run(deployed, start_worker, tmp_path):
         fields = page.get_by_role("tabpanel", name="Form").get_by_role("textbox")
         expect(fields.first).to_have_value("quickstart", timeout=120_000)
         fields.first.fill(str(recipe))
-        fields.last.fill(json.dumps(overrides))
-        page.get_by_role("button", name="Submit").click()
-        (run,) = wait_for(lambda: deployed.runs_of(recipe), pause=0.5)
+        expect(fields.last).to_have_text("null", timeout=120_000)
+        wait_for(lambda: replace_text(page, fields.last, json.dumps(overrides)))
+        run = wait_for(lambda: submit(page), pause=1)
         browser.close()
     deployed.expect(run["id"], "COMPLETED")
     assert results(tmp_path / "store")[0]["train"]["steps"] == 3

@@ -1,0 +1,56 @@
+"""`podtune run`, signalled."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.command import command_line
+from tests.tiny import write_project
+from tests.waiting import is_alive, kill_tree, wait_for
+
+pytestmark = pytest.mark.full
+STARTS_A_SERVER = """
+import time, prefect
+from flows.cli.signals import stoppable
+with stoppable():
+    prefect.get_client(sync_client=True)
+    time.sleep(600)
+"""
+
+
+def is_guard(process):
+    with contextlib.suppress(psutil.Error):
+        return "read -r" in " ".join(process.cmdline())
+
+
+def test_kill_9_takes_the_temporary_server_along(tmp_path):
+    env = {**os.environ, "PREFECT_HOME": str(tmp_path), "PREFECT_SERVER_EPHEMERAL_ENABLED": "true"}
+    env.pop("PREFECT_API_URL", None)
+    command = subprocess.Popen([sys.executable, "-c", STARTS_A_SERVER], env=env)
+    try:
+        wait_for(lambda: any(map(is_guard, psutil.Process(command.pid).children())))
+        children = psutil.Process(command.pid).children()
+        command.kill()
+        wait_for(lambda: not any(map(is_alive, children)))
+    finally:
+        kill_tree(command)
+
+
+def test_sigterm_saves_and_exits_75(prefect_server, tmp_path):
+    recipe = write_project(tmp_path, train={"steps": 10**6, "save_every": 10**6}, data={"eval": []})
+    with (tmp_path / "stderr").open("w") as log:
+        command = subprocess.Popen(command_line("run", recipe), stdout=subprocess.PIPE, stderr=log)
+    try:
+        wait_for(lambda: '"event": "step"' in (tmp_path / "stderr").read_text() or command.poll() is not None)
+        children = psutil.Process(command.pid).children(recursive=True)
+        command.terminate()
+        printed, _ = command.communicate()
+    finally:
+        kill_tree(command)
+    assert (command.returncode, json.loads(printed)["status"]) == (75, "stopped"), (tmp_path / "stderr").read_text()
+    assert list(tmp_path.glob("store/runs/*/*/checkpoints/*/weights")) and not any(map(is_alive, children))
