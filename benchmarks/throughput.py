@@ -16,8 +16,9 @@ import numpy as np
 from tpu_engine import preflight
 from tpu_engine.model import Model
 from tpu_engine.models.config import read_config
-from tpu_engine.models.families import architecture
+from tpu_engine.models.families import Config, architecture
 from tpu_engine.objectives.sft import Sft
+from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.loading import load_recipe, parse_yaml
 from tpu_engine.sharding import make_mesh
 from tpu_engine.training import batches, step, throughput
@@ -28,6 +29,7 @@ SHAPES = {
     "llama-3.2-1b": ((2048, 8192, 16, 32, 8), 128256, True),
     "llama-3.2-3b": ((3072, 8192, 28, 24, 8), 128256, True),
     "llama-3.1-8b": ((4096, 14336, 32, 32, 8), 128256, False),
+    "llama-3.1-70b": ((8192, 28672, 80, 64, 8), 128256, False),
 }
 
 
@@ -40,15 +42,13 @@ class FullRows:
         return {"ids": ids, "positions": positions, "segments": np.ones_like(ids), "supervised": positions > 0}
 
 
-def build(shape: str, overrides: dict[str, object]) -> Model:
+def recipe_for(shape: str, overrides: dict[str, object]) -> tuple[Recipe, Config]:
     sizes, vocab, tied = SHAPES[shape]
     written = dict(zip(KEYS, sizes, strict=True), model_type="llama", vocab_size=vocab, tie_word_embeddings=tied)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(written))
         Path(folder, "recipe.yaml").write_text("model: {source: .}")
-        recipe, config = load_recipe(f"{folder}/recipe.yaml", overrides), read_config(f"{folder}/config.json")
-    mesh = make_mesh(preflight.mesh_sizes(recipe, architecture(config), jax.device_count()), jax.devices())
-    return Model.on(mesh, recipe, config)
+        return load_recipe(f"{folder}/recipe.yaml", overrides), read_config(f"{folder}/config.json")
 
 
 def random_like(weights: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
@@ -68,8 +68,10 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     asked = parser.parse_args()
     overrides = {key: parse_yaml(value, key) for key, value in (item.split("=", 1) for item in asked.set)}
-    model = build(asked.shape, {"train.batch_size": asked.rows, **overrides})
-    passes = model.recipe.train.accumulation
+    recipe, config = recipe_for(asked.shape, {"train.batch_size": asked.rows, **overrides})
+    mesh = make_mesh(preflight.mesh_sizes(recipe, architecture(config), jax.device_count()), jax.devices())
+    model = Model.on(mesh, recipe, config)
+    passes = model.recipe.train.passes
     model = model.with_remat(asked.rows // passes, asked.length)
     state, frozen = step.first_state(model, Sft(), random_like(model.trained())), random_like(model.frozen())
     shape = (passes, asked.rows // passes, asked.length)

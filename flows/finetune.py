@@ -8,6 +8,7 @@ from tasks.evaluate import evaluate
 from tasks.export import export
 from tasks.gate import face_champion, gate
 from tasks.pin import pin
+from tasks.plan import fit_to_slice
 from tasks.publish import publish
 from tasks.report import report
 from tasks.run import Run, open_run
@@ -24,7 +25,9 @@ def finetune(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
         recipe: A bundled recipe's name, or the path or gs:// URI of a YAML file.
         overrides: Recipe keys to change, such as {"train.steps": 100}.
     """
-    run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "train", "publish"))
+    pinned = pin(load_recipe(recipe, overrides), "convert", "prepare", "train", "publish")
+    run = open_run(pinned)
+    fit_to_slice(run, pinned)
     face_champion(run)
     with lease(run.recipe, run.directory) as workers:
         run.outcomes["train"] = train(run, workers)

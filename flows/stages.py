@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from prefect import get_run_logger
+
 from flows.finetune import conclude
 from flows.pipeline import Overrides, pipeline
 from tasks.convert import convert
@@ -11,6 +13,7 @@ from tasks.evaluate import evaluate
 from tasks.export import export
 from tasks.gate import face_champion
 from tasks.pin import pin
+from tasks.plan import fit_to_slice, plan
 from tasks.prepare import prepare
 from tasks.report import report
 from tasks.run import open_run, state
@@ -34,10 +37,29 @@ def prepare_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     return {"status": "completed", "stages": {"prepare": state(data.cached)}, "data": data.audit}
 
 
+@pipeline("plan")
+def plan_flow(
+    recipe: str, overrides: Overrides = None, tpu: str | None = None, full_rows: bool = False
+) -> dict[str, Any]:
+    """Compile the training step for a slice, by default the recipe's own, and say whether it fits."""
+    settings = load_recipe(recipe, overrides)
+    if not (tpu := tpu or (settings.compute.tpu.type if settings.compute.tpu else None)):
+        raise BadInput("name the slice to plan for, as in --tpu v5e-16")
+    pinned, rows = pin(settings), None
+    if settings.data.train and not full_rows:
+        try:
+            rows = prepare(pin(settings, "prepare")).train
+        except BadInput as error:
+            get_run_logger().warning(f"The data is not at hand, so rows are taken to be full: {error}")
+    outcome = plan(pinned, tpu, rows)
+    return {"status": "completed", "stages": {"plan": state(outcome.cached)}, **outcome.result}
+
+
 @pipeline("train")
 def train_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Train to the last checkpoint, without evaluating or exporting."""
-    run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "train"))
+    run = open_run(pinned := pin(load_recipe(recipe, overrides), "convert", "prepare", "train"))
+    fit_to_slice(run, pinned)
     with lease(run.recipe, run.directory) as workers:
         run.outcomes["train"] = train(run, workers)
     return run.result()

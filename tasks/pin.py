@@ -13,7 +13,6 @@ from tpu_engine.models.families import architecture
 from tpu_engine.pinning import Pinned, pin_recipe
 from tpu_engine.publish import check_access
 from tpu_engine.recipe import Recipe
-from tpu_engine.recipe.compute import Mesh
 
 
 @stage(2, 10)
@@ -45,10 +44,10 @@ def _devices(recipe: Recipe) -> int | None:
     """The target's device count, if it is to be had cheaply. Every job checks its mesh again before it loads."""
     compute = check_target(recipe)
     if compute.tpu and compute.wanted_platform() == "tpu":
-        return compute.tpu.devices()
+        return compute.mesh and compute.tpu.devices()  # For `auto`, the plan finds a mesh that divides.
     if compute.devices_per_process and compute.target == "local":
         return compute.processes * compute.devices_per_process
-    if compute.target != "local" or (compute.mesh == Mesh() and compute.processes == 1):
+    if compute.target != "local" or (not compute.mesh and compute.processes == 1):
         return None
     with lease(recipe, "") as workers:
         return workers.run(Job(stage="devices", recipe=recipe), Relay())["devices"]

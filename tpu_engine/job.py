@@ -15,7 +15,7 @@ EVENT_MARK = "@podtune "
 class Job(BaseModel):
     """One stage of one run, as `python -P -m tpu_engine JOB.json` does it. It holds no secret."""
 
-    stage: Literal["devices", "convert", "train", "evaluate", "export"]
+    stage: Literal["devices", "convert", "plan", "train", "evaluate", "export"]
     recipe: Recipe
     converted: str = ""
     run_dir: str = ""
@@ -23,6 +23,7 @@ class Job(BaseModel):
     eval_data: str | None = None
     champion: str = ""  # Converted, for the evaluation to score too.
     others: dict[str, str] = {}  # The converted reference and reward models, by their source in the recipe.
+    plan: dict[str, Any] = {}  # For the plan stage: the slice, and the configs of the models.
     code: dict[str, str] = {}  # The user's Python files, by their path in the recipe.
 
     @property

@@ -1,6 +1,7 @@
 """Checks of the recipe against the model that need no weights, no accelerator and no JAX."""
 
 import importlib.util
+import math
 import netrc
 import os
 
@@ -14,6 +15,7 @@ from tpu_engine.models.families import Config, architecture
 from tpu_engine.models.kernels import choose_kernel
 from tpu_engine.pinning import Pinned
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.compute import Mesh
 from tpu_engine.recipe.data import Data
 from tpu_engine.source import pin_source
 
@@ -73,14 +75,15 @@ def check_model(recipe: Recipe, config: Config) -> None:
 
 
 def mesh_sizes(recipe: Recipe, arch: Architecture, devices: int, training: bool = True) -> dict[str, int]:
-    sizes = recipe.compute.mesh.sizes(devices)
+    """Without a plan, `auto` shards the weights as far as they divide."""
+    sizes = (recipe.compute.mesh or Mesh(dp=-1, fsdp=math.gcd(devices, arch.hidden))).sizes(devices)
     if arch.heads % sizes["tp"]:
         raise BadInput(f"compute.mesh: tp = {sizes['tp']} does not divide the model's {arch.heads} attention heads")
     if arch.hidden % sizes["fsdp"]:
         raise BadInput(
             f"compute.mesh: fsdp = {sizes['fsdp']} does not divide the hidden size {arch.hidden}; use dp too"
         )
-    rows, shards = recipe.train.batch_size // recipe.train.accumulation, sizes["dp"] * sizes["fsdp"]
+    rows, shards = recipe.train.batch_size // recipe.train.passes, sizes["dp"] * sizes["fsdp"]
     if training and rows % shards:
         raise BadInput(
             f"compute.mesh: dp x fsdp = {shards} does not divide train.batch_size / train.accumulation = {rows} rows"

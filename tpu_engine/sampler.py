@@ -16,6 +16,7 @@ from tpu_engine.models.attention import SPLASH_TILE, Tokens
 from tpu_engine.models.cache import empty_cache
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.layers import Setup, Weights
+from tpu_engine.recipe import Recipe
 from tpu_engine.sharding import constrain, shards
 
 
@@ -28,6 +29,11 @@ class Sampling:
     top_p: float = 1.0
     group: int = 1  # Answers for each prompt; they share its prefill.
     int8_cache: bool = False
+
+    @classmethod
+    def for_grpo(cls, recipe: Recipe, stop_ids: tuple[int, ...]) -> "Sampling":
+        same = recipe.grpo.model_dump(include={"temperature", "top_k", "top_p", "int8_cache"})
+        return cls(recipe.data.completion_length, stop_ids, group=recipe.grpo.group_size, **same)
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,7 @@ def generate(
     """
     if 0 < (limit := setup.arch.max_positions) < max(map(len, prompts)):
         raise BadInput(f"a prompt has {max(map(len, prompts))} tokens, and this model has {limit} positions")
-    tile = (SPLASH_TILE if setup.attention == "splash" else 64) * shards(setup.mesh, "length")
-    width = -(-max(shape[1], *map(len, prompts)) // tile) * tile
+    width = prompt_width(max(shape[1], *map(len, prompts)), setup)
     rows = max(shape[0], len(prompts))
     rows += -rows % shards(setup.mesh, "batch")
     ids, lengths, numbers = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32), np.zeros(rows, np.uint32)
@@ -61,15 +66,19 @@ def generate(
         ids[row, : len(prompt)], lengths[row], numbers[row] = prompt, len(prompt), row if names is None else names[row]
     seed = np.asarray(jax.random.key_data(jax.random.key(0) if key is None else key))
     draws = (numbers[:, None] * sampling.group + np.arange(sampling.group, dtype=np.uint32)).ravel()
-    new, log_probs, counts = jax.device_get(_generate(setup, sampling, weights, ids, lengths, seed, draws))
+    new, log_probs, counts = jax.device_get(sample(setup, sampling, weights, ids, lengths, seed, draws))
     if limit:  # Learned positions end, and so does what can be predicted from them.
         counts = np.minimum(counts, limit + 1 - lengths.repeat(sampling.group))
     wanted = range(len(prompts) * sampling.group)
     return [Completion(new[i, : counts[i]].tolist(), log_probs[i, : counts[i]].tolist()) for i in wanted]
 
 
+def prompt_width(tokens: int, setup: Setup) -> int:
+    return tokens + -tokens % ((SPLASH_TILE if setup.attention == "splash" else 64) * shards(setup.mesh, "length"))
+
+
 @partial(jax.jit, static_argnums=(0, 1))
-def _generate(
+def sample(
     setup: Setup, sampling: Sampling, weights: Weights, ids: Array, lengths: Array, seed: Array, draws: Array
 ) -> Any:
     # Cast once, not for each token.

@@ -15,6 +15,7 @@ from tpu_engine.job import Job
 from tpu_engine.model import Model
 from tpu_engine.models.layers import Weights
 from tpu_engine.objectives import objective_for
+from tpu_engine.planning.search import plan
 from tpu_engine.sharding import any_process
 from tpu_engine.source import pin_source
 from tpu_engine.training.checkpoints import Unreadable, read_item
@@ -29,6 +30,8 @@ def run(job: Job, devices: Sequence[Any] | None = None) -> dict[str, Any]:
         return {"devices": jax.device_count()}
     if job.stage == "convert":
         return {"dtype": convert(pin_source(job.recipe.model), job.converted)["dtype"]}
+    if job.stage == "plan":
+        return plan(job)
     if (result := runs.finished(job)) is not None:
         return result
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

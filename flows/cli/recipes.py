@@ -46,6 +46,23 @@ def rlhf(sft: RecipeName, reward: RecipeName, grpo: RecipeName, /, *, options: O
     launch("chains:rlhf", [sft, reward, grpo], options)
 
 
+def plan(
+    recipe: RecipeName,
+    /,
+    *,
+    tpu: str | None = None,
+    full_rows: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
+    options: Options = DEFAULTS,
+) -> None:
+    """Compile the training step for a TPU slice, without one, and say whether it fits.
+
+    Args:
+        tpu: Such as v5e-16; by default the recipe's compute.tpu.type.
+        full_rows: Do not read the data, and take every row to be as long as it may be.
+    """
+    launch("stages:plan_flow", [recipe], options, tpu=tpu, full_rows=full_rows)
+
+
 def retrain(
     recipe: RecipeName,
     /,
@@ -88,6 +105,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     align,
     rlhf,
     retrain,
+    plan,
     _command("data", "stages:prepare_flow", "Audit the data and show what would be trained, without loading weights."),
     _command("convert", "stages:convert_flow", "Convert the model to Orbax."),
     _command("train", "stages:train_flow", "Train, without evaluating or exporting."),

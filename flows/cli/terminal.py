@@ -49,6 +49,10 @@ def console(file: Any) -> Console:
 def _summarise(result: Result, console: Console) -> None:
     if "message" in result:
         return console.print(plain(result["message"]), soft_wrap=True)
+    if "fits" in result:
+        from tpu_engine.planning.slices import plan_table
+
+        return console.print("\n".join(f"{label:<10} {text}" for label, text in plan_table(result)), soft_wrap=True)
     if list(result["stages"]) == ["prepare"]:
         from tpu_engine.data.report import show
 

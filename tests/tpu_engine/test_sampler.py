@@ -41,10 +41,10 @@ def test_cached_greedy_output_is_that_of_a_whole_pass(engine):
 def test_a_prompts_draws_do_not_depend_on_its_company_and_lengths_compile_nothing(engine):
     setup, weights, sampling = engine.model().setup, engine.start_weights(), Sampling(6, temperature=1.0, group=2)
     together = generate(setup, weights, PROMPTS, sampling, shape=(3, 40))
-    compiled = sampler._generate._cache_size()
+    compiled = sampler.sample._cache_size()
     alone = generate(setup, weights, PROMPTS[1:2], sampling, shape=(3, 40), names=[1])
     assert [c.ids for c in alone] == [c.ids for c in together[2:4]] and alone[0].ids != alone[1].ids
-    assert sampler._generate._cache_size() == compiled
+    assert sampler.sample._cache_size() == compiled
 
 
 @pytest.mark.parametrize(

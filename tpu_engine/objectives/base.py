@@ -16,7 +16,7 @@ from tpu_engine.models.attention import Branches, Images, Tokens
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.layers import Setup, Weights
 from tpu_engine.sharding import constrain
-from tpu_engine.training.batches import Batch, batch_shape, load_batch
+from tpu_engine.training.batches import Batch, load_batch, pass_shape
 
 
 class Mean(NamedTuple):
@@ -72,7 +72,7 @@ class Feed:
 
     def __init__(self, objective: Objective, model: Model, rows: Rows) -> None:
         self.objective, self.model, self.rows = objective, model, rows
-        self.shape = batch_shape(rows, model.recipe.train, model.setup)
+        self.shape = pass_shape(len(rows), rows.width, model.recipe.train, model.setup)
 
     def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
         return self.rows.take(indices, width)

@@ -56,13 +56,8 @@ class Groups:
 class Roller:
     def __init__(self, job: Job, model: Model, rows: Rows) -> None:
         self.model, self.rows, self.rewards = model, rows, Rewards(job, model)
-        self.tokenizer, grpo = tokenizer_of(job.converted, job.recipe.data), job.recipe.grpo
-        self.sampling = Sampling(
-            job.recipe.data.completion_length,
-            tuple(stop_ids(self.tokenizer)),
-            group=grpo.group_size,
-            **grpo.model_dump(include={"temperature", "top_k", "top_p", "int8_cache"}),
-        )
+        self.tokenizer = tokenizer_of(job.converted, job.recipe.data)
+        self.sampling = Sampling.for_grpo(job.recipe, tuple(stop_ids(self.tokenizer)))
 
     def roll(self, indices: np.ndarray, weights: Weights, step: int, most: int) -> Groups:
         """The draws depend on the seed, the step and the rows alone. `most` prompts share one compiled program."""

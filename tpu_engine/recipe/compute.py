@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from tpu_engine.errors import BadInput
-from tpu_engine.recipe.section import Duration, Location, Section
+from tpu_engine.recipe.section import Auto, Duration, Location, Section
 
 Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 CloudName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.:_-]*$")]
@@ -79,7 +79,7 @@ class Ssh(Section):
 
 class Compute(Section):
     target: Literal["local", "ssh", "tpu"] = "local"
-    mesh: Annotated[Mesh, BeforeValidator(lambda value: {} if value == "auto" else value)] = Mesh()
+    mesh: Annotated[Mesh | None, Auto] = None
     platform: Literal["auto", "tpu", "cuda", "cpu"] = "auto"
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default={})
     max_silence: Duration = 3600

@@ -17,7 +17,7 @@ from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
 from tpu_engine.recipe.methods import Dpo, Grpo, Orpo, Reward
 from tpu_engine.recipe.scoring import Evaluate, Gate
-from tpu_engine.recipe.section import Duration, Location, Section, Source
+from tpu_engine.recipe.section import Auto, Duration, Location, Section, Source
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -54,7 +54,7 @@ class Model(Section):
 
 class Train(Section):
     batch_size: PositiveInt = 16
-    accumulation: PositiveInt = 1
+    accumulation: Annotated[PositiveInt | None, Auto] = 1
     epochs: PositiveInt = 1
     steps: PositiveInt | None = None
     optimizer: Literal["adamw", "lion", "adafactor"] = "adamw"
@@ -73,13 +73,18 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Train":
-        if self.batch_size % self.accumulation:
+        if self.batch_size % self.passes:
             raise ValueError(f"accumulation {self.accumulation} does not divide batch_size {self.batch_size}")
         if self.betas and self.optimizer == "adafactor":
             raise ValueError("adafactor has no betas")
         if self.learning_rate_end and self.schedule == "constant":
             raise ValueError("a constant schedule has no learning_rate_end")
         return self
+
+    @property
+    def passes(self) -> int:
+        """Only a plan makes more than one of `auto`."""
+        return self.accumulation or 1
 
 
 class Export(Section):

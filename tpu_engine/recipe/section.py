@@ -57,5 +57,8 @@ Location = Annotated[str, Field(min_length=1), AfterValidator(anchored)]
 Source = Annotated[str, Field(min_length=1), AfterValidator(_path_or_hub_id)]
 """A `Location`, or a bare `name` or `owner/name` that is not on disk, which is left as written: a Hub id."""
 
+Auto = BeforeValidator(lambda value: None if value == "auto" else value)
+"""`auto` is held as None."""
+
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
 """Seconds, written as a number or as `1h30m`."""

@@ -9,7 +9,6 @@ from typing import Any, Protocol, TypeVar
 import jax
 import numpy as np
 
-from tpu_engine.data.rows import Rows
 from tpu_engine.models.attention import SPLASH_TILE
 from tpu_engine.models.layers import Setup
 from tpu_engine.recipe.schema import Train
@@ -40,10 +39,10 @@ def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch]).permutation(rows)
 
 
-def batch_shape(rows: Rows, train: Train, setup: Setup) -> tuple[int, int]:
+def pass_shape(rows: int, width: int, train: Train, setup: Setup) -> tuple[int, int]:
     """Rows and width of one pass. A small data set is not padded out to `batch_size` or `max_length`."""
-    count = min(train.batch_size, len(rows))
-    return _round_up(math.ceil(count / train.accumulation), shards(setup.mesh, "batch")), row_width(rows.width, setup)
+    count = min(train.batch_size, rows)
+    return _round_up(math.ceil(count / train.passes), shards(setup.mesh, "batch")), row_width(width, setup)
 
 
 def row_width(tokens: int, setup: Setup) -> int:

@@ -38,7 +38,7 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
     run_step = train_step(model, objective)
 
     def load(step: int) -> Any:
-        return feed.load(batches.step_rows(step, len(rows), train.batch_size, recipe.seed), train.accumulation)
+        return feed.load(batches.step_rows(step, len(rows), train.batch_size, recipe.seed), train.passes)
 
     def advance(state: State, loaded: Any, step: int) -> tuple[State, dict[str, Any]]:
         start, rate = time.perf_counter(), learning_rate(train, step, steps)

@@ -39,7 +39,7 @@ def test_settings_that_cannot_work(tmp_path, compute, cause):
     [
         ({}, "give a gs:// location"),
         ({"store": "gs", "compute.mesh.tp": 3}, "does not divide the 16 device"),
-        ({"store": "gs", "compute.tpu.type": "v4-16"}, "dp x fsdp = 8 does not divide"),
+        ({"store": "gs", "compute.tpu.type": "v4-16", "compute.mesh.tp": 1}, "dp x fsdp = 8 does not divide"),
     ],
 )
 def test_a_store_or_a_mesh_that_the_slice_cannot_use(prefect_server, tpu_api, gcs, tmp_path, overrides, cause):

@@ -1,0 +1,32 @@
+"""Peak HBM of a full fine-tuning step by the TPU compiler: float32 weights and AdamW, bfloat16, full remat, FSDP.
+
+JAX_PLATFORMS=cpu python benchmarks/tpu_memory.py llama-3.1-8b v5e-16 --rows 16 --length 2048
+"""
+
+import argparse
+import json
+import time
+
+import jax
+from throughput import SHAPES, recipe_for
+
+from tpu_engine.planning.compiler import peak_gib
+from tpu_engine.planning.estimate import Layout, Work
+from tpu_engine.planning.slices import Slice
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("shape", choices=SHAPES)
+parser.add_argument("tpu")
+parser.add_argument("--rows", type=int, required=True)
+parser.add_argument("--length", type=int, required=True)
+parser.add_argument("--sp", type=int, default=1)
+asked = parser.parse_args()
+
+tpu, start = Slice.named(asked.tpu), time.process_time()
+recipe, config = recipe_for(asked.shape, {"train.batch_size": asked.rows, "data.max_length": asked.length})
+work, layout = (
+    Work(recipe, config, tpu, asked.rows, asked.length, 0),
+    Layout(1, tpu.chips // asked.sp, 1, asked.sp, 1, "full"),
+)
+figures = {"peak_gib": peak_gib(work, layout, None), "by_arithmetic": sum(work.memory(layout).values())}
+print(json.dumps({**vars(asked), **figures, "cpu_seconds": time.process_time() - start, "jax": jax.__version__}))

@@ -1,0 +1,71 @@
+"""Whether the job fits its slice, found out before the slice is requested."""
+
+import importlib.util
+from importlib import metadata
+from typing import Any
+
+from prefect import get_run_logger
+from prefect.artifacts import create_markdown_artifact
+
+from tasks.dispatch import run_here
+from tasks.run import Run
+from tasks.stage import Outcome, Relay, stage
+from tpu_engine import preflight, runs, store
+from tpu_engine.errors import BadInput
+from tpu_engine.job import Job
+from tpu_engine.markdown import table
+from tpu_engine.models.config import read_config
+from tpu_engine.pinning import Pinned
+from tpu_engine.planning.slices import Slice, plan_table
+from tpu_engine.recipe.compute import Mesh
+
+
+@stage(2)
+def plan(pinned: Pinned, tpu: str, train_data: str | None) -> Outcome:
+    recipe, config = pinned.recipe, read_config(pinned.model.uri("config.json"))
+    preflight.check_model(recipe, config)
+    judges = pinned.others.values() if recipe.method == "grpo" else ()
+    asked = {
+        "tpu": Slice.named(tpu).name,
+        "config": config,
+        "resident": [read_config(judge.uri("config.json")) for judge in judges],
+        "mesh": recipe.compute.mesh and recipe.compute.mesh.model_dump(),
+        "compile": bool(importlib.util.find_spec("libtpu")),
+    }
+    if not asked["compile"]:
+        get_run_logger().warning("The TPU compiler is not installed (the tpu extra), so this plan is arithmetic alone.")
+    settings = recipe.model_dump(mode="json", include={"method", "model", "data", "train", recipe.method})
+    versions = [metadata.version(name) for name in ("podtune", "jax")]
+    memo = store.cache_dir("plans") / store.digest([asked, settings, train_data, versions])
+    if not (cached := memo.exists()):
+        store.write_json(
+            str(memo), run_here(Job(stage="plan", recipe=recipe, train_data=train_data, plan=asked), Relay())
+        )
+    found = store.read_json(str(memo))
+    create_markdown_artifact(table(["plan", ""], plan_table(found)), key="plan")
+    return Outcome(found, cached)
+
+
+def fit_to_slice(run: Run, pinned: Pinned) -> None:
+    """For a named slice: refuse a job that cannot fit, and give the run the settings that were found."""
+    recipe, compute = run.recipe, run.recipe.compute
+    if not (compute.tpu and compute.tpu.type and compute.wanted_platform() == "tpu") or runs.finished(run.job("train")):
+        return
+    try:
+        Slice.named(compute.tpu.type)
+    except BadInput as error:
+        return get_run_logger().warning(f"Memory is not checked: {error}.")
+    run.outcomes["plan"] = plan(pinned, compute.tpu.type, run.data.train)
+    found: dict[str, Any] = run.outcomes["plan"].result
+    if not found["fits"]:
+        problem = "; ".join(
+            f"{label}: {text}" for label, text in plan_table(found) if label in ("Peak HBM", "Would fit")
+        )
+        if found["compiled"] or found["peak_hbm_gib"] > 1.5 * found["usable_hbm_gib"]:
+            raise BadInput(f"this job does not fit {found['tpu']}. {problem}")
+        get_run_logger().warning(f"This job may not fit {found['tpu']}. {problem}")
+    chosen = {
+        "compute": compute.model_copy(update={"mesh": Mesh(**found["mesh"])}),
+        "train": recipe.train.model_copy(update={key: found[key] for key in ("accumulation", "remat")}),
+    }
+    run.train_job = run.train_job.model_copy(update={"recipe": recipe.model_copy(update=chosen)})
