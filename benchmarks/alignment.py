@@ -1,7 +1,7 @@
 """One short real run of an alignment method on SmolLM2-135M-Instruct, with its held-out scores before and after.
 
-    python benchmarks/alignment.py dpo preference_pairs.jsonl
-    python benchmarks/alignment.py grpo gsm8k.train.jsonl
+python benchmarks/alignment.py dpo preference_pairs.jsonl
+python benchmarks/alignment.py grpo gsm8k.train.jsonl
 """
 
 import json
@@ -39,7 +39,9 @@ def main(method: str, source: str) -> None:
         Path(folder, "rewards.py").write_text(SHORT)
         Path(folder, "recipe.yaml").write_text(json.dumps(recipe))
         result = finetune(f"{folder}/recipe.yaml")
-        steps = [round(row["reward" if method == "grpo" else "loss"], 3) for row in runs.read_metrics(result["run_dir"])]
+        steps = [
+            round(row["reward" if method == "grpo" else "loss"], 3) for row in runs.read_metrics(result["run_dir"])
+        ]
     scores = {name: numbers(found) for name, found in result["eval"].items()}
     changes = result["eval"]["tuned"]["versus"]["base"]
     print(json.dumps({"method": method, "steps": steps, **scores, "changes": changes, "export": result["export"]}))

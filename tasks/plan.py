@@ -49,7 +49,9 @@ def plan(pinned: Pinned, tpu: str, train_data: str | None) -> Outcome:
 def fit_to_slice(run: Run, pinned: Pinned) -> None:
     """For a named slice: refuse a job that cannot fit, and give the run the settings that were found."""
     recipe, compute = run.recipe, run.recipe.compute
-    if not (compute.tpu and compute.tpu.type and compute.wanted_platform() == "tpu") or runs.finished(run.job("train")):
+    if not (compute.tpu and compute.tpu.type and compute.wanted_platform() == "tpu"):
+        return
+    if runs.finished(run.job("train")) and runs.finished(run.job("export")):
         return
     try:
         Slice.named(compute.tpu.type)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from tpu_engine import runs, store
+from tpu_engine import chips, runs, store
 from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import pin_model
@@ -68,6 +68,8 @@ def load(source: str | os.PathLike[str], *, dtype: str = "auto", revision: str |
     config = read_config(pinned.uri("config.json"))
     if (arch := architecture(config)).scores:
         raise BadInput(f"{source} is a reward model, which writes no text")
+    if not chips.count():
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
     tp = math.gcd(jax.local_device_count(), arch.heads)
     mesh = make_mesh({"dp": jax.local_device_count() // tp, "fsdp": 1, "tp": tp, "sp": 1}, jax.local_devices())
     model = Model.on(

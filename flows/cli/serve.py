@@ -44,10 +44,8 @@ def serve(
 
     import uvicorn
 
-    from tpu_engine import chips, store
+    from tpu_engine import store
 
-    if not chips.count():
-        os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(store.cache_dir("compiled")))
 
     from tpu_engine.inference import load

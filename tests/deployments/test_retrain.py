@@ -1,4 +1,5 @@
 import json
+import time
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,9 @@ def test_four_ticks_and_a_rollback(tmp_path, hub, deployed, start_worker):
     sections = {"evaluate": {"prompts": [MARKUP], "max_new_tokens": 4}, "publish": {"repo": "me/bot"}}
     recipe = tiny.write_project(tmp_path, train={"steps": None, "epochs": 2, "save_every": 100}, **sections)
     assert "--cron" in podtune("retrain", recipe, "--cron", "every day", code=2)["error"]
-    assert podtune("retrain", recipe, "--cron", "0 3 1 1 *")["deployment"] == "retrain/tiny"
+    hour = (time.gmtime().tm_hour + 12) % 24
+    assert podtune("retrain", recipe, "--cron", f"0 {hour} * * *")["deployment"] == "retrain/tiny"
     deployment = deployed.api("GET", "/deployments/name/retrain/tiny")
-    assert deployment["schedules"][0]["schedule"]["cron"] == "0 3 1 1 *"
     start_worker()
 
     def tick():
@@ -50,6 +51,11 @@ def test_four_ticks_and_a_rollback(tmp_path, hub, deployed, start_worker):
     assert tick()["name"] == "Completed"
     second, repo = on_hub(), hub.repos["me/bot"]
     tiny.write_rows(tmp_path / "train.jsonl", [row | {"completion": MARKUP} for row in tiny.chat_rows(30)])
+    podtune(
+        "retrain", recipe, "--cron", f"30 {hour} * * *"
+    )  # Prefect schedules three runs ahead, and they are used up.
+    [schedule] = deployed.api("GET", "/deployments/name/retrain/tiny")["schedules"]
+    assert schedule["schedule"]["cron"] == f"30 {hour} * * *"
     rejection = tick()
     assert rejection["name"] == "Rejected" and "the champion's is" in rejection["message"]
     assert on_hub() == second != first and list(repo["tags"].values()) == repo["commits"] and len(repo["commits"]) == 2

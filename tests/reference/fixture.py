@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 from pathlib import Path
@@ -11,8 +12,9 @@ ROOT = Path(__file__).parents[2]
 def reference():
     python = ROOT / ".venv-reference" / "bin" / "python"
     assert python.exists(), "`make test-full` builds the reference venv"
+    env = os.environ | {"OMP_NUM_THREADS": "1"}  # Its idle threads spin, which starves tests that run beside it.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([python, "-m", "tests.reference"], cwd=ROOT, **pipes) as server:
+    with subprocess.Popen([python, "-m", "tests.reference"], cwd=ROOT, env=env, **pipes) as server:
 
         def call(name, /, **arguments):
             server.stdin.write(pickle.dumps((name, arguments)))

@@ -28,7 +28,8 @@ def mount_page(app: FastAPI, batcher: Batcher, name: str) -> None:
         turns = [*turns, {"role": "user", "content": message}]
         async for text in write(turns, temperature, most):
             so_far = [*turns, {"role": "assistant", "content": text}]
-            yield "", so_far, so_far
+            # Even without Markdown, Gradio shows a message as HTML.
+            yield "", so_far, [turn | {"content": html.escape(turn["content"])} for turn in so_far]
 
     with gr.Blocks(title="podtune", analytics_enabled=False) as page:
         gr.HTML(f"<h2>{html.escape(name)}</h2>")
@@ -48,4 +49,6 @@ def mount_page(app: FastAPI, batcher: Batcher, name: str) -> None:
                 write, [prompt, temperature, most], gr.Textbox(label="Continuation", lines=8), concurrency_limit=None
             )
     theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # Its own come from the web.
-    gr.mount_gradio_app(app, page, "/", theme=theme, footer_links=[], ssr_mode=False)
+    gr.mount_gradio_app(
+        app, page, "/", theme=theme, css=".message { white-space: pre-wrap }", footer_links=[], ssr_mode=False
+    )

@@ -104,7 +104,12 @@ def test_harness_scores_equal_those_of_its_hf_back_end(tmp_path, reference, monk
     asked = "<|im_start|>user\n{{prompt}}<|im_end|>\n<|im_start|>assistant\n"
     tasks = {
         "choose": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": "label"},
-        "next": {"output_type": "loglikelihood", "doc_to_target": "{{completion[0]}}", "target_delimiter": ""},
+        "next": {
+            "output_type": "loglikelihood",
+            "doc_to_text": asked + "{{completion[0]}}",
+            "doc_to_target": "{{completion[1]}}",
+            "target_delimiter": "",
+        },
         "read": {"output_type": "loglikelihood_rolling", "doc_to_target": "completion", "doc_to_text": ""},
         "write": {
             "output_type": "generate_until",
