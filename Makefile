@@ -51,5 +51,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(REFERENCE)/.installed: constraints-reference.txt | $(VENV)/.installed
 	$(PYTHON) -m venv $(REFERENCE)
 	$(REFERENCE)/bin/python -m pip install --quiet --no-deps -c constraints-reference.txt torch
-	$(INSTALL) --python $(REFERENCE) -c constraints-reference.txt torch transformers peft trl lm-eval
+	$(INSTALL) --python $(REFERENCE) -c constraints-reference.txt torch transformers peft trl pillow lm-eval
 	touch $@

@@ -16,10 +16,13 @@ from tests.tpu_engine.models import cases
 from tpu_engine.data.prepare import prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
+from tpu_engine.model import Model
+from tpu_engine.models.config import read_config
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.objectives.base import run
 from tpu_engine.recipe import load_recipe
 from tpu_engine.source import pin_source
+from tpu_engine.weights import saving
 
 TEMPLATE = tiny.TEMPLATE.replace(
     "{{ m.content }}",
@@ -115,6 +118,14 @@ def test_bad_images_are_named(tmp_path, row, message):
         prepared(write_project(tmp_path)[0], [row])
 
 
+def test_metrics_that_need_generation_are_refused_before_training(tmp_path):
+    recipe, _ = write_project(
+        tmp_path, model={"from_scratch": True, "vision": "trained"}, evaluate={"metrics": ["bleu"]}
+    )
+    with pytest.raises(BadInput, match="held-out rows have images"):
+        Engine(recipe, {"data.eval": ["train.jsonl"]})
+
+
 def test_packed_and_sharded_images_change_nothing(tmp_path):
     recipe, _ = write_project(tmp_path)
     setup, weights = cases.random_model(cases.FAMILIES["qwen2_5_vl"])
@@ -138,13 +149,27 @@ def test_two_images_of_different_sizes_give_transformers_logits(tmp_path, refere
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("vision", "lora"), [("frozen", None), ("trained", None), ("trained", {"rank": 2})])
-def test_training_with_images(tmp_path, reference, vision, lora):
-    recipe, talks = write_project(tmp_path, reference, model={"vision": vision, "lora": lora}, train={"steps": 2})
+def test_an_adapter_for_the_tower_loads_in_peft(tmp_path, reference):
+    recipe, talks = write_project(tmp_path, reference, model={"vision": "trained", "lora": {"rank": 2, "alpha": 3}})
+    source, adapter, rng = str(tmp_path / "model"), str(tmp_path / "adapter"), np.random.default_rng(0)
+    setup, weights = cases.read_model(source)
+    model = Model.on(setup.mesh, load_recipe(recipe), read_config(f"{source}/config.json"))
+    weights |= {key: 0.1 * rng.standard_normal(spec.shape, np.float32) for key, spec in model.added_specs().items()}
+    saving.write_adapter(model, weights, adapter)
+    ids, expected = reference("vision.logits", folder=source, messages=talks[0], adapter=adapter)
+    found = logits(model.setup, weights, batch_of(prepared(recipe, [{"messages": talks[0]}]), 128))
+    assert "layers.vision.qkv.lora_A" in weights
+    np.testing.assert_allclose(found[0, : len(ids)], expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("vision", ["frozen", "trained"])
+def test_training_with_images(tmp_path, reference, vision):
+    recipe, talks = write_project(tmp_path, reference, model={"vision": vision}, train={"steps": 2})
     (engine := Engine(recipe, devices=2)).run("train", "export")
     source, folder = str(tmp_path / "model"), f"{engine.dir}/model"
     expected = reference("vision.first_step", folder=source, conversations=talks, frozen=vision == "frozen")
-    for name in ["loss"] if lora else expected:
+    for name in expected:
         assert engine.metrics(name)[0] == pytest.approx(expected[name], rel=1e-4)
 
     before, after = tensors(source), tensors(folder)
@@ -153,6 +178,3 @@ def test_training_with_images(tmp_path, reference, vision, lora):
     ids, exported = reference("vision.logits", folder=folder, messages=talks[0])
     found = logits(*cases.read_model(folder), batch_of(prepared(recipe, [{"messages": talks[0]}]), 128))
     np.testing.assert_allclose(found[0, : len(ids)], exported, rtol=0, atol=1e-4)
-    if lora:
-        adapted = reference("vision.logits", folder=source, messages=talks[0], adapter=f"{engine.dir}/adapter")[1]
-        np.testing.assert_allclose(adapted, exported, rtol=0, atol=1e-4)

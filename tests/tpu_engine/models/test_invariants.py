@@ -79,6 +79,8 @@ def test_causal_packed_cached_and_sharded(name):
     cached = with_cache(setup, weights, rows(16, [first[:6]], [second[:10]]), np.stack([first[6:], second[10:]], 1))
     close(cached, np.stack([hidden[0, 6:14], hidden[1, 10:18]]))
 
+    assert hidden_states.eval_shape(replace(setup, dtype="bfloat16"), weights, tokens).dtype == jnp.bfloat16
+
     setup = replace(setup, mesh=cases.mesh(fsdp=2, tp=2, sp=2))
     sharded = np.asarray(hidden_states(setup, placed(setup, weights), tokens))
     close(sharded[3, 14:][of_second], hidden[1, of_second])

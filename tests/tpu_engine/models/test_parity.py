@@ -51,16 +51,17 @@ def test_adapters_load_in_peft(name, tmp_path, reference):
 
 NO_DROPOUT = {
     "gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
-    "opt": {"dropout": 0.0},
+    "opt 350m": {"dropout": 0.0},
     "t5": {"dropout_rate": 0.0},
 }
 
 
-@pytest.mark.parametrize("name", [*cases.DECODERS[1:], "t5"])
+# The other families have no part that these lack.
+@pytest.mark.parametrize("name", ["gemma3_text", "gpt2", "gptj", "falcon", "opt 350m", "mixtral", "t5"])
 def test_training_and_its_export(name, tmp_path, reference):
     """Packed, sharded and recomputed, against PyTorch on one example at a time."""
     sections = {"train": {"steps": 2, "batch_size": 32, "remat": "full"}, "compute": {"mesh": {"tp": 2}}}
-    recipe = cases.write_project(tmp_path, cases.FAMILIES[name], reference, **sections)
+    recipe = cases.write_project(tmp_path, cases.CASES[name], reference, **sections)
     engine = Engine(recipe, {"model.config": NO_DROPOUT.get(name, {})}, devices=4)
     engine.run("train")
     examples = [example for row in engine.examples() for example in row]
