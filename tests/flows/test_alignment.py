@@ -6,7 +6,7 @@ import yaml
 
 from tests import tiny
 from tests.command import killed_when, podtune
-from tests.engine import Engine, assert_same, tensors
+from tests.engine import Engine
 from tpu_engine import runs
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("prefect_server")]
@@ -37,9 +37,10 @@ def test_two_processes_resume_exactly_after_a_kill(tmp_path, method):
     recipe = tiny.write_alignment(tmp_path, method, train=train, data={"eval": []}, compute={"processes": 2})
     folder = Engine(recipe).dir
     killed_when(lambda: len(runs.read_metrics(folder)) > 25, "train", recipe)
-    resumed, unbroken = podtune(method, recipe), podtune(method, recipe, settings={"name": "unbroken"})
+    resumed, unbroken = podtune("train", recipe), podtune("train", recipe, settings={"name": "unbroken"})
     assert 0 < resumed["train"]["resumed_from"] < 60
-    assert_same(tensors(resumed["model_dir"]), tensors(unbroken["model_dir"]))
+    checksums = [Path(run["run_dir"], "checkpoints/60/facts/metadata").read_text() for run in (resumed, unbroken)]
+    assert checksums[0] == checksums[1] and "weights" in checksums[0]
     (alone := Engine(recipe, {"name": "alone"})).run("train")
     for name in ("loss", "grad_norm"):
         assert [row[name] for row in runs.read_metrics(folder)][:5] == pytest.approx(alone.metrics(name)[:5], abs=1e-4)

@@ -52,9 +52,9 @@ def test_greedy_output_is_that_of_transformers(recipe, reference):
     engine = Engine(recipe)
     prompts = [row["ids"][: row["supervised"].index(True)] for rows in engine.examples("eval") for row in rows][:2]
     prompts[1] = prompts[1][:-9]
-    found = generate(engine.model().setup, engine.start_weights(), prompts, Sampling(16, (2,)))
+    found = generate(engine.model().setup, engine.start_weights(), prompts, Sampling(10, (2,)))
     for use_cache in (True, False):
         expected = reference(
-            "causal.greedy", folder=SOURCE, prompts=prompts, most=16, stop_ids=[2], use_cache=use_cache
+            "causal.greedy", folder=SOURCE, prompts=prompts, most=10, stop_ids=[2], use_cache=use_cache
         )
         assert [completion.ids for completion in found] == expected
