@@ -41,8 +41,6 @@ class Pinned:
         check_names(self.recipe, has_rows=bool(data.eval))
         if self.recipe.evaluate.metrics and data.eval and "patches" in (rows := Rows(data.eval)).take([-1], rows.width):
             raise BadInput("evaluate.metrics: the sampler takes no images, and the evaluation rows have them")
-        if self.recipe.evaluate.metrics and data.eval and Rows(data.eval).has_images:
-            raise BadInput("evaluate.metrics: the held-out rows have images, and the sampler takes text only")
         if self.recipe.evaluate.selects and data.eval:
             contents["data.eval"] = Rows(data.eval).digest
         fingerprint = runs.fingerprint(self.recipe, self.model.digest(), data.train_digest, contents)

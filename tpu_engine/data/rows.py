@@ -33,7 +33,6 @@ class Rows:
             if name.endswith(".npy")
         }
         self._tokens, self._examples, self._rows = (self._arrays[name] for name in ("tokens", "examples", "rows"))
-        self.has_images = bool(self._pixels)
         self.lengths: np.ndarray = np.diff(self._examples[self._rows])
         self.width = int(self.lengths.max())
 

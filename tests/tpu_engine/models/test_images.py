@@ -122,7 +122,7 @@ def test_metrics_that_need_generation_are_refused_before_training(tmp_path):
     recipe, _ = write_project(
         tmp_path, model={"from_scratch": True, "vision": "trained"}, evaluate={"metrics": ["bleu"]}
     )
-    with pytest.raises(BadInput, match="held-out rows have images"):
+    with pytest.raises(BadInput, match="the sampler takes no images"):
         Engine(recipe, {"data.eval": ["train.jsonl"]})
 
 
