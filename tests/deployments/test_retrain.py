@@ -76,7 +76,7 @@ def test_four_ticks_and_a_rollback(tmp_path, hub, deployed, start_worker):
     assert compared["paired"] and compared["scores"]["loss"]["interval"][1] < 0
 
     with page_at(Path(rejected["report"]).as_uri()) as page:
-        assert MARKUP in page.locator("mark").inner_text() and page.get_by_role("cell", name=MARKUP).count() == 1
+        assert MARKUP in page.locator("pre mark").inner_text() and page.get_by_role("cell", name=MARKUP).count() == 1
         assert page.evaluate("[...document.images].map(image => image.naturalWidth)") == [460, 460]
         assert page.locator(".status").inner_text() == "rejected"
 

@@ -58,3 +58,13 @@ def test_greedy_output_is_that_of_transformers(recipe, reference):
             "causal.greedy", folder=SOURCE, prompts=prompts, most=10, stop_ids=[2], use_cache=use_cache
         )
         assert [completion.ids for completion in found] == expected
+
+    rough = generate(engine.model().setup, engine.start_weights(), prompts, Sampling(10, (2,), int8_cache=True))
+    gaps = [
+        abs(a.log_probs[i] - b.log_probs[i])
+        for a, b in zip(rough, found, strict=True)
+        for i in range(1, min(len(a.ids), len(b.ids)))  # The first token comes from the prompt, not from the cache.
+        if a.ids[: i + 1] == b.ids[: i + 1]
+    ]
+    print(f"int8: {len(gaps)} equal tokens; log-probabilities differ by {sum(gaps) / len(gaps)}, at most {max(gaps)}")
+    assert len(gaps) >= 6 and 0 < max(gaps) < 0.3

@@ -94,7 +94,7 @@ class Work:
         arch, (total, _, trained), chip = self.arch, self.counts(), self.tpu.chip
         tokens, used = self.rows * self.width / self.tpu.chips, total
         if arch.experts:
-            used -= 3 * arch.layers * arch.hidden * (arch.experts.count * arch.mlp - arch.active_mlp)
+            used -= 3 * arch.layers * arch.hidden * (arch.experts.number * arch.mlp - arch.active_mlp)
         attention = 6 * arch.layers * arch.heads * arch.head_dim * min(self.width, self.recipe.data.max_length)
         flops = tokens * (4 * used + 2 * min(trained, used) + attention) * (1 + RECOMPUTED[layout.remat])
         # Gathering weights overlaps the arithmetic. Exchanging activations, for tp and sp, does not.
