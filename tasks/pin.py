@@ -44,7 +44,7 @@ def _devices(recipe: Recipe) -> int | None:
     """The target's device count, if it is to be had cheaply. Every job checks its mesh again before it loads."""
     compute = check_target(recipe)
     if compute.tpu and compute.wanted_platform() == "tpu":
-        return compute.mesh and compute.tpu.devices()  # For `auto`, the plan finds a mesh that divides.
+        return compute.tpu.devices() if compute.mesh else None  # For `auto`, the plan finds a mesh that divides.
     if compute.devices_per_process and compute.target == "local":
         return compute.processes * compute.devices_per_process
     if compute.target != "local" or (not compute.mesh and compute.processes == 1):
