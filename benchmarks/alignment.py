@@ -9,9 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from flows.finetune import finetune
-from tpu_engine import runs
+from tpu_engine import stages
+from tpu_engine.data.prepare import prepare
 from tpu_engine.evaluation.gate import numbers
+from tpu_engine.pinning import pin_recipe
+from tpu_engine.recipe import load_recipe
 
 PAIRS = {"max_length": 128, "max_prompt_length": 64}
 SHORT = "def short(completions): return [-len(text) / 100 for text in completions]"
@@ -38,13 +40,12 @@ def main(method: str, source: str) -> None:
         Path(folder, "eval.jsonl").write_text("".join(lines[-HELD_OUT_ROWS:]))
         Path(folder, "rewards.py").write_text(SHORT)
         Path(folder, "recipe.yaml").write_text(json.dumps(recipe))
-        result = finetune(f"{folder}/recipe.yaml")
-        steps = [
-            round(row["reward" if method == "grpo" else "loss"], 3) for row in runs.read_metrics(result["run_dir"])
-        ]
-    scores = {name: numbers(found) for name, found in result["eval"].items()}
-    changes = result["eval"]["tuned"]["versus"]["base"]
-    print(json.dumps({"method": method, "steps": steps, **scores, "changes": changes, "export": result["export"]}))
+        pinned = pin_recipe(load_recipe(f"{folder}/recipe.yaml"))
+        job = pinned.job(prepare(pinned.recipe, pinned.model))
+        for each in (*pinned.conversions(), job, job.model_copy(update={"stage": "evaluate"})):
+            result = stages.run(each)
+    scores = {name: numbers(found) for name, found in result.items()}
+    print(json.dumps({"method": method, **scores, "changes": result["tuned"]["versus"]["base"]}))
 
 
 if __name__ == "__main__":
