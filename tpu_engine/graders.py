@@ -39,11 +39,17 @@ def xml_format(completions: list[str]) -> list[float]:
     return [float(bool(re.fullmatch(form, text, re.DOTALL))) for text in completions]
 
 
+def xml_tags(completions: list[str]) -> list[float]:
+    """1 for each of the four tags that is there exactly once: partial credit on the way to `xml_format`."""
+    tags = ("<think>", "</think>", "<answer>", "</answer>")
+    return [float(sum(text.count(tag) == 1 for tag in tags)) for text in completions]
+
+
 def exact_match(completions: list[str], answers: list[str | None]) -> list[float]:
     return [float(text.strip() == (answer or "").strip()) for text, answer in zip(completions, answers, strict=True)]
 
 
-BUILT_IN: dict[str, Callable[..., Any]] = {"exact_match": exact_match, "gsm8k": gsm8k, "xml_format": xml_format}
+BUILT_IN: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, gsm8k, xml_format, xml_tags)}
 
 
 def read_code(functions: list[str]) -> dict[str, str]:

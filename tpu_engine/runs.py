@@ -20,7 +20,7 @@ FORMAT = 1
 TITLES = "champion.json"
 
 # How training is computed, logged or saved. Every other key of `train` decides the weights.
-NOT_IN_FINGERPRINT = {"accumulation", "remat", "save_every", "keep_checkpoints", "log_every", "time_limit"}
+NOT_IN_FINGERPRINT = {"accumulation", "remat", "save_every", "keep_checkpoints", "log_every", "time_limit", "profile"}
 
 
 def converted_dir(recipe: Recipe, model_digest: str) -> str:

@@ -28,9 +28,9 @@ RecipeName = Annotated[str, Parameter(help="A YAML file, a gs:// URI, or a bundl
 DEFAULTS = Options()
 
 
-def _command(name: str, flow: str, summary: str, **fixed: Any) -> Callable[..., None]:
+def _command(name: str, flow: str, summary: str) -> Callable[..., None]:
     def command(recipe: RecipeName, /, *, options: Options = DEFAULTS) -> None:
-        launch(flow, [recipe], options, fixed)
+        launch(flow, [recipe], options)
 
     command.__name__, command.__doc__ = name, summary
     return command
@@ -98,10 +98,6 @@ def retrain(
 
 COMMANDS: tuple[Callable[..., None], ...] = (
     _command("run", "finetune:finetune", "Convert, prepare, train, evaluate, export and publish."),
-    *(
-        _command(method, "finetune:finetune", f"The same as run, with method: {method}.", method=method)
-        for method in ("sft", "dpo", "orpo", "reward", "grpo")
-    ),
     align,
     rlhf,
     retrain,
@@ -115,22 +111,26 @@ COMMANDS: tuple[Callable[..., None], ...] = (
 )
 
 
-def launch(flow: str, recipes: list[str], options: Options, fixed: dict[str, Any] | None = None, **more: Any) -> None:
+def launch(flow: str, recipes: list[str], options: Options, **more: Any) -> None:
     with terminal.reporting(options.json) as report:
-        from tpu_engine.recipe import load_recipe
+        report(run_flow(flow, recipes, dict(map(override, options.set)), options.progress, **more))
 
-        overrides = dict(map(override, options.set)) | (fixed or {})
-        load_recipe(recipes[0], overrides)  # A typo is reported before Prefect starts.
-        # With no server configured, Prefect starts its own, which can be slow the first time.
-        os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
-        os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
-        os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found" is as it should be.
-        module, _, name = flow.partition(":")
-        function = getattr(importlib.import_module(f"flows.{module}"), name)
-        with signals.stoppable(), terminal.following(options.progress):
-            result = function(*recipes, overrides, **more)
-        report(result)
+
+def run_flow(
+    flow: str, recipes: list[str], overrides: dict[str, Any], progress: str, show_every: int = 1, **more: Any
+) -> dict[str, Any]:
+    from tpu_engine.recipe import load_recipe
+
+    load_recipe(recipes[0], overrides)  # A typo is reported before Prefect starts.
+    # With no server configured, Prefect starts its own, which can be slow the first time.
+    os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
+    os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
+    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found" is as it should be.
+    module, _, name = flow.partition(":")
+    function = getattr(importlib.import_module(f"flows.{module}"), name)
+    with signals.stoppable(), terminal.following(progress, show_every):
+        return function(*recipes, overrides, **more)
 
 
 def override(assignment: str) -> tuple[str, Any]:

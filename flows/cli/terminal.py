@@ -82,7 +82,7 @@ def _summarise(result: Result, console: Console) -> None:
 
 
 @contextlib.contextmanager
-def following(style: str) -> Iterator[None]:
+def following(style: str, every: int) -> Iterator[None]:
     """Shows the stages' own messages and progress in place of Prefect's log, which the server still gets whole."""
     from tasks.stage import STEPS
 
@@ -93,6 +93,8 @@ def following(style: str) -> Iterator[None]:
 
     def show_step(record: Any) -> None:
         event = record.msg
+        if event["step"] % every and event["step"] != event["steps"]:
+            return None
         if not draws:
             return print(json.dumps(event), file=sys.stderr, flush=True)
         if not bar.tasks:

@@ -67,7 +67,7 @@ class Layouts:
 
     def _sample(self, layout: str, parts: dict[str, Any]) -> Sample:
         if layout == "text":
-            if self.chat and is_transcript(parts["text"]):
+            if isinstance(parts["text"], list) or (self.chat and is_transcript(parts["text"])):
                 return Sample([], [as_turns(parts["text"], "text")])
             return Sample("", [as_text(parts["text"], "text")])
         if layout == "messages":

@@ -41,14 +41,20 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
     if not isinstance(values, dict):
         raise BadInput(f"{path}: a recipe is a mapping with keys such as model and data")
     values.setdefault("name", Path(path).stem)
-    for key, value in (overrides or {}).items():
-        assign(values, key, value)
+    changes = dict(overrides or {})
     if is_bundled:  # The package's own folder is no place for a store.
-        values["store"] = _from_here(values.get("store", "podtune-store"))
+        changes["store"] = _from_here(changes.get("store", values.get("store", "podtune-store")))
+    return make_recipe(values, changes, name, os.path.dirname(path))
+
+
+def make_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origin: str, folder: str = "") -> Recipe:
+    """Relative paths start at `folder`, by default the working one."""
+    for key, value in overrides.items():
+        assign(values, key, value)
     try:
-        return Recipe.model_validate(values, context={"folder": os.path.dirname(path)})
+        return Recipe.model_validate(values, context={"folder": folder})
     except ValidationError as error:
-        raise BadInput(f"{name}: " + "\n".join(explain(problem) for problem in error.errors())) from None
+        raise BadInput(f"{origin}: " + "\n".join(explain(problem) for problem in error.errors())) from None
 
 
 def parse_yaml(text: bytes | str, origin: str) -> Any:

@@ -71,7 +71,7 @@ class Reward(Section):
 class RewardSource(Section):
     """One of `builtin`, `function` and `model`. A bare string is a built-in's name or a function."""
 
-    builtin: Literal["gsm8k", "xml_format", "exact_match"] | None = None
+    builtin: Literal["gsm8k", "xml_format", "xml_tags", "exact_match"] | None = None
     function: Function | None = None
     model: Source | None = None
     revision: str | None = None

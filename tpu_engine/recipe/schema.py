@@ -57,6 +57,8 @@ class Train(Section):
     accumulation: Annotated[PositiveInt | None, Auto] = 1
     epochs: PositiveInt = 1
     steps: PositiveInt | None = None
+    shuffle: bool = True
+    profile: bool = False
     optimizer: Literal["adamw", "lion", "adafactor"] = "adamw"
     betas: tuple[Beta, Beta] | None = None
     learning_rate: NonNegativeFloat = 2e-5

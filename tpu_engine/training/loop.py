@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpu_engine import store
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError, Stopped
 from tpu_engine.evaluation.intervals import point_scores
@@ -25,6 +26,8 @@ from tpu_engine.training.optimizer import learning_rate
 from tpu_engine.training.selection import Selection
 from tpu_engine.training.step import State, abstract_state, first_state, followed, train_step
 
+PROFILED = (3, 5)  # The first and the last of a job's steps; those before them compile and warm up.
+
 
 def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
     """Train to the last step, from the newest checkpoint if there is one."""
@@ -38,7 +41,8 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
     run_step = train_step(model, objective)
 
     def load(step: int) -> Any:
-        return feed.load(batches.step_rows(step, len(rows), train.batch_size, recipe.seed), train.passes)
+        seed = recipe.seed if train.shuffle else None
+        return feed.load(batches.step_rows(step, len(rows), train.batch_size, seed), train.passes)
 
     def advance(state: State, loaded: Any, step: int) -> tuple[State, dict[str, Any]]:
         start, rate = time.perf_counter(), learning_rate(train, step, steps)
@@ -64,11 +68,16 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
         del restored
         frozen, metrics = model.load_frozen(job.converted), Metrics(recipe, job.run_dir, resumed, steps)
         stack.callback(metrics.close)
+        tracing = stack.enter_context(contextlib.ExitStack())
         selection, step = Selection(recipe, metrics.earlier), resumed
         todo = range(resumed + 1, 0 if selection.out_of_patience else steps + 1)
         emit("log", level="info", message=_describe(model, resumed, steps, feed.shape))
         for step, loaded in zip(todo, batches.prefetched(load, todo), strict=True):
+            if train.profile and step - resumed == PROFILED[0]:
+                tracing.enter_context(jax.profiler.trace(store.join(job.run_dir, "profile")))
             state, row = advance(state, loaded, step)
+            if step - resumed == PROFILED[1]:
+                tracing.close()
             if held_out and selection.is_due(step, steps):
                 row["eval"] = point_scores(held_out_counts(job, held_out, frozen | state.weights))
                 selection.add(step, row["eval"])

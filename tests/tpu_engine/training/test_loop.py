@@ -177,3 +177,11 @@ def test_the_best_step_is_kept_and_patience_ends_the_run(recipe):
     best = min(losses, key=losses.get)
     assert saved_steps(engine) == [result["final_step"], result["steps"]] == [best, best + 4]
     assert engine.run("evaluate")["tuned"]["loss"] == engine.run("export")["reloaded_loss"] == losses[best]
+
+
+def test_a_profile_is_written_on_request_and_changes_nothing(recipe, unbroken):
+    engine = Engine(recipe, {"train.profile": True})
+    engine.run("train")
+    assert len(list(Path(engine.dir, "profile").rglob("*.xplane.pb"))) == 1
+    assert not Path(unbroken.dir, "profile").exists() and Path(engine.dir).name == Path(unbroken.dir).name
+    assert_ends_as(engine, unbroken)
