@@ -20,16 +20,17 @@ from tpu_engine.sharding import constrain
 
 
 class Head(nnx.Module):
-    """Hidden states to float32 logits. Only the scorer and the sampler call it, on a few positions at a time."""
+    """Hidden states to float32 logits. It is for a few positions at a time: the scorer works in tiles."""
 
     def __init__(self, setup: Setup, weights: Weights) -> None:
-        arch, weight = setup.arch, weights[f"{setup.arch.head}.weight"]
-        self.weight = nnx.Param(constrain(weight.astype(setup.dtype), setup.mesh, "vocab", None))
+        self.setup, arch = setup, setup.arch
+        self.weight = nnx.Param(weights[f"{arch.head}.weight"])
         self.bias = None if arch.scores else optional(weights, "head.bias")
         self.cap = None if arch.scores else arch.logit_cap
 
     def __call__(self, hidden: Array) -> Array:
-        logits = jnp.einsum("...d,vd->...v", hidden, self.weight[...], preferred_element_type=jnp.float32)
+        weight = constrain(self.weight[...].astype(self.setup.dtype), self.setup.mesh, "vocab", None)
+        logits = jnp.einsum("...d,vd->...v", hidden, weight, preferred_element_type=jnp.float32)
         return soft_cap(logits if self.bias is None else logits + self.bias[...], self.cap)
 
 
