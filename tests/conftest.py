@@ -7,6 +7,10 @@ import tests.offline  # noqa: F401
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)  # Not through the environment: child processes keep one.
+# A device that waits in a collective holds a thread. With one for each device and none to spare, XLA can stall and abort.
+os.environ["PJRT_NPROC"] = "24"
+jax.devices()
+del os.environ["PJRT_NPROC"]
 
 # Kept between test runs, because compiled programs are most of their time.
 os.environ["PODTUNE_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "podtune")

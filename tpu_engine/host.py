@@ -47,6 +47,8 @@ def join(job: Job) -> None:
 
     if compute.devices_per_process:
         jax.config.update("jax_num_cpu_devices", compute.devices_per_process)
+        if compute.devices_per_process > 1:  # Each holds a thread while it waits in a collective.
+            os.environ.setdefault("PJRT_NPROC", str(max(3 * compute.devices_per_process, os.cpu_count() or 1)))
     if (processes := int(os.environ.get("PODTUNE_PROCESSES", 1))) > 1:
         address = os.environ["PODTUNE_COORDINATOR"]
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the training loop.

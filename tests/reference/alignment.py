@@ -54,6 +54,7 @@ def orpo(folder, pairs, settings):
 def reward(folder, pairs, margins, settings):
     model = causal.load(folder, kind=AutoModelForSequenceClassification)
     pad = model.config.pad_token_id
+    model.get_input_embeddings().padding_idx = None  # PyTorch would freeze that row, which also ends each turn here.
     trainer = build(RewardTrainer, RewardConfig, folder, settings, model)
     sides = [pair[side] for side in (0, 1) for pair in pairs]
     inputs = {"input_ids": padded(sides, "ids", pad), "attention_mask": mask(sides), "margin": torch.tensor(margins)}

@@ -55,7 +55,8 @@ def project(x: Array, weight: Array) -> Array:
 class Linear(nnx.Module):
     def __init__(self, setup: Setup, weights: Weights, name: str) -> None:
         self.setup, self.name = setup, name
-        self.weight = nnx.Param(weights[f"{name}.weight"])
+        # Cast before the scan, so that the layers' gradients are stacked in the compute type too.
+        self.weight = nnx.Param(weights[f"{name}.weight"].astype(setup.dtype))
         self.bias = optional(weights, f"{name}.bias")
         self.lora_a, self.lora_b = optional(weights, f"{name}.lora_A"), optional(weights, f"{name}.lora_B")
 

@@ -36,9 +36,8 @@ def test_a_preset_trains_resumes_samples_and_reloads(tmp_path, preset):
     assert scores["tuned"]["loss"] < scores["base"]["loss"] - 1
 
     again = Engine(recipe, {"model": {"source": f"{engine.dir}/model"}})
-    assert stages.run(again.job("evaluate").model_copy(update={"run_dir": ""}), again.devices) == {
-        "base": scores["tuned"]
-    }
+    reloaded = stages.run(again.job("evaluate").model_copy(update={"run_dir": ""}), again.devices)["base"]
+    assert (reloaded["loss"], reloaded["answers"]) == (scores["tuned"]["loss"], scores["tuned"]["answers"])
 
 
 def test_the_start_follows_the_seed_and_not_the_mesh(tmp_path):

@@ -66,7 +66,7 @@ def test_a_plan_needs_only_a_config_and_is_cached(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("prefect_server")
 def test_an_oversized_job_is_refused_before_the_tpu_api_hears_of_it(tmp_path, gcs, tpu_api):
-    huge = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}
+    huge = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 60, "num_attention_heads": 32}
     compute = {"target": "tpu", "tpu": {"project": "p", "zone": "z", "type": "v5litepod-4"}}
     recipe = tiny.write_project(tmp_path, store=gcs, model={"config": huge, "from_scratch": True}, compute=compute)
     tpu_api.errors.append(403)  # Any request would take it.
