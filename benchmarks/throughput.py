@@ -42,11 +42,14 @@ class FullRows:
         return {"ids": ids, "positions": positions, "segments": np.ones_like(ids), "supervised": positions > 0}
 
 
-def recipe_for(shape: str, overrides: dict[str, object]) -> tuple[Recipe, Config]:
+def llama(shape: str) -> Config:
     sizes, vocab, tied = SHAPES[shape]
-    written = dict(zip(KEYS, sizes, strict=True), model_type="llama", vocab_size=vocab, tie_word_embeddings=tied)
+    return dict(zip(KEYS, sizes, strict=True), model_type="llama", vocab_size=vocab, tie_word_embeddings=tied)
+
+
+def recipe_for(shape: str, overrides: dict[str, object]) -> tuple[Recipe, Config]:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(written))
+        Path(folder, "config.json").write_text(json.dumps(llama(shape)))
         Path(folder, "recipe.yaml").write_text("model: {source: .}")
         return load_recipe(f"{folder}/recipe.yaml", overrides), read_config(f"{folder}/config.json")
 

@@ -7,7 +7,7 @@ import tests.offline  # noqa: F401
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)  # Not through the environment: child processes keep one.
-# A device that waits in a collective holds a thread. With one for each device and none to spare, XLA can stall and abort.
+# A device that waits in a collective holds a thread. With none to spare, XLA can stall and abort.
 os.environ["PJRT_NPROC"] = "24"
 jax.devices()
 del os.environ["PJRT_NPROC"]

@@ -79,7 +79,7 @@ class Work:
         kept = {"full": arch.hidden, "dots": 2 * arch.hidden + 0.5 * inner, "none": 7 * arch.hidden + 1.3 * inner}[
             layout.remat
         ]
-        gathered = (3 * layer + 2 * arch.vocab * arch.hidden) / layout.tp * (layout.fsdp * layout.sp > 1)
+        gathered = (2 * layer + min(arch.vocab * arch.hidden, 2**28)) / layout.tp * (layout.fsdp * layout.sp > 1)
         gathered += total / layout.tp * (layout.remat == "none" and layout.fsdp * layout.sp > 1)
         found = {
             "weights": (4 * trained + size * (total * bool(self.recipe.model.lora) + self.resident)) / parts,

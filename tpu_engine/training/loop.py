@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +29,13 @@ from tpu_engine.training.step import State, abstract_state, first_state, followe
 PROFILED = (3, 5)  # The first and the last of a job's steps; those before them compile and warm up.
 
 
+class Started(NamedTuple):
+    step: int
+    at: float
+    updates: list[dict[str, jax.Array]]
+    logged: dict[str, Any]
+
+
 def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
     """Train to the last step, from the newest checkpoint if there is one."""
     assert job.train_data
@@ -44,21 +51,17 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
         seed = recipe.seed if train.shuffle else None
         return feed.load(batches.step_rows(step, len(rows), train.batch_size, seed), train.passes)
 
-    def advance(state: State, loaded: Any, step: int) -> tuple[State, dict[str, Any]]:
+    def advance(state: State, loaded: Any, step: int) -> tuple[State, Started]:
+        """Returns before the devices have done the work."""
         start, rate = time.perf_counter(), learning_rate(train, step, steps)
         batch, logged = feed.complete(loaded, frozen | state.weights, state.reference, step)
         updates = []
         for _ in range(feed.updates):
             state, found = run_step(state, frozen, batch, np.float32(rate), np.int32(recipe.seed), np.int32(step))
-            updates.append(_finite(step, {name: value.item() for name, value in jax.device_get(found).items()}))
-        row = updates[0] | {name: updates[-1][name] for name in updates[-1].keys() & {"clipped"}}
-        flops = feed.updates * throughput.step_flops(
-            model, row["tokens"], row["supervised_tokens"], row.pop("attended")
-        )
-        speed = throughput.speed(model, row["tokens"], flops, time.perf_counter() - start)
+            updates.append(found)
         if objective.follow_every and step % objective.follow_every == 0:
             state = followed(state)
-        return state, {"step": step, **row, "learning_rate": rate, **logged, **speed}
+        return state, Started(step, start, updates, {"learning_rate": rate, **logged})
 
     with contextlib.ExitStack() as stack:
         stop_reason = stack.enter_context(_stop_requests(began + (train.time_limit or math.inf)))
@@ -72,18 +75,25 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
         selection, step = Selection(recipe, metrics.earlier), resumed
         todo = range(resumed + 1, 0 if selection.out_of_patience else steps + 1)
         emit("log", level="info", message=_describe(model, resumed, steps, feed.shape))
+        queued, stride = [], throughput.steps_between_waits(model, train.passes * math.prod(feed.shape))
         for step, loaded in zip(todo, batches.prefetched(load, todo), strict=True):
             if train.profile and step - resumed == PROFILED[0]:
                 tracing.enter_context(jax.profiler.trace(store.join(job.run_dir, "profile")))
-            state, row = advance(state, loaded, step)
-            if step - resumed == PROFILED[1]:
+            state, started = advance(state, loaded, step)
+            queued.append(started)
+            evaluates = held_out and selection.is_due(step, steps)
+            if (step - resumed - 1) % stride and step % train.save_every and step < steps and not evaluates:
+                continue
+            done, queued = _wait(model, queued), []
+            if step - resumed >= PROFILED[1]:
                 tracing.close()
-            if held_out and selection.is_due(step, steps):
-                row["eval"] = point_scores(held_out_counts(job, held_out, frozen | state.weights))
-                selection.add(step, row["eval"])
+            if held_out and evaluates:
+                done[-1]["eval"] = point_scores(held_out_counts(job, held_out, frozen | state.weights))
+                selection.add(step, done[-1]["eval"])
             is_last = step == steps or selection.out_of_patience
-            if is_last or step % train.log_every == 0 or "eval" in row:
-                metrics.log(row)
+            for row in done:
+                if row["step"] == steps or row["step"] % train.log_every == 0 or "eval" in row:
+                    metrics.log(row)
             stopping = not is_last and any_process(bool(stop_reason()))
             if stopping or is_last or step % train.save_every == 0 or selection.kept == step:
                 metrics.flush()
@@ -95,6 +105,20 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
                 break
     result = {"steps": step, "resumed_from": resumed or None, "reference_seconds": reference_seconds}
     return result | {"final_step": selection.kept or step}
+
+
+def _wait(model: Model, queued: list[Started]) -> list[dict[str, Any]]:
+    """The steps' rows. They share equally the time that they took together."""
+    results, rows = jax.device_get([each.updates for each in queued]), []
+    seconds = (time.perf_counter() - queued[0].at) / len(queued)
+    for (step, _, _, logged), found in zip(queued, results, strict=True):
+        updates = [_finite(step, {name: value.item() for name, value in update.items()}) for update in found]
+        row = updates[0] | {name: updates[-1][name] for name in updates[-1].keys() & {"clipped"}}
+        flops = len(updates) * throughput.step_flops(
+            model, row["tokens"], row["supervised_tokens"], row.pop("attended")
+        )
+        rows.append({"step": step, **row, **logged, **throughput.speed(model, row["tokens"], flops, seconds)})
+    return rows
 
 
 def _finite(step: int, row: dict[str, Any]) -> dict[str, Any]:

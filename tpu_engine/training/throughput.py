@@ -19,6 +19,7 @@ PEAK_TFLOPS = {
     "NVIDIA H100 80GB HBM3": 989,
     "NVIDIA H200": 989,
 }
+QUEUED_SECONDS_AT_PEAK, MOST_QUEUED = 1.5, 16
 
 
 def step_flops(model: Model, tokens: float, supervised: float, attended: float) -> float:
@@ -42,13 +43,29 @@ def _weights_a_token(arch: Architecture) -> int:
     return arch.layers * sum(math.prod(spec.shape) for spec in used)
 
 
+def steps_between_waits(model: Model, tokens: int) -> int:
+    """The devices idle for a moment whenever the host waits for them, to read metrics and to hear of a stop.
+
+    So short steps are queued for a few seconds on end. This is arithmetic, not a timing, as all hosts must agree.
+    """
+    peak = _peak_flops(model)
+    if peak is None or model.recipe.method == "grpo":  # The host grades each step's answers.
+        return 1
+    return max(1, min(MOST_QUEUED, int(peak * QUEUED_SECONDS_AT_PEAK / step_flops(model, tokens, tokens, 0))))
+
+
+def _peak_flops(model: Model) -> float | None:
+    mesh = model.setup.mesh
+    kind = mesh.devices.flat[0].device_kind
+    return next((tflops * 1e12 * mesh.size for name, tflops in PEAK_TFLOPS.items() if kind.startswith(name)), None)
+
+
 def speed(model: Model, tokens: float, flops: float, seconds: float) -> dict[str, float | None]:
-    device = jax.local_devices()[0]
-    peak = next((tflops for kind, tflops in PEAK_TFLOPS.items() if device.device_kind.startswith(kind)), None)
+    device, peak = jax.local_devices()[0], _peak_flops(model)
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {
         "seconds": seconds,
         "tokens_per_second": tokens / seconds,
-        "mfu": peak and flops / seconds / (peak * 1e12 * model.setup.mesh.size),
+        "mfu": peak and flops / seconds / peak,
         "peak_memory_gib": (device.memory_stats() or {}).get("peak_bytes_in_use", resident) / 2**30,
     }

@@ -13,7 +13,7 @@ from tests.engine import Engine, assert_same, tensors
 from tpu_engine import runs
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 from tpu_engine.objectives.sft import Sft
-from tpu_engine.training import loop
+from tpu_engine.training import loop, throughput
 from tpu_engine.training.batches import step_rows
 from tpu_engine.training.step import abstract_state, first_state
 
@@ -184,4 +184,14 @@ def test_a_profile_is_written_on_request_and_changes_nothing(recipe, unbroken):
     engine.run("train")
     assert len(list(Path(engine.dir, "profile").rglob("*.xplane.pb"))) == 1
     assert not Path(unbroken.dir, "profile").exists() and Path(engine.dir).name == Path(unbroken.dir).name
+    assert_ends_as(engine, unbroken)
+
+
+def test_steps_that_are_queued_give_the_same_run(recipe, unbroken, monkeypatch):
+    monkeypatch.setitem(throughput.PEAK_TFLOPS, "cpu", 1)  # As on an accelerator.
+    engine = Engine(recipe, {"train.save_every": 4})
+    engine.run("train")
+    seconds = engine.metrics("seconds")
+    assert seconds[0] != seconds[1] == seconds[2] == seconds[3] != seconds[4] == seconds[5]
+    assert saved_steps(engine) == [4, 6] and min(engine.metrics("mfu")) > 0
     assert_ends_as(engine, unbroken)

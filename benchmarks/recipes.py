@@ -1,0 +1,42 @@
+"""Plans bundled recipes for the slice that each one names, with full rows, by the TPU compiler.
+
+JAX_PLATFORMS=cpu python benchmarks/recipes.py [NAME ...]
+
+Several of the models are gated, so their published shapes stand here in the place of their config.json.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from throughput import KEYS, llama
+
+from tpu_engine.job import Job
+from tpu_engine.models.config import read_config
+from tpu_engine.planning.search import plan
+from tpu_engine.recipe.loading import bundled, load_recipe
+
+CONFIGS = {
+    "meta-llama/Llama-3.2-1B": llama("llama-3.2-1b"),
+    "meta-llama/Llama-3.1-8B-Instruct": llama("llama-3.1-8b"),
+    "google/gemma-2-2b-it": {"model_type": "gemma2"},  # transformers' defaults are this model's.
+    "google-t5/t5-large": {"model_type": "t5", "d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16},
+    "Qwen/Qwen2.5-VL-72B-Instruct": {
+        "model_type": "qwen2_5_vl",
+        **dict(zip(KEYS, (8192, 29568, 80, 64, 8), strict=True)),
+        "vocab_size": 152064,
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        "vision_config": {"hidden_size": 1280, "intermediate_size": 3456, "out_hidden_size": 8192},
+    },
+}
+
+for name in sys.argv[1:] or bundled().keys() - {"quickstart"}:
+    recipe, tpu = load_recipe(name), re.search(r"sized for a (v\w+-\d+)", Path(bundled()[name]).read_text())[1]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIGS[recipe.model.source]))
+        config = read_config(f"{folder}/config.json")
+    mesh = recipe.compute.mesh and recipe.compute.mesh.model_dump()
+    asked = {"tpu": tpu, "config": config, "resident": [], "mesh": mesh, "compile": True}
+    print(json.dumps({"recipe": name, **plan(Job(stage="plan", recipe=recipe, plan=asked))}), flush=True)
