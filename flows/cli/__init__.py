@@ -24,3 +24,9 @@ def main() -> None:
     except (PodtuneError, HostFailure) as error:
         print(f"podtune: {error}" if error.exit_code > 2 else f"podtune: error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except Exception as error:
+        # By name, since the Hub's client and Prefect's may use different versions of httpx.
+        if type(error).__name__ not in ("ConnectError", "ConnectTimeout") or not hasattr(error, "request"):
+            raise
+        hint = "Check the network; HF_HUB_OFFLINE=1 uses the models that are already downloaded"
+        sys.exit(f"podtune: error: cannot reach {error.request.url.host}: {error}. {hint}.")

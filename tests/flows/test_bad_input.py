@@ -1,4 +1,5 @@
 import json
+import socket
 
 import pytest
 
@@ -52,3 +53,12 @@ def test_an_unsupported_setting_is_named(tmp_path, key, value):
 def test_a_missing_or_wrong_token_is_found_before_training(tmp_path, hub, monkeypatch, token, cause):
     monkeypatch.setenv("HF_TOKEN", token)
     assert cause in refused(tiny.write_project(tmp_path, publish={"repo": "me/bot"}))
+
+
+@pytest.mark.full
+def test_a_hub_that_cannot_be_reached_is_named(tmp_path, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        said = podtune("run", tiny.write_project(tmp_path), settings={"model.source": "some/model"}, code=1)["stderr"]
+    assert "cannot reach 127.0.0.1" in said and "Traceback" not in said

@@ -19,6 +19,7 @@ from tests.tpu_engine.data.workshop import (
 from tpu_engine.data.layouts import Layouts
 from tpu_engine.data.tokenizer import Encoder, encode_prompt, load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
+from tpu_engine.hub import pin_model
 from tpu_engine.recipe.data import Data, DataSource
 
 TALK = [user("hi"), assistant("assistant"), user("assistant\nagain"), assistant("a")]
@@ -179,7 +180,9 @@ def test_the_real_smollm2(shop):
 @pytest.mark.full
 @pytest.mark.parametrize("model", ["openai-community/gpt2", "google-t5/t5-small"])
 def test_a_typed_eos_is_text_in_other_kinds_of_tokenizer(shop, model):
-    shop.model = model
+    shop.model = make_model(shop.folder / "decoder", vocab_size=2**16)  # T5's own config would ask for its layout.
+    load_tokenizer(pin_model(model).side_folder(), Data()).save_pretrained(shop.model)
+    Path(shop.model, "chat_template.jinja").unlink(missing_ok=True)
     rows = [{"prompt": "q", "completion": f"a {shop.tokenizer.eos_token} b"}]
     (example,) = examples(shop.prepare(rows, chat_template=PLAIN.replace("<end>", "{{ eos_token }}")).train)
     labels = example["ids"][example["supervised"]].tolist()
