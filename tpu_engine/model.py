@@ -109,7 +109,7 @@ class Model:
         setup, arch, remat = self.setup, self.setup.arch, self.recipe.train.remat
         if remat == "auto":
             scores = 4 * arch.heads * width * (setup.attention in ("vanilla", "sdpa"))
-            values = arch.layers * (14 * arch.hidden + 6 * arch.active_mlp + scores) * rows * width
+            values = arch.layers * (10 * arch.hidden + 3 * arch.active_mlp + scores) * rows * width
             activations = values * jnp.dtype(setup.dtype).itemsize / shards(setup.mesh, "tokens")
             state = 4 * _bytes_a_device(self.trained()) + _bytes_a_device(self.frozen())
             # Without remat, FSDP also keeps each layer's gathered weights for the backward pass.

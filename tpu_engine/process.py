@@ -27,7 +27,8 @@ class JobProcess:
     def __init__(self, job_file: str, env: Mapping[str, str], output: IO[Any] | int, locks: Sequence[int]) -> None:
         self.child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tpu_engine", job_file],
-            env={**env, "PYTHONUNBUFFERED": "1"},
+            # Huge pages: on a CPU, each step maps its gigabytes of temporaries anew.
+            env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **env, "PYTHONUNBUFFERED": "1"},
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=output,

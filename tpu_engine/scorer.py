@@ -4,6 +4,7 @@ The outer loop takes a tile of the vocabulary, which is gathered, and whose grad
 takes a chunk of tokens, and ends after the last supervised one.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,8 +19,9 @@ from tpu_engine.models.layers import soft_cap, take
 from tpu_engine.sharding import constrain, platform, shards
 
 # Logits that one device holds at once: enough to keep its matrix unit busy.
-LOGITS_A_CHUNK = {"cpu": 2**24, "gpu": 2**28, "tpu": 2**25}
-WEIGHTS_A_TILE = 2**26
+LOGITS_A_CHUNK = {"cpu": 2**19, "gpu": 2**28, "tpu": 2**25}
+WEIGHTS_A_TILE = {"cpu": 2**20, "gpu": 2**26, "tpu": 2**26}  # A CPU's fits in its cache.
+LEAST_CHUNK = 128
 
 
 class Tile(NamedTuple):
@@ -61,7 +63,7 @@ def score(model: Decoder, hidden: Array, ids: Array, supervised: Array, temperat
     # Each device moves the positions that predict a label to its front.
     wanted, labels = by_device(jnp.roll(supervised, -1, axis=1)), by_device(jnp.roll(ids, -1, axis=1))
     tiles, held = _tiles(model.head, mesh), wanted.shape[1]
-    chunk = min(held, 1 << (LOGITS_A_CHUNK[platform(mesh)] // tiles.ids.shape[1]).bit_length() - 1)
+    chunk = min(held, 1 << max(LEAST_CHUNK, LOGITS_A_CHUNK[platform(mesh)] // tiles.ids.shape[1]).bit_length() - 1)
     order = jnp.argsort(~wanted, axis=1, stable=True)
     padded = jnp.pad(order, [(0, 0), (0, -held % chunk)])
     loop, chunks = Loop(mesh, chunk, model.head.cap, temperature), -(-wanted.sum(axis=1).max() // chunk)
@@ -75,8 +77,9 @@ def _tiles(head: Head, mesh: Mesh) -> Tile:
     """Stacked. Each has a part of every device's share of the vocabulary."""
     weight = head.weight[...]
     parts = 1 if len(weight) % shards(mesh, "vocab") else shards(mesh, "vocab")
-    least = -(-weight.size // parts // WEIGHTS_A_TILE)
-    count = next((n for n in range(least, 8 * least) if len(weight) % (parts * n) == 0), 1)
+    wanted = math.ceil(weight.size / parts / WEIGHTS_A_TILE[platform(mesh)])
+    counts = (n for n in range(1, 4 * wanted) if len(weight) % (parts * n) == 0)
+    count = min(counts, key=lambda n: abs(math.log(n / wanted)))
 
     def split(x: Array) -> Array:
         x = x.reshape(parts, count, -1, *x.shape[1:]).swapaxes(0, 1).reshape(count, -1, *x.shape[1:])

@@ -8,7 +8,7 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
-from tpu_engine.models.attention import Tokens
+from tpu_engine.models.attention import Branches, Rules, Tokens, attend
 from tpu_engine.models.decoder import Decoder
 
 LORA = {"model.lora": {"rank": 4, "dropout": 0.3}}
@@ -72,3 +72,18 @@ def test_a_packed_example_cannot_see_its_neighbour_or_its_future(project, kernel
     hidden = jax.jit(lambda *inputs: Decoder(setup, weights)(Tokens(*inputs)))(ids, positions, segments)
     moved = np.abs(hidden[1:] - hidden[0]).max(-1) > 1e-6
     assert moved.tolist() == [[True] * 50 + [False] * 78, [False] * 100 + [True] * 28]
+
+
+@pytest.mark.parametrize("window", [None, 90])
+def test_long_rows_in_steps_give_what_sdpa_gives(project, window):
+    rng, devices = np.random.default_rng(0), Engine(project).model().setup.mesh
+    positions, segments = np.r_[:100, :80, 80:140, 80:110][None], np.repeat([1, 2], [100, 170])[None]
+    tokens = Tokens(positions, positions, segments, Branches(np.repeat([0, 1, 2], [180, 60, 30])[None], 2, 270))
+    q, slope, k, v = (rng.standard_normal((1, 270, heads, 8), np.float32) for heads in (4, 4, 2, 2))
+
+    def with_gradient(kernel):
+        out, back = jax.vjp(lambda *x: attend(*x, tokens, kernel, devices, Rules(window=window)), q, k, v)
+        return out, *back(slope)
+
+    found, expected = (jax.jit(with_gradient, static_argnums=0)(kernel) for kernel in ("vanilla", "sdpa"))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), found, expected)

@@ -34,7 +34,8 @@ def both_ways(request, tmp_path_factory):
         return jax.jit(run)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scorer, "WEIGHTS_A_TILE", 66 * 32)  # Four tiles, or two under tp.
+        patch.setattr(scorer, "LEAST_CHUNK", 1)
+        patch.setitem(scorer.WEIGHTS_A_TILE, "cpu", 66 * 32)  # Four tiles, or two under tp.
         patch.setitem(scorer.LOGITS_A_CHUNK, "cpu", 4 * setup.arch.vocab)  # Several chunks, the last one short.
         yield with_gradient(chunked), with_gradient(dense)
 

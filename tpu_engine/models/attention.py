@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
+from tpu_engine.models import cpu
 from tpu_engine.models.dropout import drop, fold
 from tpu_engine.models.layers import soft_cap
-from tpu_engine.sharding import constrain, platform, sharding
+from tpu_engine.sharding import constrain, platform, sharding, shards
 
 SPLASH_TILE = 128
 QUERIES_A_BLOCK = 256
@@ -79,16 +80,29 @@ def attend(q: Array, k: Array, v: Array, tokens: Tokens, kernel: str, mesh: Mesh
         return jax.nn.dot_product_attention(q, k, v, bias=bias, mask=visible, scale=1.0)
     if kernel == "blockwise":
         return _blockwise(q, k, v, tokens, rules, mesh)
-    return vanilla(q, k.swapaxes(1, 2), v.swapaxes(1, 2), tokens, rules)
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    is_plain = rules.causal and not (rules.keys or rules.cap or rules.bias or rules.dropout)
+    if is_plain and platform(mesh) == "cpu" and shards(mesh, "length") == 1:
+        visible, _ = _mask_and_bias(tokens, rules, lambda x: x)
+        return _ungrouped(cpu.causal_attention(_grouped(q, k), k, v, visible))
+    return vanilla(q, k, v, tokens, rules)
+
+
+def _grouped(q: Array, k: Array) -> Array:
+    """[batch, kv heads, queries of each, length, dim]."""
+    return q.reshape(*q.shape[:2], k.shape[1], -1, q.shape[3]).transpose(0, 2, 3, 1, 4)
+
+
+def _ungrouped(out: Array) -> Array:
+    return out.transpose(0, 3, 1, 2, 4).reshape(len(out), out.shape[3], -1, out.shape[4])
 
 
 def vanilla(
     q: Array, k: Array, v: Array, tokens: Tokens, rules: Rules, part: Callable[[Array], Array] = lambda x: x
 ) -> Array:
     """k and v are [batch, kv heads, keys, dim], as the cache holds them. `part` picks the queries that q holds."""
-    batch, length, heads, dim = q.shape
-    groups = (k.shape[1], heads // k.shape[1])
-    grouped = q.reshape(batch, length, *groups, dim).transpose(0, 2, 3, 1, 4)
+    heads, grouped = q.shape[2], _grouped(q, k)
+    groups = grouped.shape[1:3]
     scores = soft_cap(jnp.einsum("bkgtd,bksd->bkgts", grouped, k, preferred_element_type=jnp.float32), rules.cap)
     visible, bias = _mask_and_bias(tokens, rules, part)
     if bias is not None:
@@ -98,7 +112,7 @@ def vanilla(
         by_head = fold(part(rules.seeds)[:, None, None, :, None], jnp.arange(heads).reshape(*groups, 1, 1))
         of_keys = rules.seeds if rules.key_seeds is None else rules.key_seeds
         weights = drop(weights, rules.dropout, fold(by_head, of_keys[:, None, None, None]))
-    return jnp.einsum("bkgts,bksd->bkgtd", weights, v).transpose(0, 3, 1, 2, 4).reshape(q.shape)
+    return _ungrouped(jnp.einsum("bkgts,bksd->bkgtd", weights, v))
 
 
 def _mask_and_bias(tokens: Tokens, rules: Rules, part: Callable[[Array], Array]) -> tuple[Array, Array | None]:

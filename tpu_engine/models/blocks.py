@@ -1,5 +1,6 @@
 """A transformer block, and a scanned stack of them. The decoder, T5's encoder and the vision tower are each one."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -57,7 +58,7 @@ class Block(nnx.Module):
         (x, cache, usage), kind, seeds = state, self.arch.block, context.seeds
 
         def before(name: str, x: Array) -> Array:
-            return x if kind == "post" else self.norm[f"{name}_norm"](x)
+            return x if kind == "post" else self.fused(Norm.__call__)(self.norm[f"{name}_norm"], x)
 
         def add(name: str, x: Array, y: Array) -> Array:
             y = self.norm[f"{name}_out_norm"](y) if kind == "sandwich" else y
@@ -135,10 +136,18 @@ class Block(nnx.Module):
         return [constrain(part, self.setup.mesh, "batch", "length", "heads") for part in flat]
 
     def mlp(self, x: Array, seeds: Array | None) -> Array:
-        activate, up = ACTIVATIONS[self.arch.activation], self.linear["up"](x, seeds)
-        inner = activate(self.linear["gate"](x, seeds)) * up if self.arch.gated else activate(up)
-        inner = dropout(inner, self.rates.inner, seeds, self.prefix + "inner")
-        return self.linear["down"](constrain(inner, self.setup.mesh, "batch", "length", "mlp"), seeds)
+        def finish(down: Linear, up: Array, gate: Array | None) -> Array:
+            activate = ACTIVATIONS[self.arch.activation]
+            inner = activate(up) if gate is None else activate(gate) * up
+            inner = dropout(inner, self.rates.inner, seeds, self.prefix + "inner")
+            return down(constrain(inner, self.setup.mesh, "batch", "length", "mlp"), seeds)
+
+        up, gate = self.linear["up"](x, seeds), self.linear["gate"](x, seeds) if self.arch.gated else None
+        return self.fused(finish)(self.linear["down"], up, gate)
+
+    def fused(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """Keeps only its inputs for the gradient, as a fused kernel would: the rest is quicker to redo."""
+        return jax.checkpoint(function, prevent_cse=False) if self.setup.remat == "none" else function
 
 
 def run_stack(blocks: Block, state: State, context: Context) -> State:

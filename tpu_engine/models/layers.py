@@ -10,9 +10,10 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 
+from tpu_engine.models import cpu
 from tpu_engine.models.architecture import Architecture
 from tpu_engine.models.dropout import dropout
-from tpu_engine.sharding import constrain
+from tpu_engine.sharding import constrain, platform
 
 Weights = dict[str, Array]
 
@@ -61,7 +62,8 @@ class Linear(nnx.Module):
         self.lora_a, self.lora_b = optional(weights, f"{name}.lora_A"), optional(weights, f"{name}.lora_B")
 
     def __call__(self, x: Array, seeds: Array | None = None) -> Array:
-        y = project(x, self.weight[...])
+        weight = self.weight[...].astype(x.dtype)
+        y = (cpu.widen if platform(self.setup.mesh) == "cpu" and len(weight) > x.shape[-1] else project)(x, weight)
         if self.lora_a is not None and self.lora_b is not None:
             x = dropout(x, self.setup.lora_dropout, seeds, self.name)
             y += project(project(x, self.lora_a[...]) * self.setup.lora_scale, self.lora_b[...])

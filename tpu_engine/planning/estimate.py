@@ -76,7 +76,7 @@ class Work:
         size, parts = 4 if self.recipe.model.dtype == "float32" else 2, layout.fsdp * layout.tp * layout.sp
         tokens = math.ceil(self.rows / layout.accumulation / layout.dp / layout.fsdp) * self.width / layout.sp
         inner = (4 * arch.heads * arch.head_dim + 4 * arch.active_mlp) / layout.tp
-        kept = {"full": arch.hidden, "dots": 2 * arch.hidden + 0.5 * inner, "none": 7 * arch.hidden + 1.3 * inner}[
+        kept = {"full": arch.hidden, "dots": 2 * arch.hidden + 0.5 * inner, "none": 5 * arch.hidden + 0.8 * inner}[
             layout.remat
         ]
         gathered = (2 * layer + min(arch.vocab * arch.hidden, 2**28)) / layout.tp * (layout.fsdp * layout.sp > 1)
