@@ -1,9 +1,9 @@
-"""podtune and its peers on the same rows of SmolLM2-135M-Instruct, one after the other: float32 AdamW, no remat.
+"""podtune and its peers on the same rows of SmolLM2-135M-Instruct: float32 AdamW, no remat.
 
 python benchmarks/peers/compare.py dense DATA_FOLDER VENVS_FOLDER [--only podtune trl]
 
-Every trainer prints a JSON line when a step ends, and this process holds the clock. The first step is not counted in
-a rate, because it compiles.
+The trainers take turns of half a second on the whole machine, so that a host whose speed drifts slows all alike. Each
+prints a JSON line when a step ends, and this process holds the clocks. A rate leaves out step 1, which compiles.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -23,6 +24,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 HERE = Path(__file__).parent
+TURN_SECONDS = 0.5
 RATE, BETA, NEW_TOKENS = 1e-5, 0.1, 64
 SYSTEMS = {
     "dense": ["podtune", "trl", "tunix", "easydel"],
@@ -89,36 +91,59 @@ def command(system: str, work: str, folder: Path, model: str, venvs: Path) -> li
     return [str(Path(sys.executable).with_name("podtune")), "train", "recipe.yaml", "--json", "--progress", "json"]
 
 
-def measure(words: list[str], folder: Path) -> dict:
-    start, steps, peak, reference, said = time.perf_counter(), [], [0], 0.0, []
-    child = subprocess.Popen(words, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+class Trainer:
+    """A command that runs only during its turns, with a clock that counts only those."""
 
-    def watch_memory() -> None:
-        while child.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                top = psutil.Process(child.pid)
-                peak[0] = max(peak[0], sum(each.memory_info().rss for each in (top, *top.children(recursive=True))))
-            time.sleep(0.2)
+    def __init__(self, words: list[str], folder: Path) -> None:
+        self.spent, self.since, self.peak, self.scoring, self.reference = 0.0, None, 0, 0.0, 0.0
+        self.steps, self.said = [], []
+        self.child = psutil.Popen(words, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        self.child.suspend()
+        self.reader = threading.Thread(target=self.read, daemon=True)
+        self.reader.start()
 
-    threading.Thread(target=watch_memory, daemon=True).start()
-    for line in child.stdout:
-        said.append(line)
-        with contextlib.suppress(ValueError):
-            event = json.loads(line[line.index('{"') :])
-            steps += [event | {"at": time.perf_counter() - start}] * ("loss" in event)
-            reference = event.get("train", {}).get("reference_seconds", reference)
-    if child.wait() or len(steps) < 2:
-        sys.exit("".join(said[-40:]))
-    timed, everything = (sum(step["examples"] for step in part) for part in (steps[1:], steps))
-    seconds = steps[-1]["at"] - steps[0]["at"] + reference * timed / everything
-    return {
-        "examples_per_second": round(timed / seconds, 4),
-        "examples_per_step": round(everything / len(steps), 1),
-        "first_step_ends": round(steps[0]["at"], 1),
-        "peak_gb": round(peak[0] / 1e9, 2),
-        "losses": [round(step["loss"], 4) for step in steps],
-        **({"answer_tokens": [step["completion_length"] for step in steps]} if "completion_length" in steps[0] else {}),
-    }
+    def read(self) -> None:
+        for line in self.child.stdout:
+            at = self.spent + (time.perf_counter() - since if (since := self.since) else 0)
+            self.said.append(line)
+            if line.startswith("Scoring rows"):  # podtune's reference pass lasts until its next message.
+                self.scoring = at
+            elif line.startswith("Training") and self.scoring:
+                self.reference = at - self.scoring
+            with contextlib.suppress(ValueError):
+                event = json.loads(line[line.index('{"') :])
+                self.steps += [event | {"at": at}] * ("loss" in event and "examples" in event)
+
+    def each_process(self, action: Callable[[psutil.Process], object]) -> list:
+        found = []
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for process in (self.child, *self.child.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    found.append(action(process))
+        return found
+
+    def take_turn(self) -> None:
+        self.since = start = time.perf_counter()
+        self.each_process(psutil.Process.resume)
+        time.sleep(TURN_SECONDS)
+        self.each_process(psutil.Process.suspend)
+        self.since, self.spent = None, self.spent + time.perf_counter() - start
+        self.peak = max(self.peak, sum(self.each_process(lambda process: process.memory_info().rss)))
+
+    def figures(self) -> dict:
+        self.reader.join()
+        if self.child.returncode or len(steps := self.steps) < 2:
+            return {"failed": "".join(self.said[-20:])}
+        timed, everything = (sum(step["examples"] for step in part) for part in (steps[1:], steps))
+        seconds = steps[-1]["at"] - steps[0]["at"] + self.reference * timed / everything
+        return {
+            "examples_per_second": round(timed / seconds, 4),
+            "examples_per_step": round(everything / len(steps), 1),
+            "first_step_ends": round(steps[0]["at"], 1),
+            "peak_gb": round(self.peak / 1e9, 2),
+            "losses": [round(step["loss"], 4) for step in steps],
+            "answer_tokens": [step["completion_length"] for step in steps if "completion_length" in step],
+        }
 
 
 def main() -> None:
@@ -126,7 +151,8 @@ def main() -> None:
     parser.add_argument("work", choices=SYSTEMS)
     parser.add_argument("data", type=Path, help="has gsm8k.train.jsonl and preference_pairs.jsonl")
     parser.add_argument("venvs", type=Path, help="made by install.sh")
-    parser.add_argument("--only", nargs="+", help="name one twice to see it with warm caches")
+    parser.add_argument("--only", nargs="+", help="they are all in memory at once")
+    parser.add_argument("--rounds", type=int, default=1, help="from the second, caches are warm")
     parser.add_argument("--steps", type=int, default=4)
     asked = parser.parse_args()
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
@@ -135,11 +161,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         rows = rows_of(asked.work, asked.data, model, asked.steps * EXAMPLES_A_STEP[asked.work])
         Path(name, "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        for system in asked.only or SYSTEMS[asked.work]:
+        for _ in range(asked.rounds):
             for references in Path(name).glob("*/references/*/*"):  # The reference pass counts every time.
                 references.unlink()
-            found = measure(command(system, asked.work, Path(name), model, asked.venvs.absolute()), Path(name))
-            print(json.dumps({"work": asked.work, "system": system, **found}), flush=True)
+            trainers = {
+                system: Trainer(command(system, asked.work, Path(name), model, asked.venvs.absolute()), Path(name))
+                for system in asked.only or SYSTEMS[asked.work]
+            }
+            while running := [trainer for trainer in trainers.values() if trainer.child.poll() is None]:
+                for trainer in running:
+                    trainer.take_turn()
+            for system, trainer in trainers.items():
+                print(json.dumps({"work": asked.work, "system": system, **trainer.figures()}), flush=True)
 
 
 if __name__ == "__main__":
