@@ -36,7 +36,7 @@ EXAMPLES_A_STEP = {"dense": 4, "gsm8k": 8, "dpo": 4, "grpo": 2}
 # Packed rows, as many as hold about that many examples.
 RECIPES = {
     "dense": {"data": {"max_length": 256, "packing": False}, "train": {"batch_size": 4}},
-    "gsm8k": {"data": {"max_length": 448}, "train": {"batch_size": 4}},
+    "gsm8k": {"data": {"max_length": 512}, "train": {"batch_size": 4}},
     "dpo": {"method": "dpo", "dpo": {"beta": BETA}, "data": {"max_length": 512}, "train": {"batch_size": 2}},
     "grpo": {
         "method": "grpo",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
+from tpu_engine.generations import generation
 from tpu_engine.models import cpu
 from tpu_engine.models.dropout import drop, fold
 from tpu_engine.models.layers import soft_cap
@@ -67,7 +68,7 @@ def attend(q: Array, k: Array, v: Array, tokens: Tokens, kernel: str, mesh: Mesh
     if rules.window and rules.window >= k.shape[1]:
         rules = rules._replace(window=None)
     if kernel in ("splash", "cudnn"):
-        fused = partial(_splash, interpret=platform(mesh) != "tpu", cap=rules.cap) if kernel == "splash" else _cudnn
+        fused = partial(_splash, mesh=mesh, cap=rules.cap) if kernel == "splash" else _cudnn
 
         def within(window: int | None) -> Array:
             return _on_each_device(partial(fused, causal=rules.causal, window=window), q, k, v, tokens, mesh)
@@ -194,20 +195,21 @@ def _cudnn(q: Array, k: Array, v: Array, segments: Array, causal: bool, window: 
 
 
 def _splash(
-    q: Array, k: Array, v: Array, segments: Array, causal: bool, window: int | None, cap: float | None, interpret: bool
+    q: Array, k: Array, v: Array, segments: Array, causal: bool, window: int | None, cap: float | None, mesh: Mesh
 ) -> Array:
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, _ = q.shape
-    block = next(size for size in (512, 256, SPLASH_TILE) if length % size == 0)
+    block = math.gcd(length, generation(mesh).splash_block)
+    inner = min(block, 512)  # Keys that are multiplied at once.
     mask: splash.Mask = (splash.CausalMask if causal else splash.FullMask)((length, length))
     if window:
         mask = splash.LocalMask((length, length), (window - 1, 0 if causal else window - 1), 0)
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([mask] * heads),
-        block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),
+        block_sizes=splash.BlockSizes(block, block, inner, block, block, inner, block, block),
         attn_logits_soft_cap=cap,
-        interpret=interpret,
+        interpret=platform(mesh) != "tpu",
     )
     by_row = jax.vmap(lambda q, k, v, ids: kernel(q, k, v, splash.SegmentIds(ids, ids)))
     return by_row(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), segments).swapaxes(1, 2)

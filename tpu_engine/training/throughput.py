@@ -6,19 +6,10 @@ import sys
 
 import jax
 
+from tpu_engine.generations import generation
 from tpu_engine.model import Model
 from tpu_engine.models.architecture import ENCODER, STACKED, Architecture, linears, mlp_linears, stacks
 
-# Dense bfloat16 TFLOP/s of one chip, by the start of JAX's `device_kind`; the first match counts.
-PEAK_TFLOPS = {
-    "TPU v4": 275,
-    "TPU v5 lite": 197,
-    "TPU v5": 459,
-    "TPU v6 lite": 918,
-    "NVIDIA A100": 312,
-    "NVIDIA H100 80GB HBM3": 989,
-    "NVIDIA H200": 989,
-}
 QUEUED_SECONDS_AT_PEAK, MOST_QUEUED = 1.5, 16
 
 
@@ -55,9 +46,8 @@ def steps_between_waits(model: Model, tokens: int) -> int:
 
 
 def _peak_flops(model: Model) -> float | None:
-    mesh = model.setup.mesh
-    kind = mesh.devices.flat[0].device_kind
-    return next((tflops * 1e12 * mesh.size for name, tflops in PEAK_TFLOPS.items() if kind.startswith(name)), None)
+    tflops = generation(model.setup.mesh).tflops
+    return tflops and tflops * 1e12 * model.setup.mesh.size
 
 
 def speed(model: Model, tokens: float, flops: float, seconds: float) -> dict[str, float | None]:
