@@ -22,11 +22,11 @@ parser.add_argument("--length", type=int, required=True)
 parser.add_argument("--sp", type=int, default=1)
 asked = parser.parse_args()
 
-tpu, start = Slice.named(asked.tpu), time.process_time()
+tpu = Slice.named(asked.tpu)
 recipe, config = recipe_for(asked.shape, {"train.batch_size": asked.rows, "data.max_length": asked.length})
 work, layout = (
     Work(recipe, config, tpu, asked.rows, asked.length, 0),
     Layout(1, tpu.chips // asked.sp, 1, asked.sp, 1, "full"),
 )
 figures = {"peak_gib": peak_gib(work, layout, None), "by_arithmetic": sum(work.memory(layout).values())}
-print(json.dumps({**vars(asked), **figures, "cpu_seconds": time.process_time() - start, "jax": jax.__version__}))
+print(json.dumps({**vars(asked), **figures, "cpu_seconds": time.process_time(), "jax": jax.__version__}))

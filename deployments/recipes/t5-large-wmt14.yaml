@@ -21,6 +21,9 @@ train:
   learning_rate: 1.0e-4
   schedule: linear
   warmup_steps: 200
+  remat: full
+compute:
+  mesh: {fsdp: -1}
 evaluate:
   metrics: [bleu, chrf]
   prompts: ["translate English to French: The committee will meet again on Tuesday."]
