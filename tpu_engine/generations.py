@@ -1,7 +1,6 @@
-"""What differs between accelerators. The TPU settings follow MaxText's published ones, and have not been timed."""
+"""What differs between accelerators. The block sizes have not been timed on a TPU."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from jax.sharding import Mesh
 
@@ -10,16 +9,14 @@ from jax.sharding import Mesh
 class Generation:
     tflops: float | None = None  # Of one chip, in dense bfloat16.
     splash_block: int = 512
-    compiler_options: dict[str, Any] = field(default_factory=dict)  # For the training step.
 
 
-# By the start of JAX's `device_kind`; the first match counts. The flags that overlap gathers with arithmetic, which
-# guides recommend, are the compiler's defaults.
+# By the start of JAX's `device_kind`; the first match counts.
 GENERATIONS = {
     "TPU v4": Generation(275),
     "TPU v5 lite": Generation(197),
     "TPU v5": Generation(459),
-    "TPU v6 lite": Generation(918, 1024, {"xla_tpu_scoped_vmem_limit_kib": "98304"}),
+    "TPU v6 lite": Generation(918, 1024),
     "NVIDIA A100": Generation(312),
     "NVIDIA H100 80GB HBM3": Generation(989),
     "NVIDIA H200": Generation(989),

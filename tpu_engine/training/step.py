@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tpu_engine.generations import generation
 from tpu_engine.model import Model
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.layers import Setup, Weights
@@ -83,5 +82,4 @@ def train_step(model: Model, objective: Objective) -> Any:
         return State(weights, moments, state.reference), {**metrics, "grad_norm": norm, **counts}
 
     placed = shardings(abstract_state(model, objective)), sharding(model.setup.mesh)
-    options = generation(model.setup.mesh).compiler_options
-    return jax.jit(step, donate_argnums=0, out_shardings=placed, compiler_options=options)
+    return jax.jit(step, donate_argnums=0, out_shardings=placed)
