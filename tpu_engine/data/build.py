@@ -128,7 +128,8 @@ def _write(pool: Pool, examples: np.ndarray, recipe: Recipe, folder: str) -> tup
     sizes = np.ones(len(examples), np.int64)
     if recipe.data.packing and pool.form.answers:
         order, sizes = pack(index["length"][examples], capacity, recipe.seed)
-        examples = examples[order]
+        examples[:] = examples[order]
+        del order
     token, has_notes = pool.form.token, not pool.form.answers
     counts = {"examples": index["length"][examples], "rows": sizes}
     counts |= {"note_starts": index["note"][examples]} if has_notes else {}
@@ -152,7 +153,7 @@ def _write(pool: Pool, examples: np.ndarray, recipe: Recipe, folder: str) -> tup
         digest.update(values.data)
         with store.writing(store.join(folder, f"{name}.npy")) as path, open(path, "wb") as file:
             np.save(file, values)
-    extras = pool.encoder.write_extras(index[examples], bounds["rows"], folder, digest)
+    extras = pool.encoder.write_extras(lambda name: index[name][examples], bounds["rows"], folder, digest)
     figures = {
         "tokens": total,
         "supervised_tokens": int(index["supervised"][examples].sum()),

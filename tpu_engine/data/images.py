@@ -3,6 +3,7 @@
 import hashlib
 import io
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -91,8 +92,10 @@ class WithImages(Encoder):
         rows, columns = found["image_grid_thw"][0, 1:] // processor.merge_size
         return frames[:, 0].astype(np.uint8), int(rows), int(columns)
 
-    def write_extras(self, examples: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
-        keys = examples["key"]
+    def write_extras(
+        self, column: Callable[[str], np.ndarray], bounds: np.ndarray, folder: str, digest: Any
+    ) -> dict[str, Any]:
+        keys = column("key")
         rows = [
             [name for key in row.tolist() for name in self._by_row.get(key, ())] for row in np.split(keys, bounds[1:-1])
         ]

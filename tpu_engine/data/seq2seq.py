@@ -1,5 +1,6 @@
 """Examples for an encoder-decoder model: the source and EOS, the decoder's start token, then the target and EOS."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -36,10 +37,12 @@ class SourceAndTarget(Encoder):
         tokens["supervised"][-len(target) :] = True
         return tokens
 
-    def write_extras(self, examples: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
+    def write_extras(
+        self, column: Callable[[str], np.ndarray], bounds: np.ndarray, folder: str, digest: Any
+    ) -> dict[str, Any]:
         """The most tokens that a row gives to each stack."""
-        targets = examples["supervised"] + 1
-        sides = {"source_at": examples["length"] - targets, "target_at": targets}
+        targets = column("supervised") + 1
+        sides = {"source_at": column("length") - targets, "target_at": targets}
         return {"sides": {name: int(np.add.reduceat(sizes, bounds[:-1]).max()) for name, sizes in sides.items()}}
 
     def _example(self, sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:

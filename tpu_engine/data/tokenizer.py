@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -132,8 +133,10 @@ class Encoder:
     def read(self, layouts: Layouts, row: Any, file: str) -> tuple[str, Sample]:
         return layouts.read(row)
 
-    def write_extras(self, examples: np.ndarray, bounds: np.ndarray, folder: str, digest: Any) -> dict[str, Any]:
-        """What else `Rows` needs. `examples` has the pool's entries, and `bounds` parts them into rows."""
+    def write_extras(
+        self, column: Callable[[str], np.ndarray], bounds: np.ndarray, folder: str, digest: Any
+    ) -> dict[str, Any]:
+        """What else `Rows` needs. `column` gives a field of the pool's index for each example; `bounds` makes rows."""
         return {}
 
     def passages(self, sample: Sample) -> list[Passage]:
