@@ -69,7 +69,10 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--pod", action="store_true", help="every host of a TPU pod runs this command")
     asked = parser.parse_args()
+    if asked.pod:
+        jax.distributed.initialize()
     overrides = {key: parse_yaml(value, key) for key, value in (item.split("=", 1) for item in asked.set)}
     recipe, config = recipe_for(asked.shape, {"train.batch_size": asked.rows, **overrides})
     mesh = make_mesh(preflight.mesh_sizes(recipe, architecture(config), jax.device_count()), jax.devices())
@@ -88,6 +91,7 @@ def main() -> None:
         losses.append(round(row["loss"], 4))
     flops = throughput.step_flops(model, row["tokens"], row["supervised_tokens"], row["attended"])
     speed = throughput.speed(model, row["tokens"], flops, statistics.median(seconds[1:]))
+    speed["tokens_per_second_a_chip"] = speed["tokens_per_second"] / jax.device_count()
     facts = {"device": jax.devices()[0].device_kind, "devices": jax.device_count(), "jax": jax.__version__}
     settings = {name: getattr(model.setup, name) for name in ("dtype", "attention", "remat")}
     print(json.dumps({**vars(asked), **facts, **settings, **speed, "losses": [losses[0], losses[-1]]}))

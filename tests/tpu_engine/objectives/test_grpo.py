@@ -10,6 +10,7 @@ from tpu_engine import graders, runs
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 
 
+@pytest.mark.full
 def test_the_reward_at_least_doubles(tmp_path):
     grpo = {
         "temperature": 0.6,
@@ -26,6 +27,7 @@ def test_the_reward_at_least_doubles(tmp_path):
     assert len(rows[0]["sample"]["completions"]) == 4
 
 
+@pytest.mark.full
 def test_no_layout_changes_the_step(tmp_path):
     recipe = tiny.write_alignment(tmp_path, "grpo", 3, grpo={"beta": 0.1}, model={"lora": {"rank": 4}})
     layout = {"model.attention": "splash", "train.accumulation": 2, "compute.mesh": {"fsdp": 2, "tp": 2, "sp": 2}}

@@ -43,6 +43,7 @@ def test_sharing_a_prompt_changes_no_score_and_no_gradient(tmp_path, kernel, dev
 
 
 @pytest.mark.parametrize(("method", "lora"), [("dpo", None), ("orpo", None), ("reward", {"rank": 4})])
+@pytest.mark.full
 def test_each_method_learns_and_exports(tmp_path, method, lora):
     train = {"steps": 30, "save_every": 30, "learning_rate": 0.01 if lora else 0.003}
     engine = Engine(tiny.write_alignment(tmp_path, method, model={"lora": lora}, train=train))
