@@ -8,6 +8,7 @@ from prefect import Flow, flow
 from prefect.states import Failed
 from pydantic import WithJsonSchema
 
+from tasks import warnings
 from tasks.dispatch import leases, registry
 from tpu_engine.errors import Rejected, Stopped
 
@@ -36,7 +37,9 @@ def pipeline(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
         @functools.wraps(function)
         def with_named_ends(*arguments: P.args, **options: P.kwargs) -> Any:
             try:
-                return function(*arguments, **options)
+                with warnings.collecting() as found:
+                    result = function(*arguments, **options)
+                return result | {"warnings": found} if isinstance(result, dict) else result
             except (Rejected, Stopped) as end:  # Prefect shows the state's name, and a caller still gets the error.
                 return Failed(name=type(end).__name__, message=str(end), data=end)
 

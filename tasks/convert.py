@@ -1,8 +1,8 @@
 """The model's weights to Orbax, once for each content."""
 
 from prefect import get_run_logger
-from prefect.artifacts import create_markdown_artifact
 
+from tasks.artifacts import show_markdown
 from tasks.dispatch import run_here
 from tasks.stage import Outcome, Relay, stage
 from tpu_engine import runs, store
@@ -18,5 +18,5 @@ def convert(pinned: Pinned) -> Outcome:
         get_run_logger().info(f"convert: {job.recipe.model.source}")
         run_here(job, Relay())
     result = {"source": pinned.model.source, "revision": pinned.model.revision, "directory": jobs[0].converted}
-    create_markdown_artifact(table(list(result), [list(result.values())]), key="converted-model")
+    show_markdown(table(list(result), [list(result.values())]), key="converted-model")
     return Outcome(result, cached=not todo)

@@ -1,7 +1,6 @@
 """Scores and answers of the base model and, in a run, of the tuned one."""
 
-from prefect.artifacts import create_markdown_artifact
-
+from tasks.artifacts import show_markdown
 from tasks.dispatch import Workers
 from tasks.run import Run
 from tasks.stage import Outcome, run_job, stage
@@ -13,5 +12,5 @@ from tpu_engine.report.page import answer_table, score_table
 def evaluate(run: Run, workers: Workers) -> Outcome:
     outcome = run_job(run.job("evaluate"), workers)
     tables = [table(*found) for found in (score_table(outcome.result), answer_table(outcome.result)) if found[1]]
-    create_markdown_artifact("\n\n".join(tables), key="evaluation")
+    show_markdown("\n\n".join(tables), key="evaluation")
     return outcome

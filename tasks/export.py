@@ -1,7 +1,6 @@
 """The trained weights as a Hugging Face model, read back and compared."""
 
-from prefect.artifacts import create_markdown_artifact
-
+from tasks.artifacts import show_markdown
 from tasks.dispatch import Workers
 from tasks.run import Run
 from tasks.stage import Outcome, run_job, stage
@@ -13,5 +12,5 @@ from tpu_engine.markdown import table
 def export(run: Run, workers: Workers) -> Outcome:
     outcome = run_job(run.job("export"), workers)
     facts = {"folder": store.join(run.directory, "model"), **outcome.result}
-    create_markdown_artifact(table(["export", ""], facts.items()), key="export")
+    show_markdown(table(["export", ""], facts.items()), key="export")
     return outcome

@@ -1,7 +1,6 @@
 """The gate, and the champion that a run has to match."""
 
-from prefect.artifacts import create_markdown_artifact
-
+from tasks.artifacts import show_markdown
 from tasks.convert import convert
 from tasks.run import Run
 from tasks.stage import Outcome, stage
@@ -30,5 +29,5 @@ def face_champion(run: Run) -> None:
 def gate(run: Run) -> Outcome:
     found = verdict(run.recipe, run.outcomes["evaluate"].result if "evaluate" in run.outcomes else {})
     rows = [["passed" if check["passed"] else "FAILED", check["text"]] for check in found["checks"]]
-    create_markdown_artifact(table(["gate", "check"], rows), key="gate")
+    show_markdown(table(["gate", "check"], rows), key="gate")
     return Outcome(found, cached="evaluate" not in run.outcomes or run.outcomes["evaluate"].cached)

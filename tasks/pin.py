@@ -5,6 +5,7 @@ from prefect import get_run_logger
 from tasks.dispatch import check_target, lease
 from tasks.dispatch.tokens import load_tokens
 from tasks.stage import Relay, stage
+from tasks.warnings import warn
 from tpu_engine import preflight
 from tpu_engine.data.prepare import pin_data
 from tpu_engine.errors import BadInput
@@ -26,7 +27,7 @@ def pin(recipe: Recipe, *stages: str) -> Pinned:
     pinned = pin_recipe(recipe)
     for unused in {"dpo", "orpo", "reward", "grpo"} - {recipe.method}:
         if getattr(recipe, unused).model_dump(exclude_defaults=True):
-            get_run_logger().warning(f"The {unused} section does not apply, because the method is {recipe.method}.")
+            warn(f"The {unused} section does not apply, because the method is {recipe.method}.", get_run_logger())
     if "convert" in stages:
         config = preflight.check_models(pinned)
         if recipe.method == "grpo" and not recipe.grpo.rewards and "chain" not in stages:

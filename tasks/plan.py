@@ -5,11 +5,12 @@ from importlib import metadata
 from typing import Any
 
 from prefect import get_run_logger
-from prefect.artifacts import create_markdown_artifact
 
+from tasks.artifacts import show_markdown
 from tasks.dispatch import run_here
 from tasks.run import Run
 from tasks.stage import Outcome, Relay, stage
+from tasks.warnings import warn
 from tpu_engine import preflight, runs, store
 from tpu_engine.errors import BadInput
 from tpu_engine.job import Job
@@ -33,7 +34,7 @@ def plan(pinned: Pinned, tpu: str, train_data: str | None) -> Outcome:
         "compile": bool(importlib.util.find_spec("libtpu")),
     }
     if not asked["compile"]:
-        get_run_logger().warning("The TPU compiler is not installed (the tpu extra), so this plan is arithmetic alone.")
+        warn("The TPU compiler is not installed (the tpu extra), so this plan is arithmetic alone.", get_run_logger())
     settings = recipe.model_dump(mode="json", include={"method", "model", "data", "train", recipe.method})
     versions = [metadata.version(name) for name in ("podtune", "jax")]
     memo = store.cache_dir("plans") / store.digest([asked, settings, train_data, versions])
@@ -42,7 +43,7 @@ def plan(pinned: Pinned, tpu: str, train_data: str | None) -> Outcome:
             str(memo), run_here(Job(stage="plan", recipe=recipe, train_data=train_data, plan=asked), Relay())
         )
     found = store.read_json(str(memo))
-    create_markdown_artifact(table(["plan", ""], plan_table(found)), key="plan")
+    show_markdown(table(["plan", ""], plan_table(found)), key="plan")
     return Outcome(found, cached)
 
 
@@ -56,7 +57,7 @@ def fit_to_slice(run: Run, pinned: Pinned) -> None:
     try:
         Slice.named(compute.tpu.type)
     except BadInput as error:
-        return get_run_logger().warning(f"Memory is not checked: {error}.")
+        return warn(f"Memory is not checked: {error}.", get_run_logger())
     run.outcomes["plan"] = plan(pinned, compute.tpu.type, run.data.train)
     found: dict[str, Any] = run.outcomes["plan"].result
     if not found["fits"]:
@@ -65,7 +66,7 @@ def fit_to_slice(run: Run, pinned: Pinned) -> None:
         )
         if found["compiled"] or found["peak_hbm_gib"] > 1.5 * found["usable_hbm_gib"]:
             raise BadInput(f"this job does not fit {found['tpu']}. {problem}")
-        get_run_logger().warning(f"This job may not fit {found['tpu']}. {problem}")
+        warn(f"This job may not fit {found['tpu']}. {problem}", get_run_logger())
     chosen = {
         "compute": compute.model_copy(update={"mesh": Mesh(**found["mesh"])}),
         "train": recipe.train.model_copy(update={key: found[key] for key in ("accumulation", "remat")}),

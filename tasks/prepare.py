@@ -1,8 +1,8 @@
 """The data to packed tokens, once for each content and tokenizer."""
 
 from prefect import get_run_logger
-from prefect.artifacts import create_markdown_artifact
 
+from tasks.artifacts import show_markdown
 from tasks.stage import stage
 from tpu_engine.data import prepare as engine
 from tpu_engine.data.report import markdown
@@ -16,5 +16,5 @@ def prepare(pinned: Pinned) -> engine.Prepared:
         if (audit := prepared.audit.get(split)) and audit["rows_read"]:
             dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in audit["dropped"].items())
             get_run_logger().info(f"prepare: {audit['rows_used']:,} {split} rows, {audit['tokens']:,} tokens{dropped}")
-    create_markdown_artifact(markdown(prepared.audit), key="data-audit")
+    show_markdown(markdown(prepared.audit), key="data-audit")
     return prepared

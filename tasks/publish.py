@@ -1,10 +1,11 @@
 """Promotion: the run goes to the Hub if its recipe says so, and becomes its name's champion."""
 
 from prefect import get_run_logger
-from prefect.artifacts import create_link_artifact
 
+from tasks.artifacts import show_link
 from tasks.run import Run
 from tasks.stage import Outcome, stage
+from tasks.warnings import warn
 from tpu_engine import registry, runs
 from tpu_engine.errors import PodtuneError
 from tpu_engine.promotion import promote
@@ -17,7 +18,7 @@ def publish(run: Run) -> Outcome | None:
     with registry.exclusive(stored.home):
         champion = runs.champion_of(stored.home) or ""
         if run.recipe.gate and champion != run.directory and registry.was_promoted(stored):
-            logger.warning(f"{stored.id} was the champion and was replaced; `podtune runs promote` brings it back.")
+            warn(f"{stored.id} was the champion and was replaced; `podtune runs promote` brings it back.", logger)
             return None
         if run.opponent is not None and champion not in (run.opponent, run.directory):
             raise PodtuneError("Another run became the champion meanwhile. The same command compares with that one.")
@@ -25,5 +26,5 @@ def publish(run: Run) -> Outcome | None:
     logger.info(f"{stored.id} is the champion" + (f", at {published['url']}" if published else ""))
     if not published:
         return None
-    create_link_artifact(published["url"], key="published-model")
+    show_link(published["url"], key="published-model")
     return Outcome(published, cached)

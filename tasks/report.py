@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from prefect.artifacts import create_markdown_artifact
-
+from tasks.artifacts import show_markdown
 from tasks.run import Run
 from tasks.stage import stage
 from tpu_engine import store
@@ -15,5 +14,5 @@ from tpu_engine.report.page import Report
 def report(run: Run, status: str = "completed") -> dict[str, Any]:
     page = Report(StoredRun(run.directory), run.result(status))
     store.write_bytes(store.join(run.directory, "report.html"), page.html().encode())
-    create_markdown_artifact(page.markdown(), key="report")
+    show_markdown(page.markdown(), key="report")
     return run.save_result(status)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tasks import warnings
 from tasks.convert import convert
 from tasks.dispatch import stop_local_jobs
 from tasks.prepare import prepare
@@ -53,6 +54,7 @@ class Run:
             "stages": {name: state(was) for name, was in cached.items()},
             "data": self.data.audit,
             "eval": {},
+            "warnings": warnings.collected(),
             **{RESULT_KEYS.get(name, name): outcome.result for name, outcome in self.outcomes.items()},
         }
 

@@ -11,6 +11,7 @@ from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 
 from tasks.dispatch import Workers
+from tasks.warnings import warn
 from tpu_engine import runs
 from tpu_engine.errors import PodtuneError
 from tpu_engine.job import Job
@@ -65,7 +66,9 @@ class Relay:
         self.progress: Any = None
 
     def __call__(self, event: dict[str, Any]) -> None:
-        if event["event"] == "log":
+        if event["event"] == "log" and event["level"] == "warning":
+            warn(event["message"], self.logger)
+        elif event["event"] == "log":
             self.logger.log(logging.getLevelNamesMapping()[event["level"].upper()], event["message"])
         elif event["event"] == "output" and event["message"]:
             self.logger.info(f"[{event.get('host', 'local')}] {event['message']}")

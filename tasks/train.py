@@ -1,7 +1,6 @@
 """Training on the leased workers. A retry resumes from the newest checkpoint."""
 
-from prefect.artifacts import create_markdown_artifact
-
+from tasks.artifacts import show_markdown
 from tasks.dispatch import Workers
 from tasks.run import Run
 from tasks.stage import Outcome, run_job, stage
@@ -22,5 +21,5 @@ def train(run: Run, workers: Workers) -> Outcome:
         raise
     rows = runs.read_metrics(run.directory)
     sample = rows[:: -(len(rows) // 20 + 1)][::-1]
-    create_markdown_artifact(table(COLUMNS, [[f"{row[c]:.6g}" for c in COLUMNS] for row in sample]), key="training")
+    show_markdown(table(COLUMNS, [[f"{row[c]:.6g}" for c in COLUMNS] for row in sample]), key="training")
     return outcome
