@@ -9,12 +9,12 @@ from tasks.stage import stage
 @stage(5)
 def reap_lease(uri: str) -> list[str]:
     record = leases.read(uri)
-    if record and not (leases.has_lapsed(record) and leases.free_if_abandoned(uri)):
+    if record and not (record.has_lapsed and leases.free_if_abandoned(uri)):
         return []
     registry.discard(uri)
     if record:
-        get_run_logger().warning(f"Freed the workers of {record['run_dir']}")
-    return [record["run_dir"]] if record else []
+        get_run_logger().warning(f"Freed the workers of {record.run_dir}")
+    return [record.run_dir] if record else []
 
 
 @stage(5)
@@ -30,7 +30,7 @@ def leased_slices(project: str) -> dict[str, str]:
 def reap_slice(path: str, uri: str) -> list[str]:
     from tasks.dispatch import cloud
 
-    if (record := leases.read(uri)) and not leases.has_lapsed(record):
+    if (record := leases.read(uri)) and not record.has_lapsed:
         return []
     get_run_logger().warning(f"Deleting {path}")
     return [path] if cloud.delete(path) else []

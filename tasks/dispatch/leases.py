@@ -1,33 +1,49 @@
 """A run's hold on its workers.
 
-A lock keeps out other flows on this machine. A record in the store, renewed while the flow lives, keeps out flows on
-other machines, and tells whoever comes after a dead flow (a retry, the cancel hook, `reap`) what is to be freed.
+`locks.exclusive` keeps out other flows. A record in the store, renewed while the flow lives, tells whoever comes after
+a dead flow (a retry, the cancel hook, `reap`) what is to be freed.
 """
 
 import contextlib
-import socket
-import threading
+import json
 import time
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO
 
-from tasks.dispatch import local, registry, targets
+from tasks.dispatch import local, locks, registry, targets
 from tasks.dispatch.bootstrap import set_up
 from tasks.dispatch.gang import Event, OnEvent, log
-from tasks.dispatch.locks import lock_folder, lock_path
 from tasks.dispatch.remote import RemoteWorkers, stop_jobs
 from tasks.dispatch.ssh import Host, on_all
-from tpu_engine import store
-from tpu_engine.errors import BadInput, HostFailure
+from tpu_engine import conditional, store
+from tpu_engine.errors import BadInput, HostFailure, PodtuneError
 from tpu_engine.job import Job
 from tpu_engine.process import SAVE_SECONDS
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Compute
 
 FORMAT = 1
-RENEW_SECONDS = 20
-LIVE_SECONDS = 120  # A record older than this has no flow behind it.
-Record = dict[str, Any]
+
+
+class LeaseRecord(locks.Claim):
+    """A file in the store's `leases` folder: which workers a run has."""
+
+    format: int = FORMAT
+    run_dir: str
+    compute: Compute
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return self.is_live_elsewhere(self.run_dir)
+
+    @property
+    def has_lapsed(self) -> bool:
+        """Whether the hosts' watchdog has had the time to fire, and the job the time to save."""
+        return time.time() - self.renewed > self.compute.orphan_timeout + SAVE_SECONDS
+
+
+class DamagedLease(PodtuneError):
+    """A lease record cannot be read, so nobody knows what it holds."""
 
 
 def check_target(recipe: Recipe) -> Compute:
@@ -38,16 +54,16 @@ def check_target(recipe: Recipe) -> Compute:
 
 
 class Lease:
+    """The workers of one run, from its first job until `release`."""
+
     def __init__(self, recipe: Recipe, run_dir: str) -> None:
         self.compute = check_target(recipe)
-        self.run_dir = run_dir = run_dir or store.join(
-            recipe.store, "leases", store.digest(recipe.model_dump(mode="json"))
-        )
-        self.uri = store.join(recipe.store, "leases", f"{store.digest(run_dir)}.json")
+        self.run_dir = run_dir or store.join(recipe.store, "leases", store.digest(recipe.model_dump(mode="json")))
+        self.uri = record_uri(recipe.store, self.run_dir)
         self.remote = None if self.compute.target == "local" else RemoteWorkers(self.compute, self.uri)
+        self.held = contextlib.ExitStack()
         self.lock: IO[str] | None = None
-        self.renewal: threading.Thread | None = None
-        self.ended = threading.Event()
+        self.renewal: locks.Renewal | None = None
         self.unlist: Callable[[], None] = lambda: None
 
     def run(self, job: Job, on_event: OnEvent) -> Event:
@@ -57,65 +73,140 @@ class Lease:
             return self.remote.run(local.with_compute(job, self.compute), on_event)
         return local.run(job, [self.lock] if self.lock else [], on_event)
 
-    def _take(self, on_event: OnEvent) -> None:
-        self.lock = self.lock or lock_folder(self.run_dir, on_event)
-        if self.renewal:
-            return
-        if _is_elsewhere(before := read(self.uri)):
-            on_event(log(f"Waiting for the flow on {before and before['holder'].partition(':')[0]} that has this run"))
-            while _is_elsewhere(before := read(self.uri)):
-                time.sleep(3)
-        if before and _place(Compute.model_validate(before["compute"])) != _place(self.compute):
-            on_event(log("Freeing the workers that an earlier flow of this run left"))
-            free(self.uri, before, SAVE_SECONDS)
-        if self.remote or not store.is_local(self.run_dir):
-            store.write_json(self.uri, self._record())
-            if self.remote:
-                self.unlist = registry.add(self.uri)
-            self.renewal = threading.Thread(target=self._keep_renewing, daemon=True)
-            self.renewal.start()
-
-    def _record(self) -> Record:
-        held = {"run_dir": self.run_dir, "holder": _holder(self.run_dir), "renewed": time.time()}
-        return {"format": FORMAT, **held, "compute": self.compute.model_dump(mode="json")}
-
-    def _keep_renewing(self) -> None:
-        while not self.ended.wait(RENEW_SECONDS):
-            with contextlib.suppress(Exception):  # The store may be away for a while.
-                if not _is_elsewhere(read(self.uri)):
-                    store.write_json(self.uri, self._record())
-
     def release(self) -> None:
-        """Also frees what a dead flow of this run left, when this one found nothing to do."""
-        self.ended.set()
-        try:
+        """Free the workers. If this flow found nothing to do, free what a dead flow of the run left."""
+        with self.held:
             if self.renewal:
-                self.renewal.join(timeout=5)
-                record = self._record()
-                with contextlib.suppress(Exception):  # A store that is away must not keep a slice alive.
-                    record = read(self.uri) or record
-                if not _is_elsewhere(record):
-                    free(self.uri, record, 0)
-                    self.unlist()
-        finally:
-            if self.lock:
-                self.lock.close()
-        if not self.renewal:
-            free_if_abandoned(self.uri)
+                self.renewal.stop()
+                self._free()
+                return
+        free_if_abandoned(self.uri, if_damaged=self.record())
+
+    def record(self) -> LeaseRecord:
+        holder = locks.holder_name(self.run_dir)
+        return LeaseRecord(run_dir=self.run_dir, holder=holder, renewed=time.time(), compute=self.compute)
+
+    def _take(self, on_event: OnEvent) -> None:
+        if not self.lock:
+            self.lock = self.held.enter_context(locks.exclusive(self.run_dir, on_event, local.stop_local_jobs))
+        while not self.renewal:
+            before, generation = self._wait_for_other_machines(on_event)
+            if before and _place(before.compute) != _place(self.compute):
+                on_event(log("Freeing the workers that an earlier flow of this run left"))
+                _free_workers(self.uri, before, SAVE_SECONDS)
+                _forget(self.uri, generation)
+            elif not self.remote and store.is_local(self.run_dir):
+                return  # The file lock says it all.
+            elif self._write(generation):
+                self.renewal = locks.Renewal(self._renew)
+                if self.remote:
+                    self.unlist = registry.add(self.uri)
+
+    def _wait_for_other_machines(self, on_event: OnEvent) -> tuple[LeaseRecord | None, int]:
+        """The record, once no other machine renews it. podtune 0.1 takes no claim, and shows itself only here."""
+        record, generation = self._read()
+        if record and record.is_elsewhere:
+            on_event(log(f"Waiting for the flow on {record.machine} that has this run"))
+        while record and record.is_elsewhere:
+            time.sleep(locks.POLL_SECONDS)
+            record, generation = self._read()
+        return record, generation
+
+    def _read(self) -> tuple[LeaseRecord | None, int]:
+        return _read(self.uri, if_damaged=self.record())
+
+    def _write(self, generation: int) -> bool:
+        try:
+            conditional.write(self.uri, self.record().model_dump_json(indent=2).encode(), generation)
+        except conditional.Conflict:
+            return False
+        return True
+
+    def _renew(self) -> bool:
+        record, generation = self._read()
+        if not (record and record.is_elsewhere):
+            self._write(generation)
+        return True
+
+    def _free(self) -> None:
+        try:
+            record, generation = self._read()
+        except Exception:  # A store that is away must not keep a slice alive.
+            _free_workers(self.uri, self.record(), 0)
+            raise
+        if record and record.is_elsewhere:
+            return
+        _free_workers(self.uri, record or self.record(), 0)
+        _forget(self.uri, generation)
+        self.unlist()
 
 
-def read(uri: str) -> Record | None:
-    try:
-        record = store.read_json(uri)
-    except FileNotFoundError:
-        return None
-    store.check_format(uri, record, FORMAT)
+def record_uri(store_root: str, run_dir: str) -> str:
+    return store.join(store_root, "leases", f"{store.digest(run_dir)}.json")
+
+
+def read(uri: str) -> LeaseRecord | None:
+    record, _ = _read(uri)
     return record
 
 
-def free(uri: str, record: Record, patience: float) -> None:
-    """Stop the run's jobs, delete its slice if it has one, and forget the lease."""
-    compute = Compute.model_validate(record["compute"])
+def is_held(store_root: str, run_dir: str) -> bool:
+    """Whether a live flow on another machine, or a remote job that may still be running, has this run.
+
+    Call it inside `locks.exclusive(run_dir, ...)`, which finds this machine's flows and keeps the answer true.
+    """
+    folder = store.join(store_root, "leases")
+    # All are read, because a record is named after the path that its flow used, which may have been through a link.
+    for uri in (store.join(folder, name) for name in store.files(folder) if name.endswith(".json")):
+        try:
+            record = read(uri)
+        except DamagedLease:
+            if uri == record_uri(store_root, run_dir):
+                return True
+            continue
+        if record and locks.canonical(record.run_dir) == locks.canonical(run_dir):
+            may_be_running = record.compute.target != "local" and not record.has_lapsed
+            if record.is_elsewhere or may_be_running:
+                return True
+    return False
+
+
+def free_if_abandoned(uri: str, if_damaged: LeaseRecord | None = None) -> bool:
+    """Free a lease unless a live flow has it, and say whether it is free now."""
+    record, _ = _read(uri, if_damaged)
+    if record is None:
+        return True
+    with contextlib.suppress(BlockingIOError), locks.exclusive(record.run_dir, None):
+        record, generation = _read(uri, if_damaged)  # A flow may have come and gone before the lock was ours.
+        if record is None:
+            return True
+        if not record.is_elsewhere:
+            _free_workers(uri, record, 0)
+            return _forget(uri, generation)
+    return False
+
+
+def _read(uri: str, if_damaged: LeaseRecord | None = None) -> tuple[LeaseRecord | None, int]:
+    """The record and its generation. A flow of the run can say what a damaged one most likely held."""
+    found = conditional.read(uri)
+    if found.content is None:
+        return None, found.generation
+    try:
+        fields = json.loads(found.content)
+        store.check_format(uri, fields, FORMAT)
+        return LeaseRecord.model_validate(fields), found.generation
+    except (ValueError, KeyError, TypeError):
+        if if_damaged:
+            return if_damaged, found.generation
+        raise DamagedLease(
+            f"the lease {uri} is damaged. Running its recipe again mends it; or free its workers (`podtune pod status` "
+            "lists them) and delete the file"
+        ) from None
+
+
+def _free_workers(uri: str, record: LeaseRecord, patience: float) -> None:
+    """Stop the run's jobs, and delete its slice if it has one."""
+    compute = record.compute
     if compute.target == "ssh" or (compute.target == "tpu" and patience):
 
         def stop(host: Host) -> None:
@@ -125,34 +216,15 @@ def free(uri: str, record: Record, patience: float) -> None:
         on_all(targets.find(compute, uri), stop)
     if compute.target == "tpu":
         targets.delete(compute, uri)
-    store.remove(uri)
 
 
-def free_if_abandoned(uri: str) -> bool:
-    """Free a lease unless a live flow has it, and say whether it is free now."""
-    if not (record := read(uri)):
-        return True
-    with contextlib.suppress(BlockingIOError), lock_folder(record["run_dir"], None):
-        if not _is_elsewhere(record):
-            free(uri, record, 0)
-            return True
-    return False
-
-
-def has_lapsed(record: Record) -> bool:
-    """Whether the hosts' watchdog has had the time to fire, and the job the time to save."""
-    return time.time() - record["renewed"] > record["compute"]["orphan_timeout"] + SAVE_SECONDS
-
-
-def _holder(run_dir: str) -> str:
-    """The same for all flows that would take the same lock."""
-    return f"{socket.gethostname()}:{lock_path(run_dir)}"
-
-
-def _is_elsewhere(record: Record | None) -> bool:
-    if record is None:
+def _forget(uri: str, generation: int) -> bool:
+    """Delete the record, unless another flow has written it since."""
+    try:
+        conditional.remove(uri, generation)
+    except conditional.Conflict:
         return False
-    return record["holder"] != _holder(record["run_dir"]) and time.time() - record["renewed"] < LIVE_SECONDS
+    return True
 
 
 def _place(compute: Compute) -> object:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO
 
 from tasks.dispatch.gang import Event, Gang, OnEvent
-from tasks.dispatch.locks import lock, lock_folder
+from tasks.dispatch.locks import exclusive, lock
 from tpu_engine import chips
 from tpu_engine.job import Job, parse_event
 from tpu_engine.process import SAVE_SECONDS, JobProcess, jobs_folder
@@ -56,7 +56,7 @@ def run_here(job: Job, on_event: OnEvent) -> Event:
     job = with_compute(job, Compute(platform="cpu", max_silence=job.recipe.compute.max_silence))
     if job.stage != "convert":
         return _run(job, [], on_event)
-    with lock_folder(job.converted, on_event) as folder:
+    with exclusive(job.converted, on_event, stop_local_jobs) as folder:
         return _run(job, [folder], on_event)
 
 

@@ -97,8 +97,8 @@ def test_reap_deletes_only_slices_of_ours_that_no_live_run_holds(prefect_server,
     def create(name, zone="zone-a", purpose="run", age=None):
         uri = str(tmp_path / f"{name}.json")
         if age is not None:
-            record = {"format": leases.FORMAT, "renewed": time.time() - age, "compute": Compute().model_dump()}
-            store.write_json(uri, record)
+            held = {"run_dir": str(tmp_path / name), "holder": "laptop:/lock", "renewed": time.time() - age}
+            store.write_json(uri, {"format": leases.FORMAT, **held, "compute": Compute().model_dump()})
         node = {"labels": {cloud.LABEL: purpose} if purpose else {}, "metadata": {cloud.LEASE: uri}}
         cloud.create(Tpu.model_validate(TPU), zone, name, 60, public=True, **node)
 

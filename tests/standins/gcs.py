@@ -1,7 +1,9 @@
 """Cloud Storage on loopback, for the real gcsfs and tensorstore clients."""
 
 import io
+import json
 import logging
+import re
 import select
 import threading
 import uuid
@@ -40,8 +42,7 @@ class GcsServer(ThreadingHTTPServer):
                     self.send_error(status)
                     return
                 with turn:  # The emulator's storage is not thread-safe.
-                    query = parse_qs(urlparse(self.path).query)
-                    if "name" in query and query.get("ifGenerationMatch") not in (None, [self.current_generation()]):
+                    if self.fails_precondition(body):
                         self.send_error(412)
                     else:
                         server.Router(self).handle(self.command)
@@ -58,9 +59,20 @@ class GcsServer(ThreadingHTTPServer):
                 finally:
                     emulator.held.pop(self, None)
 
-            def current_generation(self):
+            def fails_precondition(self, body):
+                expected = parse_qs(urlparse(self.path).query).get("ifGenerationMatch")
+                if self.command == "GET" or expected is None:
+                    return False
+                current = self.current_generation(body)
+                is_not_found = self.command == "DELETE" and current == "0"
+                return expected != [current] and not is_not_found
+
+            def current_generation(self, body=b""):
                 url = urlparse(self.path)
-                name = parse_qs(url.query).get("name", [unquote(url.path.partition("/o/")[2])])[0]
+                query = parse_qs(url.query)
+                name = query.get("name", [unquote(url.path.partition("/o/")[2])])[0]
+                if query.get("uploadType") == ["multipart"]:  # The first part is the object's description.
+                    name = json.loads(re.search(rb"^\{.*\}", body, re.MULTILINE)[0])["name"]
                 try:
                     return storage.get_file_obj(BUCKET, name)["generation"]
                 except NotFound:

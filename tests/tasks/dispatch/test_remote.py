@@ -11,7 +11,7 @@ from tasks.dispatch import lease, leases
 from tests.standins.tpu_api import TPU
 from tests.tasks.dispatch.jobs import finish, make_job, orchestrator, processes_of, run_job, said, started
 from tests.waiting import is_alive, wait_for
-from tpu_engine import store
+from tpu_engine import conditional, store
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 
 pytestmark = pytest.mark.full
@@ -126,10 +126,10 @@ def test_other_runs_queue_for_the_hosts(cluster, tmp_path, pool):
 def test_a_flow_on_another_machine_is_waited_for(tmp_path, gcs, pool):
     job, events = make_job("describe", f"{gcs}/run"), []
     held = leases.Lease(job.recipe, job.run_dir)
-    store.write_json(held.uri, {**held._record(), "holder": "laptop:/lock"})
+    store.write_json(held.uri, {**held.record().model_dump(), "holder": "laptop:/lock"})
     outcome = pool.submit(run_job, job, events)
     wait_for(lambda: "Waiting for the flow on laptop" in said(events))
-    store.write_json(held.uri, {**held._record(), "holder": "laptop:/lock", "renewed": 0})
+    store.write_json(held.uri, {**held.record().model_dump(), "holder": "laptop:/lock", "renewed": 0})
     assert outcome.result()["ranks"] == [0]
 
 
@@ -180,7 +180,7 @@ def test_an_interrupted_orchestrator_saves_and_frees_the_slice(cluster, on_tpu, 
 def test_an_unknown_host_key_and_an_unshared_store_are_bad_input(cluster, tmp_path, gcs_server, monkeypatch):
     job = make_job("describe", tmp_path / "run", **cluster.compute(1))
     with monkeypatch.context() as patch, pytest.raises(BadInput, match="store: host0 cannot read"):
-        patch.setattr(store, "write_json", lambda uri, value: None)  # As if written to a disk that the host lacks.
+        patch.setattr(conditional, "write", lambda *_: None)  # As if written to a disk that the host lacks.
         run_job(job)
     (cluster.config.parent / "known_hosts").write_text("")
     with pytest.raises(BadInput, match="check and record the host's key"):
