@@ -1,0 +1,16 @@
+import json
+
+import pytest
+
+from tests.release import archive, surface
+
+
+def test_a_release_is_pinned():
+    assert archive.RELEASES
+
+
+@pytest.mark.parametrize("table", surface.TABLES)
+def test_what_was_released_is_still_there_and_unchanged(release, table):
+    released = json.loads((release / "surface.json").read_text())[table]
+    today = json.loads(json.dumps(surface.TABLES[table]()))
+    assert {name: today.get(name, "(removed)") for name in released} == released
