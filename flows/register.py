@@ -1,25 +1,28 @@
-"""Registering podtune with a Prefect server. Every step makes or updates, so it is safe to repeat."""
+"""Registering podtune with a Prefect server. It is safe to repeat, and keeps what a user has saved there."""
 
 import contextlib
 import datetime
-import subprocess
-import sys
+import pkgutil
 from importlib import resources
 from typing import Any
 
-from prefect import get_client
+import yaml
+from prefect import Flow, get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events.actions import ChangeFlowRunState
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
-from prefect.exceptions import ObjectAlreadyExists
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.settings import get_current_settings
+from prefect.utilities.callables import parameter_schema
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
-from tpu_engine.errors import BadInput, PodtuneError
+from tasks import warnings
+from tpu_engine.errors import BadInput
 
 POOL = "podtune"
 AUTOMATION = "podtune: mark runs without a heartbeat as crashed"
@@ -28,7 +31,7 @@ SILENT_SECONDS = 300  # Five of the heartbeats that prefect.yaml asks for.
 SILENT = "Its heartbeats stopped. Retry resumes it."
 
 
-def register(limit: int | None = None) -> dict[str, object]:
+def register(limit: int | None = None) -> dict[str, Any]:
     """`limit` is how many runs may go at once; None keeps what the server has."""
     if not (url := get_current_settings().api.url):
         raise BadInput("no Prefect server is set: start one (`make server` does), and export PREFECT_API_URL")
@@ -40,10 +43,13 @@ def register(limit: int | None = None) -> dict[str, object]:
             client.create_work_pool(WorkPoolCreate(name=POOL, type="process", base_job_template=template))
         if (kind := client.read_work_pool(POOL).type) != "process":
             raise BadInput(f"the work pool {POOL} exists with type {kind}, and podtune needs a process pool")
-        _deploy_all()
+        _deploy_all(client)
         limits = {queue: _limit(client, queue, limit if queue == "runs" else None) for queue in DEFAULT_LIMITS}
         watch_heartbeats(client, SILENT_SECONDS)
-    return {"status": "completed", "server": url, "pool": POOL, "limits": limits, "automation": AUTOMATION}
+        with warnings.collecting() as found:
+            _warn_unless_reaping(client)
+    registered = {"server": url, "pool": POOL, "limits": limits, "automation": AUTOMATION}
+    return {"status": "completed", **registered, "warnings": found}
 
 
 def schedule(name: str, cron: str, timezone: str, parameters: dict[str, Any]) -> dict[str, object]:
@@ -59,17 +65,68 @@ def schedule(name: str, cron: str, timezone: str, parameters: dict[str, Any]) ->
             "flow_id entrypoint work_pool_name work_queue_name tags job_variables pull_steps parameter_openapi_schema"
         )
         copied = {key: getattr(default, key) for key in same.split()}
+        if saved := _saved(client, f"retrain/{name}"):
+            copied["job_variables"] = _merged(default.job_variables, saved.job_variables)
         client.create_deployment(name=name, schedules=[when], parameters=parameters, **copied)
     return done | {"deployment": f"retrain/{name}", "cron": cron}
 
 
-def _deploy_all() -> None:
-    command = [sys.executable, "-P", "-m", "prefect", "--no-prompt", "deploy", "--all"]
-    folder = str(resources.files("deployments"))
-    # From that folder, because Prefect imports from the working folder first, and the user's may hold a tasks.py.
-    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if done.returncode:
-        raise PodtuneError(f"`prefect deploy --all` failed:\n{done.stdout}")
+def _deploy_all(client: SyncPrefectClient) -> None:
+    """Register what prefect.yaml lists. Not with `prefect deploy`, which resets what a user has saved."""
+    project = yaml.safe_load((resources.files("deployments") / "prefect.yaml").read_bytes())
+    for entry in project["deployments"]:
+        flow: Flow = pkgutil.resolve_name(entry["entrypoint"])
+        code = {
+            "entrypoint": entry["entrypoint"],
+            "pull_steps": project["pull"],
+            "parameter_openapi_schema": parameter_schema(flow.fn).model_dump(mode="json", exclude_unset=True),
+        }
+        pool = entry["work_pool"]
+        if saved := _saved(client, f"{flow.name}/{entry['name']}"):
+            variables = _merged(pool["job_variables"], saved.job_variables)
+            _update(client, saved, code | {"job_variables": variables, "tags": sorted({*saved.tags, *entry["tags"]})})
+            continue
+        schedules = [
+            DeploymentScheduleCreate(schedule=CronSchedule(cron=each["cron"]), slug=each["slug"])
+            for each in entry.get("schedules", [])
+        ]
+        client.create_deployment(
+            client.create_flow(flow),
+            entry["name"],
+            description=flow.description,
+            parameters=entry.get("parameters"),
+            schedules=schedules,
+            tags=entry["tags"],
+            work_pool_name=pool["name"],
+            work_queue_name=pool["work_queue_name"],
+            job_variables=pool["job_variables"],
+            **code,
+        )
+
+
+def _saved(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
+    try:
+        return client.read_deployment_by_name(name)
+    except ObjectNotFound:
+        return None
+
+
+def _merged(defaults: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """Job variables: the user's, and ours where the user has none."""
+    return {**defaults, **saved, "env": {**defaults.get("env", {}), **(saved.get("env") or {})}}
+
+
+def _update(client: SyncPrefectClient, saved: DeploymentResponse, fields: dict[str, Any]) -> None:
+    """Change these fields alone, and only if they differ: any update drops the runs that a schedule has queued."""
+    changes = {name: value for name, value in fields.items() if value != getattr(saved, name)}
+    if changes:
+        client.request("PATCH", "/deployments/{id}", path_params={"id": saved.id}, json=changes)
+
+
+def _warn_unless_reaping(client: SyncPrefectClient) -> None:
+    reap = client.read_deployment_by_name("reap/default")
+    if reap.paused or not any(each.active for each in reap.schedules):
+        warnings.warn("reap/default is paused or has no active schedule, so nothing deletes the slices of dead runs.")
 
 
 def _limit(client: SyncPrefectClient, queue: str, wanted: int | None) -> int:

@@ -53,6 +53,31 @@ def test_deploying_again_either_way_changes_nothing_but_what_is_asked(deployed):
     deployed.api("POST", f"/deployments/{deployed.id('reap')}/pause_deployment")
 
 
+def test_deploying_again_keeps_what_the_user_saved(deployed):
+    paths = [f"/deployments/{deployed.id(flow)}" for flow in ("finetune", "reap")]
+    first = deployed.api("GET", paths[0])
+    variables = {"env": {**first["job_variables"]["env"], "MINE": "1"}, "stream_output": False}
+    saved = {"parameters": {"recipe": "mine.yaml", "overrides": {"train.steps": 9}}, "job_variables": variables}
+    deployed.api("PATCH", paths[0], {**saved, "paused": True, "entrypoint": "flows.moved.finetune"})
+    (nightly,) = deployed.api("POST", f"{paths[0]}/schedules", [{"schedule": {"cron": "0 3 * * *"}}])
+    (quarterly,) = deployed.api("GET", f"{paths[1]}/schedules")
+    deployed.api("PATCH", f"{paths[1]}/schedules/{quarterly['id']}", {"schedule": {"cron": "7 * * * *"}})
+    deployed.api("PATCH", paths[1], {"parameters": {"project": "p"}})
+    try:
+        (warning,) = podtune("deploy")["warnings"]
+        finetune, reap = (deployed.api("GET", path) for path in paths)
+    finally:
+        deployed.api("DELETE", f"{paths[0]}/schedules/{nightly['id']}")
+        deployed.api("PATCH", paths[0], {key: first[key] for key in (*saved, "paused", "entrypoint")})
+        deployed.api("PATCH", paths[1], {"parameters": {}})
+    assert {key: finetune[key] for key in saved} == saved
+    assert finetune["paused"] and [each["id"] for each in finetune["schedules"]] == [nightly["id"]]
+    assert finetune["entrypoint"] == "flows.finetune.finetune"
+    assert reap["paused"] and reap["parameters"] == {"project": "p"}
+    assert [each["schedule"]["cron"] for each in reap["schedules"]] == ["7 * * * *"]
+    assert "reap/default is paused" in warning
+
+
 @contextlib.contextmanager
 def command_lines(*roots):
     """The arguments of every process seen below these, sampled while the block runs."""
