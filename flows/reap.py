@@ -4,6 +4,7 @@ from typing import Any
 
 from prefect import flow
 
+from tasks import warnings
 from tasks.dispatch import registry
 from tasks.reap import leased_slices, reap_lease, reap_slice
 
@@ -15,8 +16,10 @@ def reap(project: str | None = None) -> dict[str, Any]:
     Args:
         project: Also search every zone of this Google Cloud project, for runs that this server never saw.
     """
-    outcomes = [reap_lease(entry["uri"], return_state=True) for entry in registry.entries()]
-    if project:
-        outcomes += [reap_slice(path, uri, return_state=True) for path, uri in leased_slices(project).items()]
+    with warnings.collecting() as found:
+        outcomes = [reap_lease(entry["uri"], return_state=True) for entry in registry.entries()]
+        if project:
+            outcomes += [reap_slice(path, uri, return_state=True) for path, uri in leased_slices(project).items()]
     # All are tried before the first failure is raised.
-    return {"status": "completed", "freed": [name for outcome in outcomes for name in outcome.result()]}
+    freed = [name for outcome in outcomes for name in outcome.result()]
+    return {"status": "completed", "freed": freed, "warnings": found}

@@ -1,9 +1,13 @@
 """Finding leases and slices that no live run holds. A store that cannot be read is an error, never a dead run."""
 
+import contextlib
+
 from prefect import get_run_logger
 
 from tasks.dispatch import leases, registry
+from tasks.dispatch.locks import exclusive
 from tasks.stage import stage
+from tasks.warnings import warn
 
 
 @stage(5)
@@ -13,7 +17,7 @@ def reap_lease(uri: str) -> list[str]:
         return []
     registry.discard(uri)
     if record:
-        get_run_logger().warning(f"Freed the workers of {record.run_dir}")
+        warn(f"Freed the workers of {record.run_dir}, which no flow was following.", get_run_logger())
     return [record.run_dir] if record else []
 
 
@@ -30,7 +34,11 @@ def leased_slices(project: str) -> dict[str, str]:
 def reap_slice(path: str, uri: str) -> list[str]:
     from tasks.dispatch import cloud
 
-    if (record := leases.read(uri)) and not record.has_lapsed:
+    record = leases.read(uri)
+    if record and not record.has_lapsed:
         return []
-    get_run_logger().warning(f"Deleting {path}")
-    return [path] if cloud.delete(path) else []
+    # The lock keeps a flow that is just starting from adopting a slice that is being deleted.
+    with contextlib.suppress(BlockingIOError), exclusive(record.run_dir, None) if record else contextlib.nullcontext():
+        warn(f"Deleting {path}, which no live run holds.", get_run_logger())
+        return [path] if cloud.delete(path) else []
+    return []

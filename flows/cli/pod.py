@@ -122,7 +122,8 @@ def status(*, target: Pod = CONFIGURED, json: Flag = False) -> None:
     compute = target.compute()
     found = {"slices": pod.slices(compute), "hosts": pod.status(compute, targets.find(compute))}
     if json:
-        return print(json_format.dumps(found))
+        unknown = [f"{row['host']} was not reached: {row['problem']}" for row in found["hosts"] if "problem" in row]
+        return print(json_format.dumps(found | {"warnings": unknown}))
     for row in found["slices"] + found["hosts"]:
         label, *facts = row.values()
         show(label, "  ".join(filter(None, facts)))
@@ -198,7 +199,8 @@ def doctor(*, target: Pod = CONFIGURED, store: str | None = None, json: Flag = F
     findings = examine(*target.hosts(), store or (recipe.store if recipe else None), recipe)
     is_well = not [finding for finding in findings if not finding.ok]
     if json:
-        print(json_format.dumps({"ok": is_well, "checks": [asdict(finding) for finding in findings]}))
+        failed = [f"{finding.where}, {finding.check}: {finding.detail}" for finding in findings if not finding.ok]
+        print(json_format.dumps({"ok": is_well, "checks": list(map(asdict, findings)), "warnings": failed}))
     for finding in () if json else findings:
         show(finding.where, f"{'ok    ' if finding.ok else 'FAILED'} {finding.check}: {finding.detail}")
     sys.exit(0 if is_well else 1)

@@ -109,5 +109,7 @@ def test_reap_deletes_only_slices_of_ours_that_no_live_run_holds(prefect_server,
     create("foreign", purpose=None)
     create("dead", age=3600)
     create("forgotten", zone="zone-b")
-    assert [path.split("/")[-1] for path in reap("p")["freed"]] == ["dead", "forgotten"]
+    result = reap("p")
+    assert [path.split("/")[-1] for path in result["freed"]] == ["dead", "forgotten"]
+    assert result["warnings"] == [f"Deleting {path}, which no live run holds." for path in result["freed"]]
     assert [path.split("/")[-1] for path in tpu_api.resources] == ["live", "awaiting-a-retry", "from-pod-up", "foreign"]

@@ -62,6 +62,9 @@ def test_run_labels_output_keeps_text_and_gives_the_worst_code(cluster):
     wait_for(lambda: not cluster.processes())
     cluster.hosts[1].power_off()
     assert "[host0] ok" in pod("run", "echo ok", code=255)
+    for command, code in (("status", 0), ("doctor", 1)):
+        (warning,) = json.loads(pod(command, "--json", code=code))["warnings"]
+        assert "cannot reach host1" in warning
 
 
 @pytest.mark.full
