@@ -5,7 +5,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from tpu_engine import host
+from tpu_engine import disk, host
 from tpu_engine.errors import PodtuneError, Stopped
 from tpu_engine.job import Job, emit
 
@@ -20,11 +20,12 @@ def main(job_file: str) -> int:
         if "PODTUNE_RANK" in os.environ:  # Started by hand, a job has no parent to watch.
             host.watch_lifeline()
         job = Job.model_validate_json(Path(job_file).read_bytes())
-        host.join(job)
+        with disk.naming_full_disk(job.run_dir or job.converted):
+            host.join(job)
 
-        from tpu_engine.stages import run
+            from tpu_engine.stages import run
 
-        emit("result", result=run(job))
+            emit("result", result=run(job))
         host.leave()
         return 0
     except Exception as error:

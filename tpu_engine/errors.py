@@ -28,6 +28,16 @@ class Stopped(PodtuneError):
     exit_code = 75
 
 
+class DiskFull(PodtuneError):
+    """A write failed for want of space."""
+
+    def __init__(self, place: str) -> None:
+        super().__init__(place)  # As the argument, so that the error can be pickled.
+
+    def __str__(self) -> str:
+        return f"the disk that holds {self.args[0]} is full. Make room there, and the same command carries on"
+
+
 class HostFailure(Exception):
     """A job's process died for no known cause, or its host was lost. No `PodtuneError`: another try may succeed."""
 
@@ -35,4 +45,5 @@ class HostFailure(Exception):
 
 
 def for_exit_code(code: int) -> type[PodtuneError]:
-    return {kind.exit_code: kind for kind in PodtuneError.__subclasses__()}.get(code, PodtuneError)
+    """The error that a job's exit code stands for. Code 1 has many causes, so it stands for none in particular."""
+    return {kind.exit_code: kind for kind in (BadInput, Rejected, Stopped)}.get(code, PodtuneError)

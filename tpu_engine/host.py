@@ -4,10 +4,11 @@ import logging
 import os
 import signal
 import stat
+import sys
 import threading
 import time
 
-from tpu_engine import chips
+from tpu_engine import chips, disk
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.job import Job, emit
 from tpu_engine.process import SAVE_SECONDS
@@ -44,7 +45,10 @@ def join(job: Job) -> None:
         _check_tpu()
 
     import jax
+    from absl import logging as absl  # Its logger has a class of its own.
 
+    absl.get_absl_logger().addHandler(_AbortOnFailedSave(job.run_dir or job.converted))
+    sys.unraisablehook = _report_unraisable
     if compute.devices_per_process:
         jax.config.update("jax_num_cpu_devices", compute.devices_per_process)
         if compute.devices_per_process > 1:  # Each holds a thread while it waits in a collective.
@@ -52,9 +56,6 @@ def join(job: Job) -> None:
     if (processes := int(os.environ.get("PODTUNE_PROCESSES", 1))) > 1:
         address = os.environ["PODTUNE_COORDINATOR"]
         jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from the training loop.
-        from absl import logging as absl  # Its logger has a class of its own.
-
-        absl.get_absl_logger().addHandler(_AbortOnFailedSave(logging.ERROR))
         jax.distributed.initialize(
             address,
             processes,
@@ -75,12 +76,29 @@ def join(job: Job) -> None:
 
 
 class _AbortOnFailedSave(logging.Handler):
-    """When a background save fails on one host, Orbax only logs it, and holds all hosts at a barrier for 10 minutes."""
+    """Ends the process when a background save fails.
+
+    Orbax only logs it: one host would train on until its next save, and several would wait at a barrier for 10 minutes.
+    """
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(logging.ERROR)
+        self.folder = folder
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.threadName == "async_save" and record.exc_info:
-            emit("error", message=f"a checkpoint was not saved: {record.exc_info[1]}"[:1000], exit_code=None)
+        error = record.exc_info[1] if record.exc_info else None
+        if error and (full := disk.as_disk_full(error, self.folder)):
+            emit("error", message=str(full), exit_code=full.exit_code)
             os._exit(1)
+        if error and record.threadName == "async_save":
+            emit("error", message=f"a checkpoint was not saved: {error}"[:1000], exit_code=None)
+            os._exit(1)
+
+
+def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+    """After one failed write, tensorstore prints a traceback for each that was under way, and they bury the cause."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _check_tpu() -> None:

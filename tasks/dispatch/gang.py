@@ -85,7 +85,9 @@ class Gang:
                 self.result = event["result"] if rank is self.leader else self.result
             case "output":
                 self.last_lines[rank].append(event["message"])
-                self.on_event({**event, "host": rank.name})
+                # Once a cause is known, the others' tracebacks are its echoes, and would bury it.
+                if not any(error["exit_code"] for error in self.errors.values()):
+                    self.on_event({**event, "host": rank.name})
             case "notice":  # From the launcher, about any host.
                 self.on_event(log(f"{rank.name}: {event['message']}", event["level"]))
             case _ if rank is self.leader:

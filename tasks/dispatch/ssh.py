@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tpu_engine.errors import BadInput, HostFailure
+from tpu_engine.disk import mentions_full_disk
+from tpu_engine.errors import BadInput, DiskFull, HostFailure
 from tpu_engine.recipe.compute import Ssh
 
 T = TypeVar("T")
@@ -64,6 +65,8 @@ class Host:
             raise Unreachable(self.name, errors)
         if process.returncode == NOT_FOUND and "-m tpu_engine" in command:
             raise BadInput(f"{self.name} has no such Python: run `podtune pod setup`, or check compute.python")
+        if process.returncode and mentions_full_disk(errors):
+            raise DiskFull(f"podtune's cache on {self.name}")
         if process.returncode:
             raise HostFailure(f"{self.name}: {errors.strip()[-2000:]}")
         return output

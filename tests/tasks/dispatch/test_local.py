@@ -37,6 +37,15 @@ def test_out_of_memory_is_final_and_names_remedies(tmp_path):
         run_job(make_job("exhausts_memory", tmp_path / "run"))
 
 
+def test_a_failure_on_a_cloud_tpu_is_not_taken_for_a_lack_of_capacity():
+    from tasks.dispatch.cloud import NoCapacity
+
+    events = [{"event": "error", "message": "out of memory", "exit_code": 1}, {"event": "exit", "code": 1}]
+    with pytest.raises(PodtuneError, match="out of memory") as failure:
+        Gang([Mock(start=lambda report: [report(event) for event in events])], print).run(60, 0)
+    assert not isinstance(failure.value, NoCapacity)
+
+
 def test_asking_for_a_tpu_never_gives_the_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     with pytest.raises(BadInput, match="asks for a TPU, and this machine has none"):
