@@ -2,20 +2,28 @@
 
 import functools
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Annotated, Any, ParamSpec, TypeVar
 
-from prefect import Flow, flow
-from prefect.states import Failed
+from prefect import Flow
+from prefect.context import FlowRunContext
+from prefect.exceptions import Abort
+from prefect.states import Failed, State
 from pydantic import WithJsonSchema
 
-from tasks import warnings
+from tasks import server, warnings
 from tasks.dispatch import leases, registry
+from tpu_engine.disk import naming_full_disk
 from tpu_engine.errors import Rejected, Stopped
 
 P = ParamSpec("P")
 R = TypeVar("R")
 # Untyped in the schema, the UI's form shows a JSON box; for a dict that may be None it shows no field at all.
 Overrides = Annotated[dict[str, Any] | None, WithJsonSchema({})]
+
+# Where a flow leaves its result or its error for its caller. A flow that a worker started has no caller.
+_ending: ContextVar[Future[Any] | None] = ContextVar("ending", default=None)
 
 
 def starting_from(source: str) -> dict[str, Any]:
@@ -30,19 +38,62 @@ def free_workers(flow: Any, flow_run: Any, state: Any) -> None:
             registry.discard(entry["uri"])
 
 
+class Pipeline(Flow[P, R]):
+    """A flow whose caller gets its result or its error even if the Prefect server has gone meanwhile."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        ending: Future[Any] = Future()
+        token = _ending.set(ending)
+        try:
+            if FlowRunContext.get() and not server.flush():  # Nobody is there to register a subflow with.
+                self.fn(*arguments, **options)
+            else:
+                return super().__call__(*arguments, **options)
+        except (Abort, Exception) as error:
+            if not ending.done() or error is ending.exception():
+                raise
+            if not server.is_silent() and server.flush():
+                raise  # The server is there, so this is its verdict.
+        finally:
+            _ending.reset(token)
+        result = ending.result()
+        return result.data if isinstance(result, State) else result
+
+
 def pipeline(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    """A crash frees nothing, on purpose: a retry finds the job still running, and `reap` comes if none does."""
+    """Make a function a flow.
+
+    A crash frees nothing, on purpose: a retry finds the job still running, and `reap` comes if none does.
+    """
 
     def decorate(function: Callable[P, R]) -> Flow[P, R]:
         @functools.wraps(function)
-        def with_named_ends(*arguments: P.args, **options: P.kwargs) -> Any:
+        def body(*arguments: P.args, **options: P.kwargs) -> Any:
+            caller = _ending.get()
+            ending = caller or Future()
             try:
-                with warnings.collecting() as found:
-                    result = function(*arguments, **options)
-                return result | {"warnings": found} if isinstance(result, dict) else result
+                ending.set_result(_with_warnings(functools.partial(function, *arguments, **options)))
+            except BaseException as error:
+                ending.set_exception(error)
+            if caller and server.is_silent():
+                # The one way out of a flow on which Prefect does not try, for minutes, to record a state.
+                raise Abort("the Prefect server does not answer")
+            try:
+                return ending.result()
             except (Rejected, Stopped) as end:  # Prefect shows the state's name, and a caller still gets the error.
                 return Failed(name=type(end).__name__, message=str(end), data=end)
 
-        return flow(name=name, on_cancellation=[free_workers])(with_named_ends)
+        return Pipeline(body, name=name, on_cancellation=[free_workers])
 
     return decorate
+
+
+def _with_warnings(work: Callable[[], Any]) -> Any:
+    """Do a flow's work, see its reports off, and add the warnings of both to its result."""
+    with warnings.collecting() as found:
+        try:
+            with naming_full_disk(""):
+                result = work()
+        finally:
+            server.flush()
+    return result | {"warnings": found} if isinstance(result, dict) else result

@@ -1,5 +1,6 @@
 """What the stages share: their retry policy, and how a job's events reach Prefect and the terminal."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -7,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, get_run_logger, task
-from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.cache_policies import NO_CACHE
 
+from tasks.artifacts import ProgressBar
 from tasks.dispatch import Workers
 from tasks.warnings import warn
 from tpu_engine import runs
+from tpu_engine.disk import naming_full_disk
 from tpu_engine.errors import PodtuneError
 from tpu_engine.job import Job
 
@@ -36,13 +38,24 @@ def stage(*delays: float) -> Callable[[Callable[P, R]], Task[P, R]]:
 
     Prefect's cache is off: it would not notice a deleted output, so the stages cache in the store.
     """
-    return task(
+    as_task = task(
         retries=len(delays),
         retry_delay_seconds=list(delays),
         retry_condition_fn=_is_transient,
         cache_policy=NO_CACHE,
         persist_result=False,
     )
+
+    def decorate(function: Callable[P, R]) -> Task[P, R]:
+        @functools.wraps(function)
+        def body(*arguments: P.args, **options: P.kwargs) -> R:
+            stores = (argument.recipe.store for argument in arguments if hasattr(argument, "recipe"))
+            with naming_full_disk(next(stores, "")):
+                return function(*arguments, **options)
+
+        return as_task(body)
+
+    return decorate
 
 
 def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
@@ -63,7 +76,7 @@ class Relay:
 
     def __init__(self) -> None:
         self.logger, self.reported = get_run_logger(), -float("inf")
-        self.progress: Any = None
+        self.progress = ProgressBar("Training")
 
     def __call__(self, event: dict[str, Any]) -> None:
         if event["event"] == "log" and event["level"] == "warning":
@@ -81,9 +94,4 @@ class Relay:
     def _report(self, event: dict[str, Any]) -> None:
         line = "step {step}/{steps}: loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s".format(**event)
         self.logger.info(line, extra={"is_step": True})
-        percent = 100 * event["step"] / event["steps"]
-        try:
-            self.progress = self.progress or create_progress_artifact(percent, description="Training")
-            update_progress_artifact(self.progress, percent)
-        except Exception as error:  # A server that is away for a moment must not cost the training.
-            self.logger.warning(f"Prefect's progress bar was not updated: {error}")
+        self.progress.show(100 * event["step"] / event["steps"])

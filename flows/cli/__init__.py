@@ -4,7 +4,7 @@ import sys
 
 from cyclopts import App, CycloptsError
 
-from flows.cli import deploy, easydel, methods, pod, recipes, runs, serve
+from flows.cli import deploy, easydel, methods, pod, recipes, runs, serve, signals
 from tpu_engine.errors import HostFailure, PodtuneError
 
 app = App(name="podtune", help="Fine-tune open language models on TPUs: one recipe, one Prefect flow.")
@@ -16,6 +16,7 @@ app.command(runs.app)
 app.command(pod.app)
 
 
+@signals.exiting_promptly()
 def main() -> None:
     try:
         app(easydel.with_switches_joined(sys.argv[1:]), exit_on_error=False)

@@ -1,23 +1,60 @@
 """How a command that runs a flow ends when it is signalled or killed."""
 
 import contextlib
+import os
 import signal
 import subprocess
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 
+from tasks import server
 from tpu_engine.errors import Stopped
+
+SERVER_APP = "prefect.server.api.server:create_app"
 
 
 @contextlib.contextmanager
 def stoppable() -> Iterator[None]:
     """Ctrl-C and SIGTERM end in `Stopped`. By then the flow has let its job save, and has freed its workers."""
+    from prefect.exceptions import TerminationSignal
+
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Prefect passes the signal on once it has cleaned up.
     try:
         with _temporary_server_guard():
             yield
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, TerminationSignal):
         raise Stopped("stopped; the same command carries on") from None
+
+
+@contextlib.contextmanager
+def exiting_promptly() -> Iterator[None]:
+    """Skip Python's exit handlers if the Prefect server has gone. In them, Prefect tries for minutes to reach it."""
+    try:
+        yield
+    except BaseException as error:
+        if server.is_silent():
+            _exit_now(error)
+        raise
+    if server.is_silent():
+        _exit_now(SystemExit(0))
+
+
+def _exit_now(error: BaseException) -> None:
+    """End the process as `error` would, and a temporary server with it."""
+    import psutil
+
+    code = error.code or 0 if isinstance(error, SystemExit) else "".join(traceback.format_exception(error))
+    if not isinstance(code, int):
+        print(code, file=sys.stderr)
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if SERVER_APP in child.cmdline():
+                child.kill()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code if isinstance(code, int) else 1)
 
 
 @contextlib.contextmanager
@@ -30,7 +67,7 @@ def _temporary_server_guard() -> Iterator[None]:
         while not done.wait(0.1):
             with contextlib.suppress(psutil.Error):
                 for child in psutil.Process().children():
-                    if "prefect.server.api.server:create_app" in child.cmdline():
+                    if SERVER_APP in child.cmdline():
                         command = ["sh", "-c", 'read -r line || kill "$0"', str(child.pid)]
                         with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
                             done.wait()

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from tasks import server
 from tpu_engine import store
 
 PREFIX = "podtune-lease-"
@@ -19,8 +20,10 @@ def add(uri: str) -> Callable[[], None]:
 
     if not flow_run.id:
         return lambda: None
-    Variable.set(PREFIX + store.digest(uri), {"uri": uri, "flow_run": flow_run.id}, ["podtune"], overwrite=True)
-    return lambda: discard(uri)
+    entry = {"uri": uri, "flow_run": flow_run.id}
+    server.send(lambda: Variable.set(PREFIX + store.digest(uri), entry, ["podtune"], overwrite=True))
+    server.flush()  # Before there are workers to lose track of.
+    return lambda: server.send(lambda: discard(uri))
 
 
 def discard(uri: str) -> None:

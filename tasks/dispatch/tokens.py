@@ -3,6 +3,8 @@
 import contextlib
 import os
 
+from tasks import server
+
 BLOCKS = {"HF_TOKEN": "hf-token", "WANDB_API_KEY": "wandb-api-key"}
 SETTINGS = ("HF_ENDPOINT", "WANDB_BASE_URL", "WANDB_MODE", "WANDB_ENTITY")
 
@@ -11,6 +13,8 @@ def load_tokens() -> None:
     """Within a flow: fill in, from Secret blocks, the tokens that the environment lacks."""
     from prefect.blocks.system import Secret
 
+    if server.is_silent():  # It has gone since a chain's first run, which loaded them.
+        return
     for variable, block in BLOCKS.items():
         with contextlib.suppress(ValueError):  # There is no such block.
             if not os.environ.get(variable):

@@ -1,10 +1,16 @@
 """A real Prefect server with a database of its own."""
 
+import contextlib
 import os
+import select
+import socket
+import socketserver
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlparse
 
 import pytest
 
@@ -56,3 +62,47 @@ def prefect_server(tmp_path_factory):
                 EventsWorker.drain_all()
         finally:
             kill_tree(process)
+
+
+class Gateway(socketserver.ThreadingTCPServer):
+    """Passes connections on to the server, until a test makes it look killed or hung."""
+
+    daemon_threads = True
+
+    def __init__(self, server):
+        super().__init__(("127.0.0.1", 0), socketserver.BaseRequestHandler)
+        self.upstream = ("127.0.0.1", urlparse(server.url).port)
+        self.api_url = f"http://127.0.0.1:{self.server_address[1]}/api"
+        self.is_hung = False
+        self.killed = threading.Event()
+
+    def hang(self):
+        self.is_hung = True
+
+    def kill(self):
+        self.killed.set()
+        self.shutdown()
+        self.server_close()
+
+    def finish_request(self, client, address):
+        with contextlib.suppress(OSError), socket.create_connection(self.upstream) as server:
+            peers = {client: server, server: client}
+            while not self.killed.is_set():
+                for source in select.select(list(peers), [], [], 0.1)[0]:
+                    data = source.recv(2**16)
+                    if not data:
+                        return
+                    if self.is_hung:
+                        self.killed.wait()
+                        return
+                    peers[source].sendall(data)
+
+
+@pytest.fixture
+def prefect_gateway(prefect_server, monkeypatch):
+    """Child processes reach the server through it."""
+    gateway = Gateway(prefect_server)
+    threading.Thread(target=gateway.serve_forever, args=(0.05,), daemon=True).start()
+    monkeypatch.setenv("PREFECT_API_URL", gateway.api_url)
+    yield gateway
+    gateway.kill()

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 
 from tpu_engine import runs, store
+from tpu_engine.background import Outbox
 from tpu_engine.job import emit
 from tpu_engine.recipe import Recipe
 
 UPLOAD_EVERY_SECONDS = 30
+WANDB_PATIENCE_SECONDS = 30
 
 
 class Metrics:
@@ -21,7 +23,7 @@ class Metrics:
         self.earlier = [row for row in runs.read_metrics(run_dir) if row["step"] <= resumed_at]
         self.lines = [json.dumps(row) + "\n" for row in self.earlier]
         self.uploaded = 0.0
-        self.wandb = _start_wandb(recipe, run_dir) if self.active and recipe.wandb else None
+        self.wandb = WandbRun(recipe, run_dir) if self.active and recipe.wandb else None
         self._rewrite()
 
     def log(self, row: dict[str, Any]) -> None:
@@ -54,19 +56,41 @@ class Metrics:
             self.uploaded = time.monotonic()
 
 
-def _start_wandb(recipe: Recipe, run_dir: str) -> Any:
-    import wandb
+class WandbRun:
+    """The run in W&B. It is written from the background, so a service that fails or hangs costs only a warning."""
 
-    assert recipe.wandb
-    run = wandb.init(
-        **recipe.wandb.model_dump(),
-        id=store.digest(run_dir),
-        resume="allow",
-        name=recipe.name,
-        config=recipe.model_dump(mode="json"),
-        dir=os.environ.get("WANDB_DIR") or (run_dir if store.is_local(run_dir) else store.cache_dir("wandb")),
-        settings=wandb.Settings(console="off", silent=True),
-    )
-    # W&B drops steps lower than its last, and a resume repeats some: so the step is a metric of ours.
-    run.define_metric("*", step_metric="train/step")
-    return run
+    def __init__(self, recipe: Recipe, run_dir: str) -> None:
+        self.outbox = Outbox(WANDB_PATIENCE_SECONDS)
+        self.run: Any = None
+        self.has_warned = False
+        self.outbox.send(lambda: self._start(recipe, run_dir))
+
+    def log(self, values: dict[str, float]) -> None:
+        self.outbox.send(lambda: self.run.log(values))
+        self._warn_once()
+
+    def finish(self) -> None:
+        self.outbox.send(lambda: self.run.finish())
+        self.outbox.flush()
+        self._warn_once()
+
+    def _start(self, recipe: Recipe, run_dir: str) -> None:
+        import wandb
+
+        assert recipe.wandb
+        self.run = wandb.init(
+            **recipe.wandb.model_dump(),
+            id=store.digest(run_dir),
+            resume="allow",
+            name=recipe.name,
+            config=recipe.model_dump(mode="json"),
+            dir=os.environ.get("WANDB_DIR") or (run_dir if store.is_local(run_dir) else store.cache_dir("wandb")),
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        # W&B drops steps lower than its last, and a resume repeats some: so the step is a metric of ours.
+        self.run.define_metric("*", step_metric="train/step")
+
+    def _warn_once(self) -> None:
+        if not self.has_warned and (problem := self.outbox.take_problem()):
+            self.has_warned = True
+            emit("log", level="warning", message=f"W&B may lack steps ({problem}); metrics.jsonl has them all.")
