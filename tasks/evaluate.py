@@ -2,10 +2,10 @@
 
 from tasks.artifacts import show_markdown
 from tasks.dispatch import Workers
+from tasks.reporting.page import answer_table, score_table
 from tasks.run import Run
 from tasks.stage import Outcome, run_job, stage
 from tpu_engine.markdown import table
-from tpu_engine.report.page import answer_table, score_table
 
 
 @stage(1, 10, 60)

@@ -2,9 +2,10 @@
 
 from tasks.artifacts import show_markdown
 from tasks.convert import convert
+from tasks.release import catalogue
 from tasks.run import Run
 from tasks.stage import Outcome, stage
-from tpu_engine import preflight, registry, runs
+from tpu_engine import preflight, runs
 from tpu_engine.evaluation.gate import verdict
 from tpu_engine.markdown import table
 from tpu_engine.pinning import Pinned
@@ -14,8 +15,8 @@ from tpu_engine.source import pin_source
 
 def face_champion(run: Run) -> None:
     """Have the run's evaluation score the champion too. A run that has been promoted has had its match."""
-    stored, rules = registry.StoredRun(run.directory), run.recipe.gate
-    if not rules or rules.champion == {} or registry.was_promoted(stored):
+    stored, rules = catalogue.StoredRun(run.directory), run.recipe.gate
+    if not rules or rules.champion == {} or catalogue.was_promoted(stored):
         return
     run.opponent = runs.champion_of(stored.home) or ""
     if run.opponent:

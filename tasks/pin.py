@@ -4,6 +4,7 @@ from prefect import get_run_logger
 
 from tasks.dispatch import check_target, lease
 from tasks.dispatch.tokens import load_tokens
+from tasks.release.upload import check_access
 from tasks.stage import Relay, stage
 from tasks.warnings import warn
 from tpu_engine import preflight
@@ -12,7 +13,6 @@ from tpu_engine.errors import BadInput
 from tpu_engine.job import Job
 from tpu_engine.models.families import architecture
 from tpu_engine.pinning import Pinned, pin_recipe
-from tpu_engine.publish import check_access
 from tpu_engine.recipe import Recipe
 
 

@@ -3,21 +3,22 @@
 from prefect import get_run_logger
 
 from tasks.artifacts import show_link
+from tasks.release import catalogue
+from tasks.release.promotion import promote
 from tasks.run import Run
 from tasks.stage import Outcome, stage
 from tasks.warnings import warn
-from tpu_engine import registry, runs
+from tpu_engine import runs
 from tpu_engine.errors import PodtuneError
-from tpu_engine.promotion import promote
 
 
 @stage(2, 30, 120)
 def publish(run: Run) -> Outcome | None:
     """None if nothing is on the Hub for it."""
-    stored, logger = registry.StoredRun(run.directory), get_run_logger()
-    with registry.exclusive(stored.home):
+    stored, logger = catalogue.StoredRun(run.directory), get_run_logger()
+    with catalogue.exclusive(stored.home):
         champion = runs.champion_of(stored.home) or ""
-        if run.recipe.gate and champion != run.directory and registry.was_promoted(stored):
+        if run.recipe.gate and champion != run.directory and catalogue.was_promoted(stored):
             warn(f"{stored.id} was the champion and was replaced; `podtune runs promote` brings it back.", logger)
             return None
         if run.opponent is not None and champion not in (run.opponent, run.directory):

@@ -3,11 +3,11 @@
 from typing import Any
 
 from tasks.artifacts import show_markdown
+from tasks.release.catalogue import StoredRun
+from tasks.reporting.page import Report
 from tasks.run import Run
 from tasks.stage import stage
 from tpu_engine import store
-from tpu_engine.registry import StoredRun
-from tpu_engine.report.page import Report
 
 
 @stage(2, 10)

@@ -35,10 +35,11 @@ class Where:
         return root
 
     def find(self, run: str) -> Any:
-        from tpu_engine import registry, store
+        from tasks.release import catalogue
+        from tpu_engine import store
 
         is_folder = store.exists(store.join(run, "lineage.json"))
-        return registry.StoredRun(store.absolute(run)) if is_folder else registry.find(self.root(), run)
+        return catalogue.StoredRun(store.absolute(run)) if is_folder else catalogue.find(self.root(), run)
 
     def show(self, value: dict[str, Any], header: list[str], rows: list[list[Any]]) -> None:
         if self.json:
@@ -57,9 +58,9 @@ HERE = Where()
 @app.command(name="list")
 def list_(name: str | None = None, /, *, where: Where = HERE) -> None:
     """The runs of one name or of all, oldest first."""
-    from tpu_engine import registry
+    from tasks.release import catalogue
 
-    found = [run.summary() for run in registry.all_runs(where.root(), name)]
+    found = [run.summary() for run in catalogue.all_runs(where.root(), name)]
     rows = [
         [
             run["id"],
@@ -85,9 +86,9 @@ def show(run: RunName, /, *, where: Where = HERE) -> None:
 @app.command
 def compare(first: RunName, second: RunName, /, *, where: Where = HERE) -> None:
     """Two runs' differing settings and, if they were evaluated on the same rows, their paired scores."""
-    from tpu_engine import registry
+    from tasks.release import catalogue
 
-    found = registry.compare(where.find(first), where.find(second))
+    found = catalogue.compare(where.find(first), where.find(second))
     rows = [[key, *values, ""] for key, values in found["settings"].items()]
     for name, score in found["scores"].items():
         interval = " ({:+.3g} to {:+.3g})".format(*score["interval"]) if score.get("interval") else ""
@@ -105,9 +106,10 @@ def promote(run: RunName, /, *, where: Where = HERE) -> None:
 @app.command
 def rollback(name: str, /, *, where: Where = HERE) -> None:
     """Restore the champion before the present one, on the Hub too."""
-    from tpu_engine import registry, store
+    from tasks.release import catalogue
+    from tpu_engine import store
 
-    if not (earlier := registry.predecessor(store.join(where.root(), "runs", name))):
+    if not (earlier := catalogue.predecessor(store.join(where.root(), "runs", name))):
         raise BadInput(f"{name} has no earlier champion to go back to")
     _crown(earlier, "rollback", where)
 
@@ -128,9 +130,10 @@ def prune(
         keep: How many of each name's newest finished runs to keep.
         dry_run: Only list what would go.
     """
-    from tpu_engine import registry, store
+    from tasks.release import catalogue
+    from tpu_engine import store
 
-    doomed = registry.prunable(where.root(), name, keep)
+    doomed = catalogue.prunable(where.root(), name, keep)
     for folder in () if dry_run else doomed:
         store.remove(store.join(folder, "stages"))  # First, so that half a run never counts as done.
         store.remove(folder)
@@ -140,7 +143,7 @@ def prune(
 
 
 def _crown(run: Any, action: str, where: Where) -> None:
-    from tpu_engine.promotion import promote_by_hand
+    from tasks.release.promotion import promote_by_hand
 
     published = promote_by_hand(run, action).get("publish")
     where.show(

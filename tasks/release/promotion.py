@@ -4,11 +4,12 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from tpu_engine import publish, registry, runs, store
-from tpu_engine.card import model_card
+from tasks.release import catalogue, upload
+from tasks.release.card import model_card
+from tasks.release.catalogue import StoredRun
+from tpu_engine import runs, store
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import Recipe
-from tpu_engine.registry import StoredRun
 
 
 def promote(
@@ -22,14 +23,14 @@ def promote(
     if settings := recipe.publish:
         inputs = [constants.ENDPOINT, settings.model_dump(), result["export"], result["eval"].get("tuned")]
         earlier = runs.read_record(run.directory, "publish", inputs) if was_champion else None
-        published = earlier or publish.publish(settings, run.directory, model_card(recipe, result))
+        published = earlier or upload.publish(settings, run.directory, model_card(recipe, result))
         if not earlier:
             if recipe.gate or action != "promote":
                 number = len(runs.read_titles(run.home)["history"]) + (not was_champion)
-                published["tag"] = publish.tag(published, f"v{number}-{run.id.rpartition('/')[2][:8]}")
+                published["tag"] = upload.tag(published, f"v{number}-{run.id.rpartition('/')[2][:8]}")
             runs.write_record(run.directory, "publish", inputs, published)
     if not was_champion:
-        registry.crown(run, action, published.get("commit"))
+        catalogue.crown(run, action, published.get("commit"))
     return published, earlier is not None
 
 
@@ -39,8 +40,8 @@ def promote_by_hand(run: StoredRun, action: str) -> dict[str, Any]:
     if not result.get("export") or not store.exists(store.join(run.directory, "model", "config.json")):
         raise BadInput(f"{run.id} has not exported a model")
     if recipe.publish:
-        publish.check_access(recipe.publish)
-    with registry.exclusive(run.home):
+        upload.check_access(recipe.publish)
+    with catalogue.exclusive(run.home):
         if published := promote(run, recipe, result, action)[0]:
             store.write_json(store.join(run.directory, "result.json"), result := result | {"publish": published})
     return result

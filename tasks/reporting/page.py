@@ -6,10 +6,10 @@ from typing import Any
 
 import jinja2
 
+from tasks.release.catalogue import StoredRun
+from tasks.reporting.charts import chart
 from tpu_engine import markdown, runs
 from tpu_engine.evaluation.gate import main_score, numbers
-from tpu_engine.registry import StoredRun
-from tpu_engine.report.charts import chart
 
 Table = tuple[list[str], list[list[str]]]
 """A header and its rows."""
@@ -68,7 +68,7 @@ class Report:
         return {name: chart(name.replace("_", " ").capitalize(), each) for name, each in lines.items()}
 
     def html(self) -> str:
-        template = (resources.files("tpu_engine.report") / "page.html").read_text()
+        template = (resources.files("tasks.reporting") / "page.html").read_text()
         return jinja2.Environment(autoescape=True).from_string(template).render(vars(self), charts=self.charts())
 
     def markdown(self) -> str:

@@ -1,0 +1,1 @@
+"""The catalogue of runs, and how one becomes the champion and reaches the Hub."""
