@@ -3,48 +3,53 @@
 from typing import Any
 
 from flows.pipeline import Overrides, pipeline
+from tasks.advice import warn_of_export, warn_of_regression
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
-from tasks.export import export
-from tasks.gate import face_champion, gate
-from tasks.pin import pin
+from tasks.export import export, install_export
+from tasks.gate import compare_with_champion, gate
+from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice
 from tasks.publish import publish
 from tasks.report import report
 from tasks.run import Run, open_run
 from tasks.train import train
 from tpu_engine.errors import Rejected
-from tpu_engine.recipe import load_recipe
 
 
 @pipeline("finetune")
 def finetune(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
-    """Fine-tune, evaluate, export and publish a model. Stages that are done are not done again.
+    """Fine-tune, export, evaluate and publish a model. Stages that are done are not done again.
 
     Args:
         recipe: A bundled recipe's name, or the path or gs:// URI of a YAML file.
         overrides: Recipe keys to change, such as {"train.steps": 100}.
     """
-    pinned = pin(load_recipe(recipe, overrides), "convert", "prepare", "train", "publish")
-    run = open_run(pinned)
-    fit_to_slice(run, pinned)
-    face_champion(run)
-    with lease(run.recipe, run.directory) as workers:
-        run.outcomes["train"] = train(run, workers)
-        if run.job("evaluate").has_work:
-            run.outcomes["evaluate"] = evaluate(run, workers)
-        run.outcomes["export"] = export(run, workers)
-    return conclude(run)
+    pinned = pin(read_recipe(recipe, overrides), "convert", "prepare", "train", "publish")
+    with open_run(pinned) as run:
+        compare_with_champion(run)
+        fit_to_slice(run, pinned)
+        with lease(run.recipe, run.directory) as workers:
+            run.outcomes["train"] = train(run, workers)
+            run.outcomes["export"] = export(run, workers)
+            if run.job("evaluate").has_work:
+                run.outcomes["evaluate"] = evaluate(run, workers)
+        return conclude(run)
 
 
 def conclude(run: Run) -> dict[str, Any]:
     """Gate, promote and report, with the workers already released."""
+    warn_of_export(run)
+    warn_of_regression(run)
+    objection = None
     if run.recipe.gate:
         run.outcomes["gate"] = gate(run)
-        if reason := run.outcomes["gate"].result["reason"]:
-            rejection = Rejected(f"Rejected by the gate: {reason}.")
-            rejection.result = report(run, "rejected")
-            raise rejection
+        objection = run.outcomes["gate"].result["reason"]
+    install_export(run, has_passed=not objection)
+    if objection:
+        rejection = Rejected(f"Rejected by the gate: {objection}.")
+        rejection.result = report(run, "rejected")
+        raise rejection
     if run.recipe.gate or run.recipe.publish:
         run.save_result("unpublished")
         if published := publish(run):

@@ -6,10 +6,11 @@ from prefect.states import Completed
 
 from flows.finetune import finetune
 from flows.pipeline import Overrides, pipeline, starting_from
+from tasks import warnings
 from tasks.dispatch.locks import lock_folder
 from tasks.pin import pin
 from tasks.prepare import prepare
-from tpu_engine import runs, store
+from tpu_engine import champions, done, records, store
 from tpu_engine.errors import Rejected
 from tpu_engine.recipe import load_recipe
 
@@ -37,18 +38,18 @@ def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "ch
         job = pinned.job(prepare(pinned))
         # The champion is no input: promoting one, or rolling one back, is no reason to train.
         decisions = settings.model_dump(mode="json", include={"gate", "publish"}, exclude_defaults=True)
-        stages = [runs.stage_inputs(job.model_copy(update={"stage": stage})) for stage in ("evaluate", "export")]
+        stages = [done.stage_settings(job, stage) for stage in ("evaluate", "export")]
         inputs = [job.run_dir.removeprefix(home), start, stages, decisions]
-        if last := runs.read_record(home, ".retrain", inputs):
+        if last := records.recall(home, ".retrain", inputs):
             return _skipped(f"nothing has changed since {last['run_dir']} was {last['status']}")
-        if start == "champion" and (champion := runs.champion_of(home)):
+        if start == "champion" and (champion := champions.champion_of(home)):
             overrides |= starting_from(champion)
         try:
             result = finetune(recipe, overrides)
         except Rejected as rejection:
-            runs.write_record(home, ".retrain", inputs, _brief(rejection.result))
+            records.remember(home, ".retrain", inputs, _brief(rejection.result))
             raise
-        runs.write_record(home, ".retrain", inputs, _brief(result))
+        records.remember(home, ".retrain", inputs, _brief(result))
         return result
 
 
@@ -57,4 +58,5 @@ def _brief(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _skipped(reason: str) -> Any:
-    return Completed(name="Skipped", message=reason, data={"status": "skipped", "message": f"Skipped: {reason}."})
+    result = {"status": "skipped", "message": f"Skipped: {reason}.", "warnings": warnings.collected()}
+    return Completed(name="Skipped", message=reason, data=result)

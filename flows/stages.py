@@ -7,33 +7,34 @@ from prefect import get_run_logger
 
 from flows.finetune import conclude
 from flows.pipeline import Overrides, pipeline
+from tasks.advice import warn_of_export
 from tasks.convert import convert
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
-from tasks.export import export
-from tasks.gate import face_champion
-from tasks.pin import pin
+from tasks.export import export, install_export
+from tasks.gate import compare_with_champion
+from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice, plan
 from tasks.prepare import prepare
 from tasks.report import report
 from tasks.run import open_run, state
 from tasks.train import train
+from tasks.warnings import warn
 from tpu_engine import runs
 from tpu_engine.errors import BadInput
-from tpu_engine.recipe import load_recipe
 
 
 @pipeline("convert")
 def convert_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Convert the recipe's model to Orbax."""
-    outcome = convert(pin(load_recipe(recipe, overrides), "convert"))
+    outcome = convert(pin(read_recipe(recipe, overrides), "convert"))
     return {"status": "completed", "stages": {"convert": state(outcome.cached)}, "convert": outcome.result}
 
 
 @pipeline("prepare")
 def prepare_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Tokenise, pack and audit the recipe's data, without loading weights."""
-    data = prepare(pin(load_recipe(recipe, overrides), "prepare"))
+    data = prepare(pin(read_recipe(recipe, overrides), "prepare"))
     return {"status": "completed", "stages": {"prepare": state(data.cached)}, "data": data.audit}
 
 
@@ -42,7 +43,7 @@ def plan_flow(
     recipe: str, overrides: Overrides = None, tpu: str | None = None, full_rows: bool = False
 ) -> dict[str, Any]:
     """Compile the training step for a slice, by default the recipe's own, and say whether it fits."""
-    settings = load_recipe(recipe, overrides)
+    settings = read_recipe(recipe, overrides)
     if not (tpu := tpu or (settings.compute.tpu.type if settings.compute.tpu else None)):
         raise BadInput("name the slice to plan for, as in --tpu v5e-16")
     pinned, rows = pin(settings), None
@@ -50,7 +51,7 @@ def plan_flow(
         try:
             rows = prepare(pin(settings, "prepare")).train
         except BadInput as error:
-            get_run_logger().warning(f"The data is not at hand, so rows are taken to be full: {error}")
+            warn(f"The data is not at hand, so rows are taken to be full: {error}", get_run_logger())
     outcome = plan(pinned, tpu, rows)
     return {"status": "completed", "stages": {"plan": state(outcome.cached)}, **outcome.result}
 
@@ -58,44 +59,50 @@ def plan_flow(
 @pipeline("train")
 def train_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Train to the last checkpoint, without evaluating or exporting."""
-    run = open_run(pinned := pin(load_recipe(recipe, overrides), "convert", "prepare", "train"))
-    fit_to_slice(run, pinned)
-    with lease(run.recipe, run.directory) as workers:
-        run.outcomes["train"] = train(run, workers)
-    return run.result()
+    pinned = pin(read_recipe(recipe, overrides), "convert", "prepare", "train")
+    with open_run(pinned) as run:
+        fit_to_slice(run, pinned)
+        with lease(run.recipe, run.directory) as workers:
+            run.outcomes["train"] = train(run, workers)
+        return run.result()
 
 
 @pipeline("evaluate")
 def evaluate_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Evaluate `model.source` on the recipe's evaluation data."""
-    run = replace(open_run(pin(load_recipe(recipe, overrides), "convert", "prepare", "evaluate")), directory="")
-    if not run.job("evaluate").has_work:
-        raise BadInput("data.eval: there are no rows to evaluate on")
-    with lease(run.recipe, run.directory) as workers:
-        run.outcomes["evaluate"] = evaluate(run, workers)
-    return run.result()
+    with open_run(pin(read_recipe(recipe, overrides), "convert", "prepare", "evaluate")) as opened:
+        run = replace(opened, directory="")
+        if not run.job("evaluate").has_work:
+            raise BadInput("data.eval: there are no rows to evaluate on")
+        with lease(run.recipe, run.directory) as workers:
+            run.outcomes["evaluate"] = evaluate(run, workers)
+        return run.result()
 
 
 @pipeline("export")
 def export_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Export and verify the model that this recipe trained."""
-    run = open_run(pin(load_recipe(recipe, overrides), "convert", "prepare"))
-    run.recall("train")
-    run.recall("evaluate", required=False)
-    with lease(run.recipe, run.directory) as workers:
-        run.outcomes["export"] = export(run, workers)
-    return report(run, "ungated" if run.recipe.gate else "completed")
+    with open_run(pin(read_recipe(recipe, overrides), "convert", "prepare")) as run:
+        run.recall("train")
+        runs.describe(run.job("train"))
+        with lease(run.recipe, run.directory) as workers:
+            run.outcomes["export"] = export(run, workers)
+        run.recall("evaluate", required=False)
+        warn_of_export(run)
+        install_export(run, has_passed=not run.recipe.gate)
+        return report(run, "ungated" if run.recipe.gate else "completed")
 
 
 @pipeline("publish")
 def publish_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
     """Publish the model that this recipe exported."""
-    if not (settings := load_recipe(recipe, overrides)).publish:
+    settings = read_recipe(recipe, overrides)
+    if not settings.publish:
         raise BadInput("publish.repo: name the Hub repository to publish to")
-    run = open_run(pin(settings, "convert", "prepare", "publish"))
-    run.recall("train")
-    face_champion(run)
-    run.recall("evaluate", required=bool(settings.gate))
-    run.recall("export")
-    runs.describe(run.job("train"))  # A rollback publishes to where the run's recipe.yaml says.
-    return conclude(run)
+    with open_run(pin(settings, "convert", "prepare", "publish")) as run:
+        run.recall("train")
+        run.recall("export")
+        compare_with_champion(run)
+        run.recall("evaluate", required=bool(settings.gate))
+        runs.describe(run.job("train"))  # A rollback publishes to where the run's recipe.yaml says.
+        return conclude(run)

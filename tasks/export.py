@@ -1,16 +1,26 @@
 """The trained weights as a Hugging Face model, read back and compared."""
 
 from tasks.artifacts import show_markdown
-from tasks.dispatch import Workers
+from tasks.dispatch import Workers, locks
+from tasks.release.catalogue import StoredRun
 from tasks.run import Run
-from tasks.stage import Outcome, run_job, stage
-from tpu_engine import store
+from tasks.stage import Outcome, Relay, run_job, stage
+from tpu_engine import exports
 from tpu_engine.markdown import table
 
 
 @stage(1, 10, 60)
 def export(run: Run, workers: Workers) -> Outcome:
     outcome = run_job(run.job("export"), workers)
-    facts = {"folder": store.join(run.directory, "model"), **outcome.result}
-    show_markdown(table(["export", ""], facts.items()), key="export")
+    show_markdown(table(["export", ""], outcome.result.items()), key="export")
     return outcome
+
+
+def install_export(run: Run, has_passed: bool) -> None:
+    """Put a staged export in the place of the run's model. One that has not passed the gate replaces no champion's."""
+    stored = StoredRun(run.directory)
+    if run.export_folder() == run.directory or (not has_passed and stored.was_promoted):
+        return
+    with locks.exclusive(run.directory, Relay()), locks.exclusive(stored.home, Relay()):
+        if run.export_folder() != run.directory:  # Another flow may have installed it, or staged another, meanwhile.
+            exports.install(run.directory)

@@ -2,10 +2,10 @@
 
 from tasks.artifacts import show_markdown
 from tasks.convert import convert
-from tasks.release import catalogue
+from tasks.release.catalogue import StoredRun
 from tasks.run import Run
 from tasks.stage import Outcome, stage
-from tpu_engine import preflight, runs
+from tpu_engine import champions, exports, preflight
 from tpu_engine.evaluation.gate import verdict
 from tpu_engine.markdown import table
 from tpu_engine.pinning import Pinned
@@ -13,17 +13,22 @@ from tpu_engine.recipe.schema import Model
 from tpu_engine.source import pin_source
 
 
-def face_champion(run: Run) -> None:
-    """Have the run's evaluation score the champion too. A run that has been promoted has had its match."""
-    stored, rules = catalogue.StoredRun(run.directory), run.recipe.gate
-    if not rules or rules.champion == {} or catalogue.was_promoted(stored):
+def compare_with_champion(run: Run) -> None:
+    """Have the run's evaluation score the champion too, unless the run has been a champion itself."""
+    stored = StoredRun(run.directory)
+    rules = run.recipe.gate
+    if not (rules or run.recipe.publish):
         return
-    run.opponent = runs.champion_of(stored.home) or ""
-    if run.opponent:
-        model = Model(source=runs.model_of(run.opponent))
-        champion = Pinned(run.recipe.model_copy(update={"model": model}), pin_source(model), {}, {})
-        preflight.check_champion(run.recipe, champion.model)
-        run.train_job = run.train_job.model_copy(update={"champion": convert(champion).result["directory"]})
+    champion = champions.champion_of(stored.home) or ""  # A damaged file is found now, before training.
+    if not rules or rules.champion == {} or stored.was_promoted:
+        return
+    run.champion = champion
+    if champion:
+        model = Model(source=exports.model_of(champion))
+        pinned = Pinned(run.recipe.model_copy(update={"model": model}), pin_source(model), {}, {})
+        preflight.check_champion(run.recipe, pinned.model)
+        run.protect(pinned.converted(pinned.model))
+        run.train_job = run.train_job.model_copy(update={"champion": convert(pinned).result["directory"]})
 
 
 @stage()

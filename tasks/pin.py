@@ -1,5 +1,9 @@
 """The first stage: fix the model's and the data's revisions, and refuse what cannot work."""
 
+import os
+from collections.abc import Mapping
+from typing import Any
+
 from prefect import get_run_logger
 
 from tasks.dispatch import check_target, lease
@@ -13,7 +17,18 @@ from tpu_engine.errors import BadInput
 from tpu_engine.job import Job
 from tpu_engine.models.families import architecture
 from tpu_engine.pinning import Pinned, pin_recipe
-from tpu_engine.recipe import Recipe
+from tpu_engine.recipe import Recipe, load_recipe
+from tpu_engine.recipe.loading import read_values
+from tpu_engine.recipe.overrides import reset_warnings
+
+
+def read_recipe(recipe: str, overrides: Mapping[str, Any] | None) -> Recipe:
+    """`load_recipe`, with a warning for each override that resets keys which it does not name."""
+    loaded = load_recipe(recipe, overrides)
+    values, _ = read_values(os.fspath(recipe))
+    for sentence in reset_warnings(values, overrides or {}):
+        warn(sentence, get_run_logger())
+    return loaded
 
 
 @stage(2, 10)

@@ -11,7 +11,7 @@ from tasks.dispatch import run_here
 from tasks.run import Run
 from tasks.stage import Outcome, Relay, stage
 from tasks.warnings import warn
-from tpu_engine import preflight, runs, store
+from tpu_engine import done, preflight, store
 from tpu_engine.errors import BadInput
 from tpu_engine.job import Job
 from tpu_engine.markdown import table
@@ -52,7 +52,7 @@ def fit_to_slice(run: Run, pinned: Pinned) -> None:
     recipe, compute = run.recipe, run.recipe.compute
     if not (compute.tpu and compute.tpu.type and compute.wanted_platform() == "tpu"):
         return
-    if runs.finished(run.job("train")) and runs.finished(run.job("export")):
+    if all(done.finished(job) for job in map(run.job, ("train", "export", "evaluate")) if job.has_work):
         return
     try:
         Slice.named(compute.tpu.type)

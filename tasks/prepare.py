@@ -4,6 +4,7 @@ from prefect import get_run_logger
 
 from tasks.artifacts import show_markdown
 from tasks.stage import stage
+from tasks.warnings import warn
 from tpu_engine.data import prepare as engine
 from tpu_engine.data.report import markdown
 from tpu_engine.pinning import Pinned
@@ -16,5 +17,7 @@ def prepare(pinned: Pinned) -> engine.Prepared:
         if (audit := prepared.audit.get(split)) and audit["rows_read"]:
             dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in audit["dropped"].items())
             get_run_logger().info(f"prepare: {audit['rows_used']:,} {split} rows, {audit['tokens']:,} tokens{dropped}")
+    for note in prepared.audit["notes"]:
+        warn(f"{note[0].upper()}{note[1:]}.", get_run_logger())
     show_markdown(markdown(prepared.audit), key="data-audit")
     return prepared

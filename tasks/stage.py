@@ -13,7 +13,7 @@ from prefect.cache_policies import NO_CACHE
 from tasks.artifacts import ProgressBar
 from tasks.dispatch import Workers
 from tasks.warnings import warn
-from tpu_engine import runs
+from tpu_engine import done
 from tpu_engine.disk import naming_full_disk
 from tpu_engine.errors import PodtuneError
 from tpu_engine.job import Job
@@ -64,7 +64,7 @@ def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
 
 def run_job(job: Job, workers: Workers) -> Outcome:
     """The workers are not touched if the job is done."""
-    if (result := runs.finished(job)) is not None:
+    if (result := done.finished(job)) is not None:
         get_run_logger().info(f"{job.stage}: already done")
         return Outcome(result, cached=True)
     get_run_logger().info(f"{job.stage}: starting")

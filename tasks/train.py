@@ -1,5 +1,6 @@
 """Training on the leased workers. A retry resumes from the newest checkpoint."""
 
+from tasks.advice import warn_of_stopped_runs
 from tasks.artifacts import show_markdown
 from tasks.dispatch import Workers
 from tasks.run import Run
@@ -13,6 +14,7 @@ COLUMNS = ("step", "loss", "learning_rate", "grad_norm", "tokens_per_second")
 
 @stage(1, 10, 60)
 def train(run: Run, workers: Workers) -> Outcome:
+    warn_of_stopped_runs(run)
     runs.describe(run.job("train"))
     try:
         outcome = run_job(run.job("train"), workers)

@@ -1,6 +1,14 @@
 """The failures that a retry cannot mend, each with its exit code. Any other exception may be transient."""
 
+import re
 from typing import Any
+
+_CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    """The text with its control characters spelled out, so that data and model output cannot drive a terminal."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 class PodtuneError(Exception):
@@ -8,6 +16,9 @@ class PodtuneError(Exception):
 
     exit_code = 1
     result: Any = None  # The run so far, as in its result.json, if it got that far.
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # It may quote a user's file, and ends up in terminals and logs.
 
 
 class BadInput(PodtuneError):

@@ -14,8 +14,7 @@ from huggingface_hub import constants, errors
 from tpu_engine import store
 from tpu_engine.errors import BadInput
 
-# What an export carries over from its source. Weights in other formats, code and the source's card stay behind.
-SIDE_FILES = (
+SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer*",
@@ -29,9 +28,9 @@ SIDE_FILES = (
     "video_preprocessor_config.json",
     "chat_template.*",
     "additional_chat_templates/*",
-    "LICENSE*",
-    "NOTICE*",
 )
+# What an export carries over from its source. Weights in other formats, code and the source's card stay behind.
+SIDE_FILES = (*SETTINGS_FILES, "LICENSE*", "NOTICE*")
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
-from tpu_engine import chips, runs, store
-from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer, stop_ids
+from tpu_engine import chips, exports
+from tpu_engine.data.tokenizer import encode_prompt, generation_stop_ids, load_tokenizer
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import pin_model
 from tpu_engine.model import Model
@@ -64,7 +64,7 @@ def load(source: str | os.PathLike[str], *, dtype: str = "auto", revision: str |
     if dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise BadInput(f"dtype is auto, float32, bfloat16 or float16, not {dtype}")
     recipe = Recipe.model_validate({"model": {"source": os.fspath(source)}, "store": "/"})
-    pinned = pin_model(runs.model_of(recipe.model.source), revision)
+    pinned = pin_model(exports.model_of(recipe.model.source), revision)
     config = read_config(pinned.uri("config.json"))
     if (arch := architecture(config)).scores:
         raise BadInput(f"{source} is a reward model, which writes no text")
@@ -83,7 +83,4 @@ def load(source: str | os.PathLike[str], *, dtype: str = "auto", revision: str |
         name: read_weight(weight, specs[name], mesh).astype(kinds[name].dtype) for name, weight in stored.items()
     }
     tokenizer = load_tokenizer(pinned.side_folder(), Data())
-    has_settings = "generation_config.json" in pinned.names
-    listed = (store.read_json(pinned.uri("generation_config.json")) if has_settings else config).get("eos_token_id")
-    stops = stop_ids(tokenizer) + ([] if listed is None else listed if isinstance(listed, list) else [listed])
-    return LoadedModel(model.setup, weights, tokenizer, tuple(dict.fromkeys(stops)), model.context)
+    return LoadedModel(model.setup, weights, tokenizer, tuple(generation_stop_ids(tokenizer)), model.context)

@@ -25,6 +25,13 @@ class Job(BaseModel):
     others: dict[str, str] = {}  # The converted reference and reward models, by their source in the recipe.
     plan: dict[str, Any] = {}  # For the plan stage: the slice, and the configs of the models.
     code: dict[str, str] = {}  # The user's Python files, by their path in the recipe.
+    task_files: str | None = None  # A digest of evaluate.task_folder.
+
+    def inputs(self) -> list[str]:
+        """The models and the prepared data that the run is made from."""
+        prepared = (self.train_data or self.eval_data or "").rpartition("/")[0]
+        used = [self.recipe.model.source, self.converted, self.champion, prepared, *self.others, *self.others.values()]
+        return [uri for uri in used if uri.startswith(("/", "gs://"))]
 
     @property
     def has_work(self) -> bool:

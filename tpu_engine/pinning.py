@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_engine import graders, runs, store
+from tpu_engine import exports, graders, runs, store
 from tpu_engine.data.prepare import Prepared
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import recipe_template
@@ -53,7 +53,17 @@ class Pinned:
             eval_data=data.eval,
             others={source: self.converted(model) for source, model in self.others.items()},
             code=self.code,
+            task_files=_task_files(self.recipe),
         )
+
+
+def _task_files(recipe: Recipe) -> str | None:
+    """A digest of the harness's task folder, if this machine can see it."""
+    folder = recipe.evaluate.task_folder
+    if folder is None:
+        return None
+    names = [name for name in store.files(folder) if "__pycache__" not in name]
+    return store.digest({name: store.file_digest(store.join(folder, name)) for name in names}) if names else None
 
 
 def pin_recipe(recipe: Recipe) -> Pinned:
@@ -62,7 +72,7 @@ def pin_recipe(recipe: Recipe) -> Pinned:
 
     def pin(section: dict[str, Any], source: str, revision: str, key: str) -> PinnedModel:
         try:
-            place = {"source": runs.model_of(section[source]), "revision": section[revision]}
+            place = {"source": exports.model_of(section[source]), "revision": section[revision]}
             model = pin_source(recipe.model.model_copy(update=place)) if key == "model.source" else pin_model(**place)
         except BadInput as error:
             raise BadInput(str(error).replace("model.source", key)) from None

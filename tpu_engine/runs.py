@@ -1,23 +1,20 @@
-"""Where things lie in a store, what names a run, and which of its stages are already done."""
+"""What names a run, and the files that describe it."""
 
+import contextlib
 import datetime
 import json
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel
 
 from tpu_engine import store
-from tpu_engine.errors import BadInput
-from tpu_engine.hub import is_hub_id
 from tpu_engine.job import Job
 from tpu_engine.recipe import Recipe
 
 FORMAT = 1
-"""Of converted models, checkpoints and a run's records."""
-
-TITLES = "champion.json"
+"""Of converted models and a run's records."""
 
 # How training is computed, logged or saved. Every other key of `train` decides the weights.
 NOT_IN_FINGERPRINT = {"accumulation", "remat", "save_every", "keep_checkpoints", "log_every", "time_limit", "profile"}
@@ -61,113 +58,81 @@ def fingerprint(recipe: Recipe, model_digest: str, data_digest: str, contents: d
     return store.digest([model_digest, data_digest, settings])
 
 
-def read_titles(home: str) -> dict[str, Any]:
-    """`champions` is a name's line of succession, oldest first; `history` has every promotion and rollback."""
-    try:
-        titles = store.read_json(store.join(home, TITLES))
-    except (FileNotFoundError, NotADirectoryError):
-        return {"format": FORMAT, "champions": [], "history": []}
-    store.check_format(home, titles, FORMAT)
-    return titles
-
-
-def champion_of(home: str) -> str | None:
-    champions = read_titles(home)["champions"]
-    return store.join(home, champions[-1]) if champions else None
-
-
-def model_of(source: str) -> str:
-    """A run stands for the model that it exported, and a name's folder for its champion's."""
-    if is_hub_id(source) or store.exists(store.join(source, "config.json")):
-        return source
-    run = champion_of(source) or source
-    if not store.exists(store.join(run, "lineage.json")):
-        return source
-    if not store.exists(record_path(run, "export")):
-        raise BadInput(f"model.source: the run {run} has not exported a model")
-    return store.join(run, "model")
-
-
 def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
 
 
+class Lineage(BaseModel):
+    """`lineage.json`."""
+
+    format: int = FORMAT
+    created: str
+    podtune: str = ""
+    uses: list[str]
+    """The folders of the store that the run was made from, relative to the store."""
+
+
+class ExampleCounts(BaseModel):
+    """`scores.json`: the tuned model's numbers for each example, with which two runs are compared."""
+
+    format: int = FORMAT
+    rows: str | None
+    """Names the examples."""
+    counts: dict[str, list[list[float]]]
+
+
 def describe(job: Job) -> None:
-    """Write the run's recipe.yaml, and its lineage.json, which lists what it uses of the store."""
-    recipe, path = job.recipe, store.join(job.run_dir, "lineage.json")
+    """Write the run's recipe.yaml and lineage.json."""
+    recipe = job.recipe
     text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     store.write_bytes(store.join(job.run_dir, "recipe.yaml"), text.encode())
-    first = {"format": FORMAT, "created": now(), "podtune": metadata.version("podtune"), "uses": []}
-    lineage: Any = store.read_json(path) if store.exists(path) else first
-    prepared = (job.train_data or "").rpartition("/")[0]
-    used = [recipe.model.source, job.converted, job.champion, prepared, *job.others, *job.others.values()]
-    inside = {uri.removeprefix(f"{recipe.store}/") for uri in used if uri.startswith(f"{recipe.store}/")}
-    store.write_json(path, lineage | {"uses": sorted(inside.union(lineage["uses"]))})
+    try:
+        lineage = read_lineage(job.run_dir)
+    except (FileNotFoundError, store.DamagedFile):
+        lineage = Lineage(created=now(), podtune=metadata.version("podtune"), uses=[])
+    uses = {store.inside(recipe.store, uri) for uri in job.inputs()}
+    lineage.uses = sorted(filter(None, uses.union(lineage.uses)))
+    store.write_json(store.join(job.run_dir, "lineage.json"), lineage.model_dump())
 
 
-def write_counts(folder: str, rows: str | None, counts: dict[str, Any]) -> None:
-    """The tuned model's numbers for each example, with which two runs are compared. `rows` names the examples."""
-    store.write_bytes(
-        store.join(folder, "scores.json"), json.dumps({"format": FORMAT, "rows": rows, "counts": counts}).encode()
-    )
+def read_lineage(run_dir: str) -> Lineage:
+    return store.read_stored(store.join(run_dir, "lineage.json"), Lineage, FORMAT)
+
+
+def read_recipe(run_dir: str) -> Recipe:
+    """The recipe that the run last had."""
+    path = store.join(run_dir, "recipe.yaml")
+    try:
+        content = store.read_bytes(path)
+        values = yaml.safe_load(content)
+        # YAML that is cut short is often valid still. `publish` is written last, and `license` last in that.
+        if content.endswith(b"\n") and (values["publish"] is None or "license" in values["publish"]):
+            return Recipe.model_validate(values)
+    except (FileNotFoundError, yaml.YAMLError, ValueError, LookupError, TypeError):
+        pass
+    raise store.DamagedFile(f"{path} is missing or damaged")
+
+
+def write_counts(folder: str, counts: ExampleCounts) -> None:
+    store.write_bytes(store.join(folder, "scores.json"), json.dumps(counts.model_dump()).encode())
+
+
+def read_counts(folder: str) -> ExampleCounts:
+    """Empty for a run that was not evaluated."""
+    try:
+        return store.read_stored(store.join(folder, "scores.json"), ExampleCounts, FORMAT)
+    except FileNotFoundError:
+        return ExampleCounts(rows=None, counts={})
 
 
 def read_metrics(folder: str) -> list[dict[str, Any]]:
+    """The logged steps. A line that a kill or a fault has broken is left out."""
     try:
         text = store.read_bytes(store.join(folder, "metrics.jsonl"))
     except FileNotFoundError:
         return []
-    return [json.loads(line) for line in text.split(b"\n")[:-1]]  # A kill can leave half a last line.
-
-
-def record_path(folder: str, stage: str) -> str:
-    return store.join(folder, "stages", f"{stage}.json")
-
-
-def write_record(folder: str, stage: str, inputs: Any, result: dict[str, Any], outputs: tuple[str, ...] = ()) -> None:
-    """Note that a stage is done for these `inputs`, for as long as the files in its `outputs` folders last."""
-    files = {name: store.files(store.join(folder, name)) for name in outputs}
-    record = {"format": FORMAT, "inputs": store.digest(inputs), "result": result, "outputs": files}
-    store.write_json(record_path(folder, stage), record)
-
-
-def read_record(folder: str, stage: str, inputs: Any, check_files: bool = True) -> dict[str, Any] | None:
-    """The stage's result, if it is done."""
-    try:
-        record = store.read_json(record_path(folder, stage))
-    except (FileNotFoundError, ValueError):
-        return None
-    store.check_format(folder, record, FORMAT)
-    outputs = record["outputs"].items() if check_files else ()
-    whole = all(files.items() <= store.files(store.join(folder, name)).items() for name, files in outputs)
-    return record["result"] if whole and record["inputs"] == store.digest(inputs) else None
-
-
-def stage_inputs(job: Job) -> Any:
-    """What a stage's result depends on, beyond the run's fingerprint."""
-    recipe, held_out = job.recipe, job.eval_data and job.eval_data.removeprefix(job.recipe.store)
-    return {
-        "train": None,
-        "evaluate": [held_out, recipe.evaluate.scoring(), sorted(job.code.values())],
-        "export": [recipe.export.model_dump(exclude_defaults=True), recipe.data.chat_template],
-    }[job.stage]
-
-
-def finished(job: Job) -> dict[str, Any] | None:
-    """The result of a run's train, evaluate or export job, if it need not run again."""
-    if not job.run_dir:
-        return None
-    result = read_record(job.run_dir, job.stage, stage_inputs(job))
-    if (
-        result
-        and job.stage == "evaluate"
-        and job.champion
-        and result.get("champion", {}).get("id") != Path(job.champion).name
-    ):
-        return None
-    if result is None and job.stage == "train":
-        # Deleting the checkpoints of a finished run is no reason to train it again.
-        later = [job.model_copy(update={"stage": stage}) for stage in ("evaluate", "export")]
-        if all(finished(other) is not None for other in later if other.has_work):
-            return read_record(job.run_dir, "train", None, check_files=False)
-    return result
+    rows = []
+    for line in text.splitlines():
+        with contextlib.suppress(ValueError):
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict)]

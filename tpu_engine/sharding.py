@@ -1,7 +1,7 @@
 """The mesh, and the one table from logical axes to it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -54,3 +54,11 @@ def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
 def any_process(flag: bool) -> bool:
     """Whether the flag is set anywhere. Every process must call this, so it is a barrier too."""
     return flag if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.bool_(flag)).any())
+
+
+def on_first_process(action: Callable[[], None]) -> None:
+    """Do something to the store once, while every other process waits."""
+    any_process(False)
+    if jax.process_index() == 0:
+        action()
+    any_process(False)

@@ -9,13 +9,23 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import fsspec
+from pydantic import BaseModel
 
 from tpu_engine.errors import BadInput
 
 MANIFEST = "manifest.json"
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+class DamagedFile(BadInput):
+    """A file that podtune wrote is cut short or garbled."""
+
+
+def kind(uri: str) -> str:
+    return "local" if is_local(uri) else "gs"
 
 
 def is_local(uri: str) -> bool:
@@ -28,6 +38,19 @@ def absolute(uri: str) -> str:
 
 def join(uri: str, *parts: str) -> str:
     return "/".join([uri.rstrip("/"), *parts])
+
+
+def real(uri: str) -> str:
+    """One name for a location, through whatever symbolic links it was reached."""
+    return os.path.realpath(uri) if is_local(uri) else uri
+
+
+def inside(root: str, uri: str) -> str | None:
+    """The path of `uri` relative to the folder `root`; None if it lies elsewhere."""
+    for folder, path in ((real(root), real(uri)), (root, uri)):  # A part of the store may be a link to elsewhere.
+        if path.startswith(f"{folder}/"):
+            return path.removeprefix(f"{folder}/")
+    return None
 
 
 def filesystem(uri: str) -> Any:
@@ -88,6 +111,29 @@ def write_bytes(uri: str, content: bytes) -> None:
 
 def read_json(uri: str) -> Any:
     return json.loads(read_bytes(uri))
+
+
+def read_stored(uri: str, form: type[Stored], version: int) -> Stored:
+    """One of podtune's own JSON files, of a format up to `version`."""
+    content = read_bytes(uri)
+    try:
+        found = json.loads(content)
+        check_format(uri, found, version)
+        return form.model_validate(found)
+    except (ValueError, LookupError, TypeError):
+        raise DamagedFile(f"{uri} is damaged") from None
+
+
+def copy(source: str, target: str) -> None:
+    """Copy a file within one store, without moving its bytes where that can be. It replaces `target` at once."""
+    if not is_local(source):
+        filesystem(source).cp_file(source, target)
+        return
+    with writing(target) as path:
+        try:
+            path.hardlink_to(source)
+        except OSError:  # Some file systems have no hard links.
+            shutil.copyfile(source, path)
 
 
 def write_json(uri: str, value: Any) -> None:

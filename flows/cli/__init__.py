@@ -1,13 +1,18 @@
 """The `podtune` command. Heavy libraries are imported inside the commands, which keeps `--help` quick."""
 
 import sys
+from importlib import metadata
 
 from cyclopts import App, CycloptsError
 
-from flows.cli import deploy, easydel, methods, pod, recipes, runs, serve, signals
-from tpu_engine.errors import HostFailure, PodtuneError
+from flows.cli import deploy, easydel, methods, pod, recipes, runs, serve, signals, terminal
+from tpu_engine.errors import HostFailure, PodtuneError, printable
 
-app = App(name="podtune", help="Fine-tune open language models on TPUs: one recipe, one Prefect flow.")
+app = App(
+    name="podtune",
+    version=lambda: metadata.version("podtune"),
+    help="Fine-tune open language models on TPUs: one recipe, one Prefect flow.",
+)
 for order, command in enumerate((recipes.COMMANDS[0], *methods.COMMANDS, *recipes.COMMANDS[1:])):
     app.command(name=command.__name__, sort_key=order)(command)
 app.command(deploy.deploy)
@@ -19,11 +24,13 @@ app.command(pod.app)
 @signals.exiting_promptly()
 def main() -> None:
     try:
-        app(easydel.with_switches_joined(sys.argv[1:]), exit_on_error=False)
+        with terminal.showing_warnings():
+            app(easydel.with_switches_joined(sys.argv[1:]), exit_on_error=False)
     except CycloptsError:  # It has printed the cause.
         sys.exit(2)
     except (PodtuneError, HostFailure) as error:
-        print(f"podtune: {error}" if error.exit_code > 2 else f"podtune: error: {error}", file=sys.stderr)
+        prefix = "podtune" if error.exit_code > 2 else "podtune: error"
+        print(f"{prefix}: {printable(error)}", file=sys.stderr)
         sys.exit(error.exit_code)
     except Exception as error:
         # By name, since the Hub's client and Prefect's may use different versions of httpx.

@@ -2,12 +2,12 @@
 
 import math
 import re
-import sys
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
+from tasks.warnings import warn
 from tpu_engine.errors import BadInput
 
 SYSTEM = "Reason inside <think></think>, then give only the final number inside <answer></answer>."
@@ -41,7 +41,7 @@ RENAMED: dict[str, dict[Any, Any]] = {
     "attn_mechanism": dict.fromkeys(("flash_attn2", "cuda_flash_attn2", "cudnn"), "flash"),
     "scheduler": {"none": "constant"},
     "top_k": {0: None},
-    "kv_cache_quantization": {"8bit": True, "none": False},
+    "kv_cache_quantization": {"8bit": True, "int8": True, "none": False},
 }
 ONLY_FOR = {
     "beta": ("dpo", "orpo", "grpo"),
@@ -109,7 +109,7 @@ class Flags:
     xml_full_match_reward: float | None = None
     xml_full_match_reject: float | None = None
     correctness_reward: float | None = None
-    kv_cache_quantization: Literal["none", "8bit"] | None = None
+    kv_cache_quantization: Literal["none", "8bit", "int8"] | None = None
 
 
 def with_switches_joined(words: list[str]) -> list[str]:
@@ -138,7 +138,8 @@ def starting_values(command: str, method: str, flags: Flags) -> dict[str, Any]:
     return values | {"data": data, "grpo": {"rewards": _rewards(REWARDS)}}
 
 
-def overrides(method: str, flags: Flags, has_recipe: bool) -> dict[str, Any]:
+def overrides(method: str, flags: Flags, written: dict[str, Any] | None) -> dict[str, Any]:
+    """The recipe keys that the flags set. `written` holds the keys of the RECIPE, if there is one."""
     given = {flag: value for flag, value in vars(flags).items() if value is not None}
     for flag, value in given.items():
         if method not in ONLY_FOR.get(flag, (method,)) and value is not False:
@@ -147,9 +148,7 @@ def overrides(method: str, flags: Flags, has_recipe: bool) -> dict[str, Any]:
             raise BadInput(f"--{flag} cannot be turned off: {ALWAYS[flag]}")
         if flag.endswith("_steps") and value < 1:
             raise BadInput(f"--{flag} is 1 or more (got {value})")
-    found: dict[str, Any] = (
-        {"data.train": [{"source": flags.dataset_name}]} if has_recipe and flags.dataset_name else {}
-    )
+    found: dict[str, Any] = {"data.train": [{"source": flags.dataset_name}]} if written and flags.dataset_name else {}
     for flag in filter(KEYS.__contains__, given):
         found[KEYS[flag].format(method=method)] = RENAMED.get(flag, {}).get(given[flag], given[flag])
     if flags.dataset_text_field:
@@ -162,12 +161,14 @@ def overrides(method: str, flags: Flags, has_recipe: bool) -> dict[str, Any]:
         found["data.max_length"] = flags.max_prompt_length + flags.max_completion_length
     if flags.log_steps or flags.report_steps:
         found["train.log_every"] = math.gcd(flags.log_steps or 0, flags.report_steps or 0)
-    if flags.use_wandb is not None:
-        found["wandb"] = {} if flags.use_wandb else None
+    if flags.use_wandb is False:
+        found["wandb"] = None
+    elif flags.use_wandb and (written or {}).get("wandb") is None:
+        found["wandb"] = {}
     if flags.sync_ref_model is not None and method == "dpo":
         found["dpo.reference_sync_every"] = (flags.ref_model_sync_steps or SYNC_STEPS) if flags.sync_ref_model else None
     if flags.ref_model_sync_steps and not flags.sync_ref_model:
-        print("--ref_model_sync_steps acts only with --sync_ref_model, so the reference stays fixed.", file=sys.stderr)
+        warn("--ref_model_sync_steps acts only with --sync_ref_model, so the reference stays fixed.")
     if given.keys() & REWARDS:
         found["grpo.rewards"] = _rewards(REWARDS | given)
     return found

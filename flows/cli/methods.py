@@ -25,10 +25,10 @@ def _command(name: str, method: str, summary: str) -> Callable[..., None]:
         import yaml
 
         from tpu_engine import store
-        from tpu_engine.recipe.loading import load_recipe, make_recipe
+        from tpu_engine.recipe.loading import load_recipe, make_recipe, read_values
 
         with terminal.reporting(options.json) as report:
-            changes = easydel.overrides(method, flags, has_recipe=bool(recipe))
+            changes = easydel.overrides(method, flags, read_values(recipe)[0] if recipe else None)
             changes |= dict(map(override, options.set)) | {"method": method}
             if recipe:
                 settings = load_recipe(recipe, changes)
@@ -36,8 +36,10 @@ def _command(name: str, method: str, summary: str) -> Callable[..., None]:
                 settings = make_recipe(easydel.starting_values(name, method, flags), changes, f"podtune {name}")
             values = settings.model_dump(mode="json", exclude_unset=True) | {"store": settings.store}
             text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+            if print_recipe and options.json:
+                return report(values, with_warnings=False)  # What it prints must load as a recipe.
             if print_recipe:
-                return report(values if options.json else {"message": text.rstrip()})
+                return report({"message": text.rstrip()})
             if not recipe:  # A flow takes a file.
                 recipe, changes = str(store.cache_dir("recipes") / f"{store.digest(text)}.yaml"), {}
                 store.write_bytes(recipe, text.encode())

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter
 
-from flows.cli.terminal import plain
-from tpu_engine.errors import BadInput
+from tpu_engine.errors import BadInput, printable
 
 if TYPE_CHECKING:
     from tasks.dispatch.bootstrap import Agent
@@ -60,7 +59,7 @@ CONFIGURED = Pod()
 
 
 def show(label: str, line: str) -> None:
-    sys.stdout.write(f"[{label}] {plain(line)}\n")  # One write, because each host has a thread.
+    sys.stdout.write(f"[{label}] {printable(line)}\n")  # One write, because each host has a thread.
     sys.stdout.flush()
 
 

@@ -97,7 +97,7 @@ def retrain(
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (
-    _command("run", "finetune:finetune", "Convert, prepare, train, evaluate, export and publish."),
+    _command("run", "finetune:finetune", "Convert, prepare, train, export, evaluate and publish."),
     align,
     rlhf,
     retrain,

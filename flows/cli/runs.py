@@ -3,13 +3,14 @@
 import json
 import sys
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
 from rich.table import Table
 
 from flows.cli import terminal
-from tpu_engine.errors import BadInput
+from tasks import warnings
+from tpu_engine.errors import BadInput, printable
 
 app = App(name="runs", help="List, show, compare, promote, roll back and prune runs.")
 RunName = Annotated[
@@ -38,17 +39,17 @@ class Where:
         from tasks.release import catalogue
         from tpu_engine import store
 
-        is_folder = store.exists(store.join(run, "lineage.json"))
+        is_folder = any(store.exists(store.join(run, name)) for name in ("lineage.json", "stages"))
         return catalogue.StoredRun(store.absolute(run)) if is_folder else catalogue.find(self.root(), run)
 
     def show(self, value: dict[str, Any], header: list[str], rows: list[list[Any]]) -> None:
         if self.json:
-            return print(json.dumps(value))
+            return print(json.dumps(value | {"warnings": warnings.collected()}))
         table = Table(*header, box=None, pad_edge=False)
         for column in table.columns:
             column.overflow = "fold"
         for row in rows:
-            table.add_row(*map(terminal.plain, row))
+            table.add_row(*map(printable, row))
         terminal.console(sys.stdout).print(table)
 
 
@@ -77,9 +78,11 @@ def list_(name: str | None = None, /, *, where: Where = HERE) -> None:
 def show(run: RunName, /, *, where: Where = HERE) -> None:
     """A run's result."""
     found = where.find(run)
-    summary, result = found.summary(), found.read("result.json")
+    summary, result = found.summary(), found.result()
     facts = {**summary, **summary["scores"], "gate": result.get("gate", {}).get("reason"), "folder": found.directory}
     facts |= {"report": result.get("report"), "published": result.get("publish", {}).get("url"), "scores": None}
+    for sentence in result.get("warnings", ()):
+        warnings.warn(sentence)
     where.show(summary | result, ["run", ""], [[key, value] for key, value in facts.items() if value is not None])
 
 
@@ -100,7 +103,7 @@ def compare(first: RunName, second: RunName, /, *, where: Where = HERE) -> None:
 @app.command
 def promote(run: RunName, /, *, where: Where = HERE) -> None:
     """Make a run the champion, whatever the gate said, and publish it if its recipe does."""
-    _crown(where.find(run), "promote by hand", where)
+    _promote(where.find(run), "promote by hand", where)
 
 
 @app.command
@@ -111,7 +114,7 @@ def rollback(name: str, /, *, where: Where = HERE) -> None:
 
     if not (earlier := catalogue.predecessor(store.join(where.root(), "runs", name))):
         raise BadInput(f"{name} has no earlier champion to go back to")
-    _crown(earlier, "rollback", where)
+    _promote(earlier, "rollback", where)
 
 
 @app.command
@@ -130,22 +133,22 @@ def prune(
         keep: How many of each name's newest finished runs to keep.
         dry_run: Only list what would go.
     """
-    from tasks.release import catalogue
-    from tpu_engine import store
+    from tasks.release import pruning
 
-    doomed = catalogue.prunable(where.root(), name, keep)
-    for folder in () if dry_run else doomed:
-        store.remove(store.join(folder, "stages"))  # First, so that half a run never counts as done.
-        store.remove(folder)
+    doomed = pruning.prune(where.root(), name, keep, dry_run, _say)
     where.show(
         {"deleted": doomed, "dry_run": dry_run}, ["would delete" if dry_run else "deleted"], [[f] for f in doomed]
     )
 
 
-def _crown(run: Any, action: str, where: Where) -> None:
+def _promote(run: Any, action: Literal["promote by hand", "rollback"], where: Where) -> None:
     from tasks.release.promotion import promote_by_hand
 
-    published = promote_by_hand(run, action).get("publish")
+    published = promote_by_hand(run, action, _say).get("publish")
     where.show(
         {"champion": run.id, "publish": published}, ["champion", ""], [[run.id, (published or {}).get("url", "")]]
     )
+
+
+def _say(event: Any) -> None:
+    print(printable(event["message"]), file=sys.stderr)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,25 +12,26 @@ from rich import progress
 from rich.console import Console
 from rich.table import Table
 
-from tpu_engine.errors import PodtuneError, Stopped
+from tasks import warnings
+from tpu_engine.errors import PodtuneError, Stopped, printable
 
 Result = dict[str, Any]
 
 
-def plain(text: object) -> str:
-    """Data and model output must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], str(text))
-
-
 @contextlib.contextmanager
-def reporting(as_json: bool) -> Iterator[Callable[[Result], None]]:
+def reporting(as_json: bool) -> Iterator[Callable[..., None]]:
     """Yields the function that prints the result. All else, a child process's output too, goes to stderr."""
     sys.stdout.flush()
     with open(os.dup(1), "w") as stdout:
         os.dup2(2, 1)
 
-        def report(result: Result) -> None:
-            print(json.dumps(result), file=stdout) if as_json else _summarise(result, console(stdout))
+        def report(result: Result, with_warnings: bool = True) -> None:
+            if with_warnings:
+                result = result | {"warnings": warnings.collected()}
+            if as_json:
+                print(json.dumps(result), file=stdout, flush=True)
+            else:
+                _summarise(result, console(stdout))
 
         try:
             yield report
@@ -42,13 +42,24 @@ def reporting(as_json: bool) -> Iterator[Callable[[Result], None]]:
             raise
 
 
+@contextlib.contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Collect a command's warnings, and print them all when it ends, however it ends."""
+    with warnings.collecting() as found:
+        try:
+            yield
+        finally:
+            for sentence in found:
+                print(f"Warning: {printable(sentence)}", file=sys.stderr)
+
+
 def console(file: Any) -> Console:
     return Console(file=file, markup=False, highlight=False, emoji=False)
 
 
 def _summarise(result: Result, console: Console) -> None:
     if "message" in result:
-        return console.print(plain(result["message"]), soft_wrap=True)
+        return console.print(printable(result["message"]), soft_wrap=True)
     if "fits" in result:
         from tpu_engine.planning.slices import plan_table
 
@@ -61,13 +72,13 @@ def _summarise(result: Result, console: Console) -> None:
 
     scores = result.get("eval", {})
     for prompt in scores.get("base", {}).get("answers", ()):
-        console.print(f"\nPrompt: {plain(prompt)}", style="bold", soft_wrap=True)
+        console.print(f"\nPrompt: {printable(prompt)}", style="bold", soft_wrap=True)
         for label, found in zip(("Before", "After"), scores.values(), strict=False):
-            console.print(f"{label}: {plain(found['answers'][prompt])}", soft_wrap=True)
+            console.print(f"{label}: {printable(found['answers'][prompt])}", soft_wrap=True)
     if numbers(scores.get("base", {})):
         table = Table("held out", *scores)
         for name in numbers(scores["base"]):
-            table.add_row(plain(name), *(f"{found[name]:.4f}" for found in scores.values()))
+            table.add_row(printable(name), *(f"{found[name]:.4f}" for found in scores.values()))
         console.print("", table)
     lines = {
         "Stages": ", ".join(f"{name} {state}" for name, state in result["stages"].items()),
@@ -78,7 +89,7 @@ def _summarise(result: Result, console: Console) -> None:
         "Adapter": result.get("adapter_dir"),
         "Published": result.get("publish", {}).get("url"),
     }
-    console.print("\n".join(f"{label}: {value}" for label, value in lines.items() if value), soft_wrap=True)
+    console.print("\n".join(f"{label}: {printable(value)}" for label, value in lines.items() if value), soft_wrap=True)
 
 
 @contextlib.contextmanager
@@ -111,7 +122,8 @@ def following(style: str, every: int) -> Iterator[None]:
         # A failure's own message comes last, from `main`; Prefect's three tracebacks of it would bury it.
         is_news = record.levelno == logging.WARNING or "Retry " in record.getMessage()
         if (is_ours or is_news) and not hasattr(record, "is_step") and not isinstance(error, PodtuneError):
-            screen.print(plain(record.getMessage()), soft_wrap=True)
+            label = "Warning: " if record.levelno == logging.WARNING else ""
+            screen.print(label + printable(record.getMessage()), soft_wrap=True)
 
     prefect_folder = sys.modules["prefect"].__path__[0] + os.sep
     logging.getLogger().handlers, STEPS.handlers = [_Handler(show_log)], [_Handler(show_step)]

@@ -4,44 +4,76 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from tasks.release import catalogue, upload
+from tasks.dispatch import locks
+from tasks.dispatch.gang import OnEvent
+from tasks.release import upload
 from tasks.release.card import model_card
-from tasks.release.catalogue import StoredRun
-from tpu_engine import runs, store
-from tpu_engine.errors import BadInput
+from tasks.release.catalogue import REWRITE, StoredRun
+from tasks.warnings import warn
+from tpu_engine import champions, exports, records, store
+from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.recipe import Recipe
 
 
 def promote(
-    run: StoredRun, recipe: Recipe, result: dict[str, Any], action: str = "promote"
+    run: StoredRun, recipe: Recipe, result: dict[str, Any], action: champions.Action = "promote"
 ) -> tuple[dict[str, Any], bool]:
-    """Call under `registry.exclusive`. Returns what was published, and whether that was there already.
+    """Returns what was published, and whether that was there already. Call it with the name's folder locked.
 
     The store changes last, so whatever fails before it is done again by the same command.
     """
-    published, was_champion, earlier = {}, run.is_champion, None
-    if settings := recipe.publish:
-        inputs = [constants.ENDPOINT, settings.model_dump(), result["export"], result["eval"].get("tuned")]
-        earlier = runs.read_record(run.directory, "publish", inputs) if was_champion else None
-        published = earlier or upload.publish(settings, run.directory, model_card(recipe, result))
-        if not earlier:
-            if recipe.gate or action != "promote":
-                number = len(runs.read_titles(run.home)["history"]) + (not was_champion)
-                published["tag"] = upload.tag(published, f"v{number}-{run.id.rpartition('/')[2][:8]}")
-            runs.write_record(run.directory, "publish", inputs, published)
-    if not was_champion:
-        catalogue.crown(run, action, published.get("commit"))
-    return published, earlier is not None
+    folder, exported = exports.verified_export(run.directory)
+    if exported.result != result["export"]:
+        raise PodtuneError(f"another command has exported {run.id} meanwhile; run this one again")
+    champion = champions.champion_of(run.home)
+    if not recipe.publish:
+        if champion != run.directory:
+            champions.set_champion(run.directory, action, None)
+        return {}, False
+
+    inputs = [constants.ENDPOINT, recipe.publish.model_dump(), result["export"], result["eval"].get("tuned")]
+    if champion == run.directory and (earlier := records.recall(run.directory, "publish", inputs)):
+        return earlier, True
+    if champion:  # If this is cut short after the commit, the Hub no longer holds what that record says.
+        store.remove(records.record_path(champion, "publish"))
+    files = [store.join(folder, path) for path in exported.files()]
+    published = upload.publish(recipe.publish, folder, files, model_card(recipe, result), run.fingerprint)
+    if recipe.gate or action != "promote":
+        version = len(champions.read_succession(run.home).history) + 1
+        published["tag"] = upload.tag(published, f"v{version}-{run.fingerprint[:8]}")
+    champions.set_champion(run.directory, action, published["commit"])
+    records.remember(run.directory, "publish", inputs, published)
+    return published, False
 
 
-def promote_by_hand(run: StoredRun, action: str) -> dict[str, Any]:
-    """With the publishing settings that the run last had. Returns its new result.json."""
-    recipe, result = run.recipe(), run.read("result.json")
-    if not result.get("export") or not store.exists(store.join(run.directory, "model", "config.json")):
-        raise BadInput(f"{run.id} has not exported a model")
-    if recipe.publish:
-        upload.check_access(recipe.publish)
-    with catalogue.exclusive(run.home):
-        if published := promote(run, recipe, result, action)[0]:
-            store.write_json(store.join(run.directory, "result.json"), result := result | {"publish": published})
+def promote_by_hand(run: StoredRun, action: champions.Action, on_event: OnEvent) -> dict[str, Any]:
+    """Promote with the publishing settings that the run last had. Returns its new result.json."""
+    with locks.exclusive(run.home, on_event):
+        result = _installed_result(run)
+        recipe = run.recipe()
+        if recipe.publish:
+            upload.check_access(recipe.publish)
+        try:
+            champions.read_succession(run.home)
+        except store.DamagedFile:
+            warn(f"The list of champions was damaged, and begins anew; it is kept as {champions.set_aside(run.home)}.")
+        published, _ = promote(run, recipe, result, action)
+        if published:
+            result["publish"] = published
+            store.write_json(store.join(run.directory, "result.json"), result)
     return result
+
+
+def _installed_result(run: StoredRun) -> dict[str, Any]:
+    """The run's result with the export and the scores of its `model/`. result.json may be of a later try."""
+    folder, exported = exports.verified_export(run.directory)
+    result = run.result()
+    if "train" not in result:
+        raise BadInput(f"{run.id} has no result of a finished run. {REWRITE}")
+    evaluated = records.load_record(folder, "evaluate")
+    is_scored = evaluated is not None and evaluated.read == exported.result.get("digest")
+    return result | {
+        "model_dir": store.join(folder, "model"),
+        "export": exported.result,
+        "eval": evaluated.result if evaluated and is_scored else {},
+    }

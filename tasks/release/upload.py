@@ -10,10 +10,11 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from tpu_engine import store
 from tpu_engine.errors import BadInput
+from tpu_engine.hub import INDEX, SETTINGS_FILES
 from tpu_engine.recipe.schema import Publish
 
 # Left from an earlier model in the same repository, these would be loaded in place of the new one's.
-REPLACED = ("model*.safetensors", "model.safetensors.index.json", "adapter/*", "chat_template.*")
+REPLACED = ("model*.safetensors", INDEX, "adapter/*", *SETTINGS_FILES)
 REMEDY = "set HF_TOKEN to a token that may write, or run `hf auth login`"
 
 
@@ -32,12 +33,13 @@ def check_access(settings: Publish) -> None:
     _existing_files(settings.repo if "/" in settings.repo else f"{user.get('name', 'user')}/{settings.repo}", settings)
 
 
-def publish(settings: Publish, run_dir: str, card: str) -> dict[str, Any]:
+def publish(settings: Publish, folder: str, uris: list[str], card: str, fingerprint: str) -> dict[str, Any]:
+    """Commit the card and `uris`, which are the files of the export in `folder`."""
     api = HfApi()
     try:
         repo = api.create_repo(settings.repo, private=settings.private, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=store.cache_dir("uploads")) as scratch:
-            files: dict[str, Any] = {**_local_files(run_dir, Path(scratch)), "README.md": card.encode()}
+            files: dict[str, Any] = {**_local_files(folder, uris, Path(scratch)), "README.md": card.encode()}
             stale = [
                 name
                 for name in _existing_files(repo.repo_id, settings)
@@ -47,7 +49,7 @@ def publish(settings: Publish, run_dir: str, card: str) -> dict[str, Any]:
                 *map(CommitOperationDelete, stale),
                 *(CommitOperationAdd(*item) for item in files.items()),
             ]
-            commit = api.create_commit(repo.repo_id, changes, commit_message=f"podtune run {Path(run_dir).name}")
+            commit = api.create_commit(repo.repo_id, changes, commit_message=f"podtune run {fingerprint}")
     except HfHubHTTPError as error:
         if error.response.status_code in (400, 401, 403):
             raise BadInput(f"publish: the Hub refuses {settings.repo}: {error.server_message or REMEDY}") from None
@@ -72,12 +74,14 @@ def _existing_files(repo: str, settings: Publish) -> list[str]:
     return [file.rfilename for file in info.siblings or ()]
 
 
-def _local_files(run_dir: str, scratch: Path) -> dict[str, str]:
+def _local_files(folder: str, uris: list[str], scratch: Path) -> dict[str, str]:
+    """A path on this machine for each file, by its name in the repository."""
     files = {}
-    for folder, prefix in (("model", ""), ("adapter", "adapter/")):
-        for name in store.files(store.join(run_dir, folder)):
-            uri = store.join(run_dir, folder, name)
-            files[prefix + name] = uri if store.is_local(uri) else str(scratch / folder / name)
-            if not store.is_local(uri):
-                store.filesystem(uri).get_file(uri, files[prefix + name])
+    for uri in uris:
+        name = uri.removeprefix(f"{folder}/").removeprefix("model/")
+        if store.is_local(uri):
+            files[name] = uri
+        else:
+            files[name] = str(scratch / name)
+            store.filesystem(uri).get_file(uri, files[name])
     return files

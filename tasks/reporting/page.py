@@ -73,6 +73,7 @@ class Report:
 
     def markdown(self) -> str:
         parts = [f"# {markdown.text(self.run.id)}: {self.result['status']}"]
+        parts += [f"**Warning:** {markdown.text(sentence)}" for sentence in self.result["warnings"]]
         parts += [f"![{name}]({uri})" for name, uri in self.charts().items()]
         return "\n\n".join(parts + [f"## {title}\n\n{markdown.table(*table)}" for title, table in self.tables.items()])
 
@@ -95,7 +96,7 @@ class Report:
         return [[name.replace("_", " "), f"{statistics.median(x):{forms[name]}}"] for name, x in found.items() if x]
 
     def _lineage(self) -> list[list[str]]:
-        recipe, lineage, export = self.recipe, self.run.read("lineage.json"), self.result.get("export", {})
+        recipe, lineage, export = self.recipe, self.run.lineage(), self.result.get("export", {})
         pinned: list[tuple[str, Any, str | None]] = [("model", recipe.model.source, recipe.model.revision)]
         pinned += [("reference", recipe.dpo.reference, recipe.dpo.reference_revision)] * bool(
             recipe.method == "dpo" and recipe.dpo.reference
@@ -110,7 +111,7 @@ class Report:
             *([kind, f"{source} at {revision}" if revision else str(source)] for kind, source, revision in pinned),
             ["method", recipe.method + (f", LoRA of rank {recipe.model.lora.rank}" if recipe.model.lora else "")],
             ["export", f"step {self.result['train']['final_step']}, {export.get('dtype')}. {export.get('note', '')}"],
-            ["started", f"{lineage.get('created')}, podtune {lineage.get('podtune')}"],
+            ["started", f"{lineage.created}, podtune {lineage.podtune}"],
             *(
                 [["published", "{url} at {commit}".format(**self.result["publish"])]]
                 if "publish" in self.result

@@ -66,6 +66,12 @@ def test_flags_change_a_recipe_and_switches_take_a_value(tmp_path):
     assert found.data.packing and found.train.steps == 6
 
 
+def test_use_wandb_keeps_a_recipes_section_and_the_cache_may_be_called_int8(tmp_path):
+    recipe = tiny.write_project(tmp_path, wandb={"project": "mine", "tags": ["a"]})
+    found, _ = printed(tmp_path, f"grpo {recipe} --use_wandb --kv-cache-quantization int8")
+    assert (found.wandb.project, found.wandb.tags, found.grpo.int8_cache) == ("mine", ["a"], True)
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

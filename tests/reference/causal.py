@@ -76,3 +76,14 @@ def greedy_chat(folder, messages, most):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     return tokenizer.decode(greedy(folder, [prompt], most, [tokenizer.eos_token_id])[0], skip_special_tokens=True)
+
+
+@torch.no_grad()
+def chat_as_shipped(folder, prompt, most):
+    """The prompt's text and the greedy answer's, with nothing but the folder's own settings."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    turns = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    [ids] = load(folder).generate(**inputs, max_new_tokens=most, do_sample=False)
+    length = inputs["input_ids"].shape[1]
+    return tokenizer.decode(ids[:length]), tokenizer.decode(ids[length:])

@@ -28,7 +28,7 @@ class Project:
         patterns = ["converted/**/*", "prepared/**/*", "runs/*/*/scores.json"]
         patterns += [f"runs/*/*/{folder}/**/*" for folder in ("checkpoints", "model", "adapter")]
         paths = [path for pattern in patterns for path in (self.folder / "store").glob(pattern)]
-        return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
+        return {path: path.stat().st_mtime_ns for path in paths if path.is_file() and path.suffix != ".lock"}
 
     def assert_ends_as_the_unbroken_run(self):
         unbroken = load_file(self.folder / "unbroken.safetensors")

@@ -70,6 +70,21 @@ def stop_ids(tokenizer: Any) -> list[int]:
     return [i for i in dict.fromkeys([tokenizer.eos_token_id, *(end if len(end) == 1 else ())]) if i is not None]
 
 
+def listed_stop_ids(tokenizer: Any) -> list[int]:
+    """The tokens at which transformers stops, by the settings in the tokenizer's folder."""
+    settings_file = os.path.join(tokenizer.name_or_path, "generation_config.json")
+    settings = store.read_json(settings_file) if os.path.exists(settings_file) else model_config(tokenizer.name_or_path)
+    listed = settings.get("eos_token_id")
+    if listed is None:
+        return []
+    return listed if isinstance(listed, list) else [listed]
+
+
+def generation_stop_ids(tokenizer: Any) -> list[int]:
+    """Where an answer ends: in evaluation, in `load`, and in transformers after an export."""
+    return list(dict.fromkeys(listed_stop_ids(tokenizer) + stop_ids(tokenizer)))
+
+
 def encode_prompt(tokenizer: Any, data: Data, prompt: str | list[dict[str, Any]]) -> list[int]:
     """The ids to generate an answer from."""
     return _encode(tokenizer, data, prompt, None)

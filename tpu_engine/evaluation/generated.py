@@ -9,7 +9,7 @@ import numpy as np
 
 from tpu_engine import graders
 from tpu_engine.data.rows import Rows
-from tpu_engine.data.tokenizer import stop_ids
+from tpu_engine.data.tokenizer import generation_stop_ids
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.evaluation.intervals import Counts, corpus_metric
 from tpu_engine.job import Job
@@ -23,7 +23,7 @@ PROMPTS_AT_ONCE = 32
 def answer(model: Model, weights: Weights, tokenizer: Any, prompts: list[list[int]], most: int) -> list[str]:
     """Greedily, in batches that share one compiled program."""
     count = min(len(prompts), max(PROMPTS_AT_ONCE, model.recipe.train.batch_size))
-    sampling, shape = Sampling(most, tuple(stop_ids(tokenizer))), (count, max(map(len, prompts)))
+    sampling, shape = Sampling(most, tuple(generation_stop_ids(tokenizer))), (count, max(map(len, prompts)))
     parts = (prompts[start : start + count] for start in range(0, len(prompts), count))
     found = (each for part in parts for each in generate(model.setup, weights, part, sampling, shape=shape))
     return [tokenizer.decode(each.ids, skip_special_tokens=True) for each in found]

@@ -20,8 +20,3 @@ def measure(feed: Feed, weights: Weights, most: int | None = None) -> Means:
     if broken := [name for name, mean in means.items() if not np.isfinite(mean.total).all()]:
         raise PodtuneError(f"the model's {broken[0]} on the evaluation rows is not finite")
     return feed.objective.settle(means)
-
-
-def mean_loss(feed: Feed, weights: Weights, most: int | None = None) -> float:
-    total, weight = measure(feed, weights, most)["loss"]
-    return float(total.sum() / weight.sum())

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from pydantic import BaseModel
 
 from tpu_engine import runs, store
 from tpu_engine.data.rows import Rows
@@ -18,6 +19,17 @@ from tpu_engine.models.layers import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.objectives.base import Feed
 from tpu_engine.sharding import any_process, platform
+from tpu_engine.weights.reloading import read_for_scoring
+
+REVISION = 2  # Raise this when the same model would get other scores, so that kept ones are not reused.
+
+
+class Scorecard(BaseModel):
+    """One model's numbers for each example, and its answers to the recipe's prompts."""
+
+    format: int = runs.FORMAT
+    counts: intervals.Counts
+    answers: dict[str, str] | None = None
 
 
 def held_out_counts(job: Job, feed: Feed, weights: Weights) -> intervals.Counts:
@@ -28,8 +40,11 @@ def held_out_counts(job: Job, feed: Feed, weights: Weights) -> intervals.Counts:
     return counts
 
 
-def evaluate(job: Job, model: Model, trained: Callable[[], Weights]) -> dict[str, Any]:
-    """One model is on the devices at a time."""
+def evaluate(job: Job, model: Model, exported: str | None) -> dict[str, Any]:
+    """Score the base, the champion and the export in the folder `exported`, with one on the devices at a time.
+
+    The tuned model is read from the exported files, so that its scores are those of what is published.
+    """
     if job.recipe.method == "dpo" and job.eval_data:  # Its reference is scored now, while there is room for it.
         objective_for(job.recipe).feed(job, model, Rows(job.eval_data))
     cards = {
@@ -42,38 +57,39 @@ def evaluate(job: Job, model: Model, trained: Callable[[], Weights]) -> dict[str
     }
     if job.champion:
         cards["champion"] = _cached(job, model, job.champion, lambda: model.other(job.champion))
-    if job.run_dir:
-        cards["tuned"] = _card(job, model, model.load_frozen(job.converted) | trained())
+    if exported:
+        cards["tuned"] = _card(job, model, read_for_scoring(model, job.converted, exported))
         if jax.process_index() == 0:
-            runs.write_counts(job.run_dir, job.eval_data and Rows(job.eval_data).digest, cards["tuned"]["counts"])
+            rows = job.eval_data and Rows(job.eval_data).digest
+            runs.write_counts(exported, runs.ExampleCounts(rows=rows, counts=cards["tuned"].counts))
     result: dict[str, Any] = {name: _summary(cards[name]) for name in ("base", "tuned", "champion") if name in cards}
     if job.champion:
         result["champion"]["id"] = job.champion.rsplit("/", 1)[-1]
-    if job.run_dir:
+    if exported:
         others = [name for name in cards if name != "tuned"]
-        result["tuned"]["versus"] = {n: intervals.compare(cards["tuned"]["counts"], cards[n]["counts"]) for n in others}
+        result["tuned"]["versus"] = {n: intervals.compare(cards["tuned"].counts, cards[n].counts) for n in others}
     return result
 
 
-def _card(job: Job, model: Model, weights: Weights) -> dict[str, Any]:
-    recipe, settings = job.recipe, job.recipe.evaluate
-    card: dict[str, Any] = {"format": runs.FORMAT, "counts": {}}
+def _card(job: Job, model: Model, weights: Weights) -> Scorecard:
+    recipe = job.recipe
+    settings = recipe.evaluate
+    card = Scorecard(counts={})
     if job.eval_data:
-        card["counts"] |= held_out_counts(job, objective_for(recipe).feed(job, model, Rows(job.eval_data)), weights)
+        card.counts |= held_out_counts(job, objective_for(recipe).feed(job, model, Rows(job.eval_data)), weights)
     if settings.tasks:
         from tpu_engine.evaluation.harness import task_counts
 
-        card["counts"] |= task_counts(model, weights, tokenizer_of(job.converted, recipe.data))
+        card.counts |= task_counts(model, weights, tokenizer_of(job.converted, recipe.data))
     if settings.prompts:
         tokenizer = tokenizer_of(job.converted, recipe.data)
         prompts = [encode_prompt(tokenizer, recipe.data, prompt) for prompt in settings.prompts]
-        card["answers"] = dict(
-            zip(settings.prompts, answer(model, weights, tokenizer, prompts, settings.max_new_tokens), strict=True)
-        )
+        answers = answer(model, weights, tokenizer, prompts, settings.max_new_tokens)
+        card.answers = dict(zip(settings.prompts, answers, strict=True))
     return card
 
 
-def _cached(job: Job, model: Model, converted: str, load: Callable[[], tuple[Model, Weights]]) -> dict[str, Any]:
+def _cached(job: Job, model: Model, converted: str, load: Callable[[], tuple[Model, Weights]]) -> Scorecard:
     """A stored model's card is kept by content. A harness task's data is not pinned, so it is always scored."""
     recipe = job.recipe
     models = [folder.rsplit("/", 1)[-1] for folder in (converted, job.converted, *job.others.values())]
@@ -83,7 +99,7 @@ def _cached(job: Job, model: Model, converted: str, load: Callable[[], tuple[Mod
         recipe.data.model_dump(exclude={"train", "eval"}, exclude_defaults=True),
     ]
     inputs = [
-        runs.FORMAT,
+        REVISION,
         models,
         method,
         data,
@@ -93,19 +109,26 @@ def _cached(job: Job, model: Model, converted: str, load: Callable[[], tuple[Mod
         platform(model.setup.mesh),
     ]
     path = store.join(recipe.store, "scores", f"{store.digest(inputs)}.json")
-    if not recipe.evaluate.tasks and not any_process(not store.exists(path)):
-        emit(
-            "log",
-            level="info",
-            message=f"The {'champion' if converted == job.champion else 'base'}'s scores are cached.",
-        )
-        return store.read_json(path)
+    card = None if recipe.evaluate.tasks else _read_card(path)
+    if not any_process(card is None) and card:
+        whose = "champion" if converted == job.champion else "base"
+        emit("log", level="info", message=f"The {whose}'s scores are cached.")
+        return card
     card = _card(job, *load())
     if jax.process_index() == 0:
-        store.write_json(path, card)
+        store.write_json(path, dict(card))
     return card
 
 
-def _summary(card: dict[str, Any]) -> dict[str, Any]:
-    answers = {"answers": card["answers"]} if "answers" in card else {}
-    return {**intervals.point_scores(card["counts"]), "intervals": intervals.intervals(card["counts"]), **answers}
+def _read_card(path: str) -> Scorecard | None:
+    try:
+        return store.read_stored(path, Scorecard, runs.FORMAT)
+    except (FileNotFoundError, store.DamagedFile):
+        return None
+
+
+def _summary(card: Scorecard) -> dict[str, Any]:
+    summary: dict[str, Any] = {**intervals.point_scores(card.counts), "intervals": intervals.intervals(card.counts)}
+    if card.answers is not None:
+        summary["answers"] = card.answers
+    return summary

@@ -35,8 +35,9 @@ def fixed_scores(job: Job, feed: Feed) -> np.ndarray:
     reference, parts = None, []
     for start in range(0, len(rows), ROWS_A_FILE):
         path = store.join(job.recipe.store, "references", key, f"{start}.npy")
-        if not any_process(not store.exists(path)):
-            parts.append(np.load(io.BytesIO(store.read_bytes(path))))
+        kept = _read_scores(path)
+        if not any_process(kept is None) and kept is not None:
+            parts.append(kept)
             continue
         reference = reference or feed.model.other(converted)
         emit("log", level="info", message=f"Scoring rows {start + 1:,} onward of {len(rows):,} with the reference.")
@@ -45,6 +46,14 @@ def fixed_scores(job: Job, feed: Feed) -> np.ndarray:
             np.save(content := io.BytesIO(), parts[-1])
             store.write_bytes(path, content.getvalue())
     return _joined(parts)
+
+
+def _read_scores(path: str) -> np.ndarray | None:
+    """None if the file is missing or cut short."""
+    try:
+        return np.load(io.BytesIO(store.read_bytes(path)))
+    except (FileNotFoundError, ValueError, EOFError):
+        return None
 
 
 def _score(reference: Model, weights: Weights, feed: Feed, indices: np.ndarray) -> np.ndarray:

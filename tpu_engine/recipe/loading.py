@@ -28,7 +28,20 @@ def bundled() -> dict[str, str]:
 def load_recipe(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Recipe:
     """Read a recipe given by path, URI or bundled name, with `overrides` such as `{"train.steps": 10}`."""
     name = os.fspath(recipe)
-    is_bundled = name in bundled() and not os.path.isfile(name)
+    values, path = read_values(name)
+    changes = dict(overrides or {})
+    if _is_bundled(name):  # The package's own folder is no place for a store.
+        changes["store"] = _from_here(changes.get("store", values.get("store", "podtune-store")))
+    return make_recipe(values, changes, name, os.path.dirname(path))
+
+
+def _is_bundled(name: str) -> bool:
+    return name in bundled() and not os.path.isfile(name)
+
+
+def read_values(name: str) -> tuple[dict[str, Any], str]:
+    """A recipe's keys as they are written, and where its file is."""
+    is_bundled = _is_bundled(name)
     path = (
         bundled()[name] if is_bundled else os.path.abspath(os.path.expanduser(name)) if store.is_local(name) else name
     )
@@ -41,10 +54,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Mapping[str, Any] | N
     if not isinstance(values, dict):
         raise BadInput(f"{path}: a recipe is a mapping with keys such as model and data")
     values.setdefault("name", Path(path).stem)
-    changes = dict(overrides or {})
-    if is_bundled:  # The package's own folder is no place for a store.
-        changes["store"] = _from_here(changes.get("store", values.get("store", "podtune-store")))
-    return make_recipe(values, changes, name, os.path.dirname(path))
+    return values, path
 
 
 def make_recipe(values: dict[str, Any], overrides: Mapping[str, Any], origin: str, folder: str = "") -> Recipe:

@@ -1,23 +1,44 @@
-"""A run's checkpoints: written in the background, checked when read."""
+"""A run's checkpoints: written in the background, and checked when read."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
+from pydantic import BaseModel, ValidationError
 
-from tpu_engine import runs, store
+from tpu_engine import store
 from tpu_engine.errors import PodtuneError
-from tpu_engine.job import emit
 from tpu_engine.sharding import any_process
+from tpu_engine.training.selection import Selection
 from tpu_engine.training.step import State
-from tpu_engine.weights.loading import checksum, restore
+from tpu_engine.weights.checksum import checksum, plain_sum
+from tpu_engine.weights.loading import restore
+
+T = TypeVar("T")
+FORMAT = 2
+# The status codes with which tensorstore's errors begin, when a file is missing, cut short or garbled.
+DAMAGE_CODES = ("NOT_FOUND:", "DATA_LOSS:", "OUT_OF_RANGE:", "FAILED_PRECONDITION:")
 
 
-class Unreadable(Exception):
-    """A checkpoint is damaged, or its storage is away; a retry may tell which."""
+class DamagedCheckpoint(Exception):
+    """Its files were read twice, and were wrong both times."""
+
+
+class UnreachableCheckpoint(Exception):
+    """Reading it failed in a way that says nothing of its files, so it is kept and the job is tried again."""
+
+
+class Facts(BaseModel):
+    """What a checkpoint holds beside its arrays."""
+
+    format: int
+    checksums: dict[str, int]
+    evaluations: dict[int, float] | None = None
+    """The score that picks the best step, by step. Format 1 has them in metrics.jsonl alone."""
 
 
 @dataclass
@@ -37,34 +58,30 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(preservation_policy=self.retention, cleanup_tmp_directories=True)
         self.manager = ocp.CheckpointManager(self.folder, options=options)
 
-    def save(self, step: int, state: State, best: int | None) -> None:
-        """`best` is a step to keep however old it is."""
+    def save(self, step: int, state: State, selection: Selection) -> None:
+        """Start to save a step. Old checkpoints go when it is done, but never the selection's best."""
         self.manager.wait_until_finished()  # The last save may still be deleting old ones.
-        self.retention.best = best
+        self.retention.best = selection.kept
         if not _finite(state.weights):  # It must not push a good checkpoint out.
             raise PodtuneError(f"the weights are not finite after step {step}; lower train.learning_rate")
         items = {name: item for name, item in state._asdict().items() if item}
-        facts = {"format": runs.FORMAT, "checksums": {name: checksum(item) for name, item in items.items()}}
+        checksums = {name: checksum(item) for name, item in items.items()}
+        facts = Facts(format=FORMAT, checksums=checksums, evaluations=selection.scores)
         trees = {name: ocp.args.PyTreeSave(item) for name, item in items.items()}
-        self.manager.save(step, args=ocp.args.Composite(facts=ocp.args.JsonSave(facts), **trees), force=True)
+        contents = ocp.args.Composite(facts=ocp.args.JsonSave(facts.model_dump(mode="json")), **trees)
+        self.manager.save(step, args=contents, force=True)
 
-    def newest(self, like: State) -> tuple[int, State | None]:
-        """The last checkpoint that reads whole, or step 0 if there is none yet."""
-        steps = sorted(self.manager.all_steps(), reverse=True)
-        for step in steps:
-            try:
-                state = State(
-                    *(item and read_item(self.folder, step, name, item) for name, item in like._asdict().items())
-                )
-            except Unreadable as error:
-                if step == steps[-1]:
-                    raise Unreadable(f"{error}. No older one is left: delete {self.folder} to start again") from error
-                emit("log", level="warning", message=f"{error}. Falling back to the checkpoint before it.")
-                continue
-            for damaged in steps[: steps.index(step)]:
-                self.manager.delete(damaged)
-            return step, state
-        return 0, None
+    def steps(self) -> list[int]:
+        return sorted(self.manager.all_steps())
+
+    def read(self, step: int, like: State) -> State:
+        items = {name: read_item(self.folder, step, name, item) for name, item in like._asdict().items() if item}
+        return like._replace(**items)
+
+    def delete_after(self, step: int) -> None:
+        for later in self.steps():
+            if later > step:
+                self.manager.delete(later)
 
     def __enter__(self) -> "Checkpoints":
         return self
@@ -75,24 +92,68 @@ class Checkpoints:
             self.manager.close()
 
 
+def read_facts(folder: str, step: int) -> Facts:
+    path = store.join(folder, str(step))
+
+    def read() -> Facts:
+        found = store.read_json(store.join(path, "facts", "metadata"))
+        store.check_format(path, found, FORMAT)
+        return Facts.model_validate(found)
+
+    return _confirmed(lambda: _on_all_processes(path, read))
+
+
 def read_item(folder: str, step: int, name: str, like: Any) -> Any:
-    """Every process gets the item, or every process raises."""
-    path, problem, facts, item = store.join(folder, str(step)), None, None, None
+    """One part of a checkpoint, such as its weights, with the types and shardings of `like`."""
+    path = store.join(folder, str(step))
+    facts = read_facts(folder, step)
+    summed = plain_sum if facts.format == 1 else checksum
+
+    def read() -> Any:
+        item = _on_all_processes(path, lambda: restore(store.join(path, name), like))
+        if summed(item) != facts.checksums[name]:
+            raise DamagedCheckpoint(f"Checkpoint {path} is corrupt: the checksum of its {name} differs")
+        return item
+
+    return _confirmed(read)
+
+
+def _confirmed(read: Callable[[], T]) -> T:
+    """Damage gets a checkpoint deleted, so one bad read does not count."""
     try:
-        facts = store.read_json(store.join(path, "facts", "metadata"))
-        store.check_format(path, facts, runs.FORMAT)
-        item = restore(store.join(path, name), like)
+        return read()
+    except DamagedCheckpoint:
+        pass  # The second try comes after this block, in which the traceback keeps the first one's arrays alive.
+    return read()
+
+
+def _on_all_processes(path: str, read: Callable[[], T]) -> T:
+    """Every process gets what it read, or every process raises the same kind of error."""
+    failure = None
+    try:
+        found = read()
     except PodtuneError:
         raise
     except Exception as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise
-        problem = str(error)[:300]
-    if any_process(problem is not None) or facts is None:
-        raise Unreadable(f"Checkpoint {path} cannot be read: {problem or 'it failed on another host'}")
-    if checksum(item) != facts["checksums"][name]:
-        raise Unreadable(f"Checkpoint {path} is corrupt: the checksum of its {name} differs")
-    return item
+        failure = error
+    if not any_process(failure is not None):
+        return found
+    problem = f"Checkpoint {path} cannot be read: {str(failure or 'it failed on another host')[:300]}"
+    if any_process(failure is not None and not _shows_damage(failure)):
+        raise UnreachableCheckpoint(
+            f"{problem}. It is kept; if this does not pass, delete it to go back to an older one"
+        )
+    raise DamagedCheckpoint(problem)
+
+
+def _shows_damage(error: BaseException) -> bool:
+    if isinstance(error, FileNotFoundError | json.JSONDecodeError | UnicodeDecodeError | ValidationError):
+        return True
+    if str(error).startswith(DAMAGE_CODES):
+        return True
+    return error.__cause__ is not None and _shows_damage(error.__cause__)
 
 
 @jax.jit

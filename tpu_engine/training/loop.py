@@ -17,13 +17,14 @@ from tpu_engine.evaluation.intervals import point_scores
 from tpu_engine.evaluation.scorecard import held_out_counts
 from tpu_engine.job import Job, emit
 from tpu_engine.model import Model
+from tpu_engine.models.layers import Weights
 from tpu_engine.objectives.base import Objective
 from tpu_engine.sharding import any_process
 from tpu_engine.training import batches, throughput
-from tpu_engine.training.checkpoints import Checkpoints
+from tpu_engine.training.checkpoints import Checkpoints, read_facts
 from tpu_engine.training.metrics import Metrics
 from tpu_engine.training.optimizer import learning_rate
-from tpu_engine.training.selection import Selection
+from tpu_engine.training.resume import resume
 from tpu_engine.training.step import State, abstract_state, first_state, followed, train_step
 
 PROFILED = (3, 5)  # The first and the last of a job's steps; those before them compile and warm up.
@@ -63,16 +64,21 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
             state = followed(state)
         return state, Started(step, start, updates, {"learning_rate": rate, **logged})
 
+    def score(weights: Weights) -> dict[str, float]:
+        assert held_out
+        return point_scores(held_out_counts(job, held_out, frozen | weights))
+
     with contextlib.ExitStack() as stack:
         stop_reason = stack.enter_context(_stop_requests(began + (train.time_limit or math.inf)))
         checkpoints = stack.enter_context(Checkpoints(job.run_dir, train.keep_checkpoints))
-        resumed, restored = checkpoints.newest(abstract_state(model, objective))
+        frozen = model.load_frozen(job.converted)
+        resumed, restored, selection = resume(job, checkpoints, abstract_state(model, objective), steps, score)
         state = restored or first_state(model, objective, model.load_start(job.converted))
         del restored
-        frozen, metrics = model.load_frozen(job.converted), Metrics(recipe, job.run_dir, resumed, steps)
+        metrics = Metrics(recipe, job.run_dir, resumed, steps)
         stack.callback(metrics.close)
         tracing = stack.enter_context(contextlib.ExitStack())
-        selection, step = Selection(recipe, metrics.earlier), resumed
+        step = resumed
         todo = range(resumed + 1, 0 if selection.out_of_patience else steps + 1)
         emit("log", level="info", message=_describe(model, resumed, steps, feed.shape))
         queued, stride = [], throughput.steps_between_waits(model, train.passes * math.prod(feed.shape))
@@ -88,7 +94,7 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
             if step - resumed >= PROFILED[1]:
                 tracing.close()
             if held_out and evaluates:
-                done[-1]["eval"] = point_scores(held_out_counts(job, held_out, frozen | state.weights))
+                done[-1]["eval"] = score(state.weights)
                 selection.add(step, done[-1]["eval"])
             is_last = step == steps or selection.out_of_patience
             for row in done:
@@ -97,14 +103,16 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
             stopping = not is_last and any_process(bool(stop_reason()))
             if stopping or is_last or step % train.save_every == 0 or selection.kept == step:
                 metrics.flush()
-                checkpoints.save(step, state, selection.kept)
+                checkpoints.save(step, state, selection)
             if stopping:
                 reason = stop_reason() or "another host's request"
                 raise Stopped(f"Stopped by {reason} after step {step} of {steps}. The same command resumes.")
             if is_last:
                 break
     result = {"steps": step, "resumed_from": resumed or None, "reference_seconds": reference_seconds}
-    return result | {"final_step": selection.kept or step}
+    final_step = selection.kept or step
+    weights_checksum = read_facts(checkpoints.folder, final_step).checksums["weights"]
+    return result | {"final_step": final_step, "digest": store.digest([final_step, weights_checksum])}
 
 
 def _wait(model: Model, queued: list[Started]) -> list[dict[str, Any]]:

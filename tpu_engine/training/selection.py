@@ -1,32 +1,29 @@
 """Evaluation during training: which step is best, and when to stop waiting for a better one."""
 
-from typing import Any
-
 from tpu_engine.evaluation.gate import main_score
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.scoring import sign
 
 
 class Selection:
-    """Its memory is the run's logged rows, so a resume finds it as it was."""
+    """The scores that choose the final step. Each checkpoint holds them, so a resume finds them as they were."""
 
-    def __init__(self, recipe: Recipe, logged: list[dict[str, Any]]) -> None:
+    def __init__(self, recipe: Recipe, scores: dict[int, float] | None = None) -> None:
         self.settings = recipe.evaluate
         self.metric = self.settings.best_by or main_score(recipe)
-        self.history: dict[int, float] = {}
-        for row in logged:
-            self.add(row["step"], row.get("eval"))
+        self.scores = dict(scores or {})
 
     def is_due(self, step: int, steps: int) -> bool:
         return self.settings.every is not None and (step % self.settings.every == 0 or step == steps)
 
-    def add(self, step: int, scores: dict[str, float] | None) -> None:
-        if scores and self.settings.selects:
-            self.history[step] = sign(self.metric) * scores[self.metric]
+    def add(self, step: int, scores: dict[str, float]) -> None:
+        if self.settings.selects:
+            self.scores[step] = scores[self.metric]
 
     @property
-    def best(self) -> int:
-        return max(self.history, key=self.history.__getitem__, default=0)
+    def best(self) -> int | None:
+        """The step with the best score; of equal ones, the first."""
+        return max(sorted(self.scores), key=lambda step: sign(self.metric) * self.scores[step], default=None)
 
     @property
     def kept(self) -> int | None:
@@ -34,5 +31,7 @@ class Selection:
 
     @property
     def out_of_patience(self) -> bool:
-        waited = sum(step > self.best for step in self.history)
-        return self.settings.patience is not None and waited >= self.settings.patience
+        if self.settings.patience is None or self.best is None:
+            return False
+        waited = [step for step in self.scores if step > self.best]
+        return len(waited) >= self.settings.patience

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,115 +9,125 @@ import numpy as np
 
 from tpu_engine import store
 from tpu_engine.errors import PodtuneError
-from tpu_engine.evaluation.held_out import mean_loss
-from tpu_engine.hub import pin_model
+from tpu_engine.evaluation.held_out import measure
 from tpu_engine.job import emit
 from tpu_engine.model import Model, manifest
 from tpu_engine.models.architecture import weight_specs
-from tpu_engine.models.config import read_config
-from tpu_engine.models.families import architecture
 from tpu_engine.models.layers import Weights
-from tpu_engine.objectives.base import Feed
-from tpu_engine.sharding import any_process
-from tpu_engine.weights import saving
-from tpu_engine.weights.checkpoint import open_checkpoint
-from tpu_engine.weights.files import read_header
-from tpu_engine.weights.loading import abstract, checksum, read_weight, restore
+from tpu_engine.objectives.base import Feed, Mean
+from tpu_engine.sharding import any_process, on_first_process
+from tpu_engine.weights import merging, reloading, saving
+from tpu_engine.weights.checksum import checksum
+from tpu_engine.weights.loading import abstract, restore
+from tpu_engine.weights.side_files import write_side_files
 
-ROUNDING_TOLERANCE = 0.01  # Of the loss, for a 16-bit export.
-FLOAT32_TOLERANCE = 1e-3
+LEAST_KEPT = 0.9  # Of what training changed, for `auto` to choose a 16-bit type.
+# The most that an export's loss may differ from the trainer's, as a share of that loss or of 1, whichever is more.
+LARGEST_GAP = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05}
+NOISE = 1e-6  # Equal weights give losses this far apart in two programs.
 ROWS_COMPARED = 16
 
 
-def export(feed: Feed, trained: Callable[[], Weights], converted: str, run_dir: str) -> dict[str, Any]:
-    """`trained` reads the final weights. Only one copy of the model is on the devices at a time."""
-    # Compared in float32, or the compute type's own rounding would hide the export's.
-    setup = feed.model.setup
-    kernel = "sdpa" if setup.attention == "cudnn" else setup.attention
-    model = feed.model = replace(feed.model, setup=replace(setup, dtype="float32", attention=kernel))
-    source, asked, folder = manifest(converted), model.recipe.export.dtype, store.join(run_dir, "model")
+def export(feed: Feed, read_trained: Callable[[], Weights], converted: str, folder: str) -> dict[str, Any]:
+    """Write `model/` and `adapter/` in `folder`. Only one copy of the model is on the devices at a time."""
+    model = feed.model = _in_float32(feed.model)
+    source = manifest(converted)
+    asked = model.recipe.export.dtype
+    dtype = source["dtype"] if asked == "auto" else asked
+    scale = model.setup.lora_scale
 
-    def load() -> Weights:
-        specs = weight_specs(model.setup.arch)
-        base = {name: abstract(specs[name], model.setup.mesh, source["dtypes"][name]) for name in model.frozen()}
-        return (restore(store.join(converted, "weights"), base) if base else {}) | trained()
-
-    def loss(weights: Weights) -> float:
-        with jax.default_matmul_precision("highest"):
-            return mean_loss(feed, weights, max(ROWS_COMPARED, model.recipe.train.batch_size))
-
-    def write_and_reload(weights: Weights, dtype: str) -> float:
-        _clear(folder)
-        merged = _merge(weights, model.setup.lora_scale, dtype)
-        saving.write_model(model, merged, folder)
-        if jax.process_index() == 0:
-            saving.write_side_files(model, store.join(converted, "source"), folder, dtype)
-        written = checksum(merged)
-        merged.clear()
-        any_process(False)
-        return loss(_reload(model, folder, written))
-
-    weights = load()
-    result: dict[str, Any] = {"dtype": source["dtype"] if asked == "auto" else asked, "trainer_loss": loss(weights)}
+    weights = _exact_base(model, converted)
+    start = _losses(feed, weights | model.load_start(converted))
+    weights |= read_trained()
+    trained = _losses(feed, weights)
     if model.recipe.model.lora:
-        _export_adapter(model, weights, store.join(run_dir, "adapter"))
-    result["reloaded_loss"] = write_and_reload(weights, result["dtype"])
-    before, after = result["trainer_loss"], result["reloaded_loss"]
-    if result["dtype"] != "float32" and abs(after - before) > ROUNDING_TOLERANCE * abs(before):
-        result["note"] = f"Rounding to {result['dtype']} moves the loss from {before:.4g} to {after:.4g}, over 1%"
-        result["note"] += ", so the export is float32." if asked == "auto" else "; export.dtype: float32 avoids that."
+        _write_adapter(model, weights, store.join(folder, "adapter"))
+    probes = merging.probe_adapted(weights, scale)
+    weights = merging.merge(weights, scale, dtype)
+
+    result: dict[str, Any] = {}
+    if dtype != "float32" and (kept := kept_share(start, trained, _losses(feed, weights))) < LEAST_KEPT:
+        outcome = ", so the export is float32." if asked == "auto" else "; export.dtype: float32 keeps it all."
+        result["note"] = f"Rounding to {dtype} keeps only {kept:.0%} of what training changed{outcome}"
         emit("log", level="warning", message=result["note"])
         if asked == "auto":
-            result.update(dtype="float32", reloaded_loss=write_and_reload(load(), "float32"))
-    if result["dtype"] == "float32" and abs(result["reloaded_loss"] - before) > FLOAT32_TOLERANCE * max(1, abs(before)):
-        raise PodtuneError(f"the export's loss is {result['reloaded_loss']}, and the trainer's is {before}")
-    return result
+            dtype = "float32"
+            weights.clear()
+            weights = merging.merge(_exact_base(model, converted) | read_trained(), scale, dtype)
 
-
-def _clear(folder: str) -> None:
-    any_process(False)
-    if jax.process_index() == 0:
-        store.remove(folder)
-
-
-def _merge(weights: Weights, scale: float, dtype: str) -> Weights:
-    """Empties `weights` as it goes."""
-    merged = {}
-    for name in [name for name in weights if "lora_" not in name]:
-        module, _, leaf = name.rpartition(".")
-        pair = [weights.pop(f"{module}.lora_{x}") for x in "BA" if leaf == "weight" and f"{module}.lora_{x}" in weights]
-        merged[name] = _merge_one(weights[name], pair, scale, dtype, weights.pop(name).sharding)
-    return merged
-
-
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _merge_one(weight: jax.Array, pair: list[jax.Array], scale: float, dtype: str, placed: Any) -> jax.Array:
-    if pair:
-        weight = weight.astype("float32") + scale * jax.numpy.matmul(pair[0], pair[1], precision="highest")
-    return jax.lax.with_sharding_constraint(weight.astype(dtype), placed)
-
-
-def _reload(model: Model, folder: str, written: int) -> Weights:
-    """By the path that any checkpoint takes in."""
-    pinned = pin_model(folder)
-    config, specs = read_config(pinned.uri("config.json")), weight_specs(model.setup.arch)
-    if architecture(config) != model.setup.arch:
-        raise PodtuneError(f"{folder}/config.json does not describe the model that was trained")
-    weights = {
-        name: read_weight(w, specs[name], model.setup.mesh) for name, w in open_checkpoint(pinned, config).items()
-    }
+    written = _write_model(model, weights, converted, store.join(folder, "model"), dtype)
+    weights.clear()
+    weights = reloading.read_model(model, store.join(folder, "model"))
     if checksum(weights) != written:
-        raise PodtuneError(f"the weights read back from {folder} are not the trained weights")
-    return weights
+        raise PodtuneError(f"the weights read back from {folder}/model are not the trained weights")
+    merging.check_merged(weights, probes)
+    reloaded = _losses(feed, weights)
+    _check_gap(_mean(trained), _mean(reloaded), dtype)
+    losses = {"start_loss": _mean(start), "trainer_loss": _mean(trained), "reloaded_loss": _mean(reloaded)}
+    return {"dtype": dtype, **losses, "kept": kept_share(start, trained, reloaded), **result}
 
 
-def _export_adapter(model: Model, weights: Weights, folder: str) -> None:
-    _clear(folder)
+def kept_share(start: Mean, trained: Mean, exported: Mean) -> float:
+    """The share of training's change to the losses that an export keeps, from 0 to 1.
+
+    It is the lower of two shares: of the mean loss, and of the examples' own. The second sees a change that is no gain.
+    """
+    noise = NOISE * max(1, abs(_mean(trained)))
+    distances = [
+        (abs(_mean(exported) - _mean(trained)), abs(_mean(trained) - _mean(start))),
+        (_distance(exported, trained), _distance(trained, start)),
+    ]
+    lost = [error / max(change, noise) for error, change in distances if error > noise]
+    return max(0.0, 1 - max(lost, default=0.0))
+
+
+def _mean(losses: Mean) -> float:
+    return float(losses.total.sum() / losses.weight.sum())
+
+
+def _distance(first: Mean, second: Mean) -> float:
+    """The root mean square of the differences between the examples' losses."""
+    differences = (first.total - second.total) / first.weight
+    return float(np.sqrt(np.average(differences**2, weights=first.weight)))
+
+
+def _losses(feed: Feed, weights: Weights) -> Mean:
+    with jax.default_matmul_precision("highest"):
+        return measure(feed, weights, max(ROWS_COMPARED, feed.model.recipe.train.batch_size))["loss"]
+
+
+def _check_gap(trained: float, reloaded: float, dtype: str) -> None:
+    if abs(reloaded - trained) > LARGEST_GAP[dtype] * max(1, abs(trained)):
+        remedy = "" if dtype == "float32" else "; set export.dtype to auto or float32"
+        raise PodtuneError(f"the {dtype} export's loss is {reloaded:.6g}, and the trainer's is {trained:.6g}{remedy}")
+
+
+def _in_float32(model: Model) -> Model:
+    """Models are compared in float32, or the compute type's own rounding would hide the export's."""
+    kernel = "sdpa" if model.setup.attention == "cudnn" else model.setup.attention
+    return replace(model, setup=replace(model.setup, dtype="float32", attention=kernel))
+
+
+def _exact_base(model: Model, converted: str) -> Weights:
+    """The frozen weights in the source's own types."""
+    specs = weight_specs(model.setup.arch)
+    dtypes = manifest(converted)["dtypes"]
+    like = {name: abstract(specs[name], model.setup.mesh, dtypes[name]) for name in model.frozen()}
+    return restore(store.join(converted, "weights"), like) if like else {}
+
+
+def _write_model(model: Model, weights: Weights, converted: str, folder: str, dtype: str) -> int:
+    """Returns the checksum of the weights."""
+    on_first_process(lambda: store.remove(folder))
+    saving.write_model(model, weights, folder)
+    on_first_process(lambda: write_side_files(model, store.join(converted, "source"), folder, dtype))
+    return checksum(weights)
+
+
+def _write_adapter(model: Model, weights: Weights, folder: str) -> None:
+    on_first_process(lambda: store.remove(folder))
     saving.write_adapter(model, weights, folder)
     any_process(False)
-    stored, specs = read_header(store.join(folder, saving.ADAPTER_FILE)), model.added_specs()
-    reloaded = {name: np.zeros(spec.shape, np.float32) for name, spec in specs.items()}
-    for name, (weight, index, _) in saving.adapter_table(model).items():
-        reloaded[weight][index] = stored[name].read()
-    if checksum(reloaded) != checksum({name: weights[name] for name in specs}):
+    reloaded = reloading.read_adapter(model, folder)
+    if checksum(reloaded) != checksum({name: weights[name] for name in reloaded}):
         raise PodtuneError(f"the adapter read back from {folder} is not the trained adapter")

@@ -5,14 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from tpu_engine.models.architecture import Spec
-from tpu_engine.models.layers import Weights
 from tpu_engine.sharding import sharding
 from tpu_engine.weights.checkpoint import Weight
 
@@ -50,14 +48,3 @@ def read_weight(weight: Weight, spec: Spec, mesh: Mesh) -> jax.Array:
 @partial(jax.jit, donate_argnums=0, static_argnums=3)
 def _fill(whole: jax.Array, index: tuple[int, ...], part: jax.Array, placed: Any) -> jax.Array:
     return jax.lax.with_sharding_constraint(whole.at[index].set(part), placed)
-
-
-@jax.jit
-def _checksum(tree: Any) -> jax.Array:
-    bits = (jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}") for x in jax.tree.leaves(tree))
-    return sum((x.astype(jnp.uint32).sum() * jnp.uint32(2 * i + 1) for i, x in enumerate(bits)), jnp.uint32(0))
-
-
-def checksum(tree: Weights | Any) -> int:
-    """Of every bit, and the same on any mesh."""
-    return int(np.asarray(_checksum(tree)))

@@ -1,6 +1,5 @@
 """Writing weights as transformers and PEFT read them. Every process calls these; process 0 writes."""
 
-import json
 import math
 from functools import partial
 
@@ -10,10 +9,9 @@ from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
 from tpu_engine import store
-from tpu_engine.data.tokenizer import load_tokenizer, stop_ids
-from tpu_engine.hub import INDEX, SINGLE, is_hub_id, pin_model
+from tpu_engine.hub import INDEX, SINGLE, is_hub_id
 from tpu_engine.model import Model
-from tpu_engine.models import lora, reward
+from tpu_engine.models import lora
 from tpu_engine.models.families import Tensor, family, loaded_name, tensor_table
 from tpu_engine.models.layers import Weights
 from tpu_engine.sharding import constrain
@@ -71,34 +69,6 @@ def write_adapter(model: Model, weights: Weights, folder: str) -> None:
     }
     if jax.process_index() == 0:
         store.write_json(store.join(folder, "adapter_config.json"), config)
-
-
-def write_side_files(model: Model, source: str, folder: str, dtype: str) -> None:
-    """The source's own files, so that settings we do not know survive; only what training changed is patched."""
-    files = {name: store.read_bytes(store.join(source, name)) for name in store.files(source)}
-
-    def patch(name: str, changes: dict[str, object]) -> None:
-        files[name] = json.dumps(json.loads(files.get(name, "{}")) | changes, indent=2).encode() + b"\n"
-
-    config = json.loads(files["config.json"])
-    patch("config.json", dict.fromkeys({"dtype", "torch_dtype"} & set(config) or {"dtype"}, dtype))
-    data = model.recipe.data
-    if model.setup.arch.scores:
-        patch("config.json", reward.head_settings(model.config))
-        config_changes, tokenizer_changes = reward.padding(load_tokenizer(pin_model(source).side_folder(), data), data)
-        patch("config.json", config_changes)
-        for name in {"tokenizer_config.json", "special_tokens_map.json"} & set(files):
-            patch(name, tokenizer_changes)
-    if data.chat_template:
-        tokenizer = load_tokenizer(pin_model(source).side_folder(), data)
-        files["chat_template.jinja"] = tokenizer.chat_template.encode()
-        patch("tokenizer_config.json", {"chat_template": tokenizer.chat_template})
-        # The new template may end a turn with a token that the source does not stop at.
-        known = json.loads(files.get("generation_config.json", "{}")).get("eos_token_id", config.get("eos_token_id"))
-        known = [] if known is None else known if isinstance(known, list) else [known]
-        patch("generation_config.json", {"eos_token_id": list(dict.fromkeys(known + stop_ids(tokenizer)))})
-    for name, content in files.items():
-        store.write_bytes(store.join(folder, name), content)
 
 
 def _write_file(uri: str, table: dict[str, Tensor], weights: Weights, mesh: Mesh) -> None:

@@ -1,7 +1,14 @@
+from pathlib import Path
+
 import pytest
 
+from tasks import warnings
+from tasks.dispatch import locks
 from tasks.release import catalogue
-from tpu_engine import runs, store
+from tasks.release.pruning import protected, prune
+from tests import tiny
+from tests.engine import Engine
+from tpu_engine import champions, exports, records, store
 from tpu_engine.errors import BadInput
 
 
@@ -9,7 +16,7 @@ def add(root, name, number, status="completed", uses=()):
     run = catalogue.StoredRun(f"{root}/runs/{name}/{number:016x}")
     store.write_json(f"{run.directory}/lineage.json", {"format": 1, "created": f"{number:04}", "uses": list(uses)})
     store.write_json(f"{run.directory}/result.json", {"format": 1, "status": status})
-    runs.write_record(run.directory, "export", None, {})
+    records.remember(run.directory, "export", None, {})
     return run
 
 
@@ -24,19 +31,58 @@ def test_pruning_spares_champions_and_what_kept_runs_need(request, where):
     add(root, "a", 8)
     add(root, "b", 9, uses=[f"runs/{parent.id}/model"])
     for run in (first, before, champion):
-        catalogue.crown(run, "promote", None)
-    assert catalogue.prunable(root, None, 1) == [first.directory, rejected.directory, f"{root}/prepared/3"]
-    assert catalogue.prunable(root, "b", 1) == []
-    assert runs.model_of(champion.home) == f"{champion.directory}/model"
+        champions.set_champion(run.directory, "promote", None)
+    assert prune(root, None, 1, True, print) == [first.directory, rejected.directory, f"{root}/prepared/3"]
+    assert prune(root, "b", 1, True, print) == []
+    assert exports.model_of(champion.home) == f"{champion.directory}/model"
 
 
 def test_rollbacks_walk_back_along_the_champions(tmp_path):
     found = [add(tmp_path, "a", number) for number in (1, 2, 3)]
     for run in found:
-        catalogue.crown(run, "promote", None)
+        champions.set_champion(run.directory, "promote", None)
     for expected in found[1::-1]:
-        catalogue.crown(catalogue.predecessor(expected.home), "rollback", None)
+        champions.set_champion(catalogue.predecessor(expected.home).directory, "rollback", None)
         assert catalogue.find(str(tmp_path), "a") == expected
-    assert catalogue.predecessor(found[0].home) is None and catalogue.was_promoted(found[2])
+    assert catalogue.predecessor(found[0].home) is None and found[2].was_promoted
     with pytest.raises(BadInput, match="several runs"):
         catalogue.find(str(tmp_path), "000")
+
+
+def test_pruning_leaves_what_is_in_use(tmp_path):
+    root = str(tmp_path)
+    exporting, parent, idle = (add(root, "a", n, uses=[f"converted/{n}"]) for n in (1, 2, 3))
+    with (
+        locks.lock_folder(exporting.directory, None),
+        protected(root, f"{parent.directory}/model"),
+        protected(root, f"{root}/converted/3"),
+        warnings.collecting() as said,
+    ):
+        assert prune(root, None, 0, False, print) == [idle.directory]
+    assert len(said) == 3 and catalogue.all_runs(root) == [exporting, parent]
+
+
+@pytest.mark.parametrize("is_in_lineage", [True, False])
+def test_pruning_spares_a_parent_that_was_named_through_a_link(tmp_path, is_in_lineage):
+    recipe = tiny.write_project(tmp_path)
+    parent = add(tmp_path / "store", "parent", 1)
+    tiny.write_model(Path(parent.directory, "model"))
+    (tmp_path / "link").symlink_to(parent.directory)
+    child = Engine(recipe, {"model.source": "./link"})
+    child.run("train")
+    assert f"runs/{parent.id}/model" in catalogue.StoredRun(child.dir).lineage().uses
+    if not is_in_lineage:  # As the first release wrote it.
+        store.write_json(f"{child.dir}/lineage.json", {"format": 1, "created": "", "uses": []})
+    assert prune(str(tmp_path / "store"), None, 0, False, print) == []
+
+
+@pytest.mark.parametrize("name", ["result.json", "lineage.json", "../champion.json"])
+@pytest.mark.parametrize("content", ["", '{"format": 1, "sta', "[]"])
+def test_a_damaged_file_is_named_and_costs_nothing(tmp_path, name, content):
+    old, champion = add(tmp_path, "a", 1), add(tmp_path, "a", 2)
+    champions.set_champion(champion.directory, "promote", None)
+    Path(champion.directory, name).write_text(content)
+    with warnings.collecting() as said:
+        assert {run.summary()["id"] for run in catalogue.all_runs(str(tmp_path))} == {old.id, champion.id}
+    assert len(said) == 1 and f"{Path(name).name} is damaged" in said[0]
+    assert champion.directory not in prune(str(tmp_path), None, 0, False, print)

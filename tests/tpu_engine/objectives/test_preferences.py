@@ -47,7 +47,7 @@ def test_sharing_a_prompt_changes_no_score_and_no_gradient(tmp_path, kernel, dev
 def test_each_method_learns_and_exports(tmp_path, method, lora):
     train = {"steps": 30, "save_every": 30, "learning_rate": 0.01 if lora else 0.003}
     engine = Engine(tiny.write_alignment(tmp_path, method, model={"lora": lora}, train=train))
-    scores = engine.run("train", "evaluate")
+    scores = engine.run("train", "export", "evaluate")
     assert scores["tuned"]["accuracy"] > 0.9 > scores["base"]["accuracy"]
     assert engine.run("export")["reloaded_loss"] == pytest.approx(scores["tuned"]["loss"], abs=1e-4)
     if method != "orpo":
@@ -85,7 +85,7 @@ def test_orpo_is_finite_for_a_certain_answer():
 def test_orpo_imitates_the_chosen_answer_as_sft_does(tmp_path):
     recipe = tiny.write_alignment(tmp_path, "orpo", orpo={"beta": 0})
     engines = [Engine(recipe, {"method": method, "train.steps": 2}) for method in ("orpo", "sft")]
-    orpo, sft = (engine.run("train", "evaluate")["base"] for engine in engines)
+    orpo, sft = (engine.run("train", "export", "evaluate")["base"] for engine in engines)
     assert orpo["loss"] == pytest.approx(sft["loss"], abs=1e-5)
 
 

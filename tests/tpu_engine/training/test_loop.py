@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.engine import Engine, assert_same, tensors
-from tpu_engine import runs
+from tpu_engine import done, runs
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 from tpu_engine.generations import GENERATIONS, Generation
 from tpu_engine.objectives.sft import Sft
@@ -113,11 +113,11 @@ def test_a_non_finite_run_stops_and_keeps_the_last_good_checkpoint(recipe, monke
 
 
 def test_a_finished_run_needs_no_checkpoints(recipe):
-    (engine := Engine(recipe)).run("train", "evaluate", "export")
+    (engine := Engine(recipe)).run("train", "export", "evaluate")
     shutil.rmtree(f"{engine.dir}/checkpoints")
-    assert runs.finished(engine.job("train"))["steps"] == 6
+    assert done.finished(engine.job("train"))["steps"] == 6
     Path(engine.dir, "model/model.safetensors").unlink()
-    assert runs.finished(engine.job("train")) is runs.finished(engine.job("export")) is None
+    assert done.finished(engine.job("train")) is done.finished(engine.job("export")) is None
 
 
 def test_small_updates_reach_the_norms_of_a_bfloat16_model(recipe):
@@ -177,7 +177,7 @@ def test_the_best_step_is_kept_and_patience_ends_the_run(recipe):
     losses = {row["step"]: row["eval"]["loss"] for row in runs.read_metrics(engine.dir) if "eval" in row}
     best = min(losses, key=losses.get)
     assert saved_steps(engine) == [result["final_step"], result["steps"]] == [best, best + 4]
-    assert engine.run("evaluate")["tuned"]["loss"] == engine.run("export")["reloaded_loss"] == losses[best]
+    assert engine.run("export")["reloaded_loss"] == engine.run("evaluate")["tuned"]["loss"] == losses[best]
 
 
 def test_a_profile_is_written_on_request_and_changes_nothing(recipe, unbroken):

@@ -7,8 +7,11 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, tensors
+from tpu_engine import runs
 from tpu_engine.errors import PodtuneError
-from tpu_engine.weights import saving
+from tpu_engine.objectives.base import Mean
+from tpu_engine.weights import merging, saving
+from tpu_engine.weights.export import kept_share
 
 
 def test_the_export_keeps_the_sources_settings_and_has_new_weights(tmp_path):
@@ -16,7 +19,7 @@ def test_the_export_keeps_the_sources_settings_and_has_new_weights(tmp_path):
     scaling = {"rope_type": "linear", "factor": 2.0}
     source = tiny.write_model(tmp_path / "model", rope_scaling=scaling, tie_word_embeddings=False, custom_key=[1])
     engine = Engine(recipe)
-    scores, result, folder = engine.run("train", "evaluate"), engine.run("export"), Path(engine.dir, "model")
+    result, scores, folder = engine.run("train", "export"), engine.run("evaluate"), Path(engine.dir, "model")
     assert result["reloaded_loss"] == pytest.approx(scores["tuned"]["loss"], abs=1e-5)
     for name in ("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"):
         assert json.loads((folder / name).read_text()) == json.loads((source / name).read_text())
@@ -42,22 +45,69 @@ def test_a_recipes_template_and_its_stop_token_ship_with_the_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tolerance", "asked", "written"),
-    [(0.01, "auto", "bfloat16"), (1e-9, "auto", "float32"), (1e-9, "float16", "float16")],
+    ("rate", "asked", "written", "is_noted"),
+    [
+        (0.01, "auto", "bfloat16", False),
+        (0.0, "auto", "bfloat16", False),
+        (1e-6, "auto", "float32", True),
+        (1e-6, "float16", "float16", True),
+    ],
 )
-def test_auto_keeps_the_sources_type_unless_rounding_costs_too_much(tmp_path, monkeypatch, tolerance, asked, written):
-    monkeypatch.setattr("tpu_engine.weights.export.ROUNDING_TOLERANCE", tolerance)
-    recipe = tiny.write_project(tmp_path, export={"dtype": asked})
+def test_auto_keeps_the_sources_type_unless_rounding_costs_too_much(tmp_path, rate, asked, written, is_noted):
+    recipe = tiny.write_project(tmp_path, export={"dtype": asked}, train={"learning_rate": rate}, data={"eval": []})
     tiny.write_model(tmp_path / "model", dtype=ml_dtypes.bfloat16)
     result = (engine := Engine(recipe)).run("train", "export")
     assert {x.dtype.name for x in tensors(f"{engine.dir}/model").values()} == {result["dtype"]} == {written}
     assert json.loads(Path(engine.dir, "model/config.json").read_text())["torch_dtype"] == written
-    assert ("note" in result) == (tolerance < 0.01)
+    assert ("note" in result) == is_noted
+    assert (result["kept"] >= 0.9) == (asked == "auto")
 
 
-def test_an_export_that_differs_from_the_trainer_is_not_accepted(tmp_path, monkeypatch):
+def test_a_change_that_is_no_gain_counts_as_a_change():
+    start, trained = (Mean(np.array(losses), np.ones(2)) for losses in ([2.0, 2.0], [1.0, 3.0]))
+    assert kept_share(start, trained, start) == 0
+    assert kept_share(start, trained, trained) == 1
+    assert kept_share(start, trained, Mean(np.array([1.2, 2.8]), np.ones(2))) == pytest.approx(0.8)
+
+
+def test_the_scores_are_those_of_the_exported_files(tmp_path):
+    recipe = tiny.write_alignment(tmp_path, "dpo", train={"learning_rate": 1e-6, "steps": 2})
+    tiny.write_model(tmp_path / "model", dtype=ml_dtypes.bfloat16)
+    kept = Engine(recipe).run("train", "export", "evaluate")["tuned"]
+    rounded = Engine(recipe, {"export.dtype": "bfloat16"}).run("export", "evaluate")["tuned"]
+    assert kept["accuracy"] > 0.9 and kept["loss"] < np.log(2) - 1e-4
+    assert rounded["accuracy"] < 0.7 and rounded["loss"] == pytest.approx(np.log(2), abs=2e-5)
+
+
+def test_a_large_gap_is_an_error_in_a_16_bit_type_too(tmp_path, monkeypatch):
+    def merge_coarsely(*arguments, merge=merging.merge):
+        return {name: x.round() for name, x in merge(*arguments).items()}
+
+    monkeypatch.setattr(merging, "merge", merge_coarsely)
+    with pytest.raises(PodtuneError, match="the bfloat16 export's loss is"):
+        Engine(tiny.write_project(tmp_path, export={"dtype": "bfloat16"})).run("train", "export")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_wrong_merge_is_not_accepted(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(merging, "merge", lambda weights, scale, dtype, merge=merging.merge: merge(weights, 7, dtype))
+    engine = Engine(tiny.write_project(tmp_path, model={"lora": {"rank": 4}}, export={"dtype": dtype}))
+    with pytest.raises(PodtuneError, match="not the base plus the trained LoRA update"):
+        engine.run("train", "export")
+
+
+def test_lora_in_bfloat16_is_scored_with_all_that_a_float32_export_keeps(tmp_path):
+    model = {"lora": {"rank": 4}, "dtype": "bfloat16"}
+    engine = Engine(tiny.write_project(tmp_path, model=model, evaluate={"every": 6}))
+    scores = engine.run("train", "export", "evaluate")
+    assert scores["tuned"]["loss"] == pytest.approx(runs.read_metrics(engine.dir)[-1]["eval"]["loss"], abs=1e-6)
+
+
+@pytest.mark.parametrize("change", [lambda x: x * np.float32(1.0001), lambda x: x.T.copy()])
+def test_an_export_that_differs_from_the_trainer_is_not_accepted(tmp_path, monkeypatch, change):
     def save_wrongly(found, *arguments, save=saving.save_file, **options):
-        save(found | {"model.norm.weight": found["model.norm.weight"] * np.float32(1.0001)}, *arguments, **options)
+        name = "model.layers.0.self_attn.q_proj.weight"
+        save(found | {name: change(found[name])}, *arguments, **options)
 
     monkeypatch.setattr(saving, "save_file", save_wrongly)
     engine = Engine(tiny.write_project(tmp_path))

@@ -1,0 +1,75 @@
+"""Finding the checkpoint from which training goes on."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tpu_engine import runs
+from tpu_engine.errors import PodtuneError
+from tpu_engine.job import Job, emit
+from tpu_engine.models.layers import Weights
+from tpu_engine.training.checkpoints import Checkpoints, DamagedCheckpoint, read_facts, read_item
+from tpu_engine.training.selection import Selection
+from tpu_engine.training.step import State
+
+Score = Callable[[Weights], dict[str, float]]
+"""Gives the held-out scores of trained weights."""
+
+
+class ResumePoint(NamedTuple):
+    step: int
+    state: State | None  # None at step 0.
+    selection: Selection
+
+
+def resume(job: Job, checkpoints: Checkpoints, like: State, steps: int, score: Score) -> ResumePoint:
+    """The newest checkpoint that is whole and, under `keep_best`, whose best step is whole too.
+
+    Later checkpoints are deleted, because their steps are about to be trained and saved again.
+    """
+    point = ResumePoint(0, None, Selection(job.recipe))
+    damage = []
+    for step in reversed(checkpoints.steps()):
+        try:
+            selection = _selection(job, checkpoints, step, like, steps, score)
+            if selection.kept not in (None, step) and not _is_whole(checkpoints, selection.kept, like):
+                _warn(f"The best checkpoint, of step {selection.kept}, is damaged, so it is trained again.")
+                continue
+            point = ResumePoint(step, checkpoints.read(step, like), selection)
+            break
+        except DamagedCheckpoint as error:
+            damage.append(error)
+            if len(damage) == len(checkpoints.steps()):
+                raise PodtuneError(
+                    f"{error}. No older one is left: delete {checkpoints.folder} to start again"
+                ) from error
+            _warn(f"{error}. Falling back to the checkpoint before it.")
+    checkpoints.delete_after(point.step)
+    return point
+
+
+def _selection(job: Job, checkpoints: Checkpoints, step: int, like: State, steps: int, score: Score) -> Selection:
+    """The selection as it was when `step` was saved."""
+    saved = read_facts(checkpoints.folder, step).evaluations
+    selection = Selection(job.recipe, saved)
+    if saved is not None or not job.recipe.evaluate.selects:
+        return selection
+    # Format 1 has the scores in the metrics alone. If those are lost, the best step is still among the checkpoints.
+    for row in runs.read_metrics(job.run_dir):
+        if row["step"] <= step and "eval" in row:
+            selection.add(row["step"], row["eval"])
+    for kept in checkpoints.steps():
+        if kept <= step and selection.is_due(kept, steps) and kept not in selection.scores:
+            selection.add(kept, score(read_item(checkpoints.folder, kept, "weights", like.weights)))
+    return selection
+
+
+def _is_whole(checkpoints: Checkpoints, step: int, like: State) -> bool:
+    try:
+        read_item(checkpoints.folder, step, "weights", like.weights)
+    except DamagedCheckpoint:
+        return False
+    return True
+
+
+def _warn(message: str) -> None:
+    emit("log", level="warning", message=message)

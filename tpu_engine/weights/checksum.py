@@ -1,0 +1,56 @@
+"""Checksums of arrays on their devices. They are the same on any mesh."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+LEAF_SPACING = 0x9E3779B9  # An odd number with no pattern, so that two arrays' places do not line up.
+
+
+def checksum(tree: Any) -> int:
+    """A 32-bit sum that changes if any value changes or moves."""
+    return int(np.asarray(_sum_of_hashes(tree)))
+
+
+def plain_sum(tree: Any) -> int:
+    """The checksum in checkpoints of format 1. It does not notice values that change places."""
+    return int(np.asarray(_sum_of_bits(tree)))
+
+
+@jax.jit
+def _sum_of_hashes(tree: Any) -> Array:
+    total = jnp.uint32(0)
+    for number, leaf in enumerate(jax.tree.leaves(tree), 1):
+        places = _flat_index(leaf.shape) + np.uint32(number * LEAF_SPACING % 2**32)
+        total += _scramble(_bits(leaf) ^ _scramble(places)).sum(dtype=jnp.uint32)
+    return total
+
+
+@jax.jit
+def _sum_of_bits(tree: Any) -> Array:
+    total = jnp.uint32(0)
+    for number, leaf in enumerate(jax.tree.leaves(tree)):
+        total += _bits(leaf).sum() * jnp.uint32(2 * number + 1)
+    return total
+
+
+def _bits(x: Array) -> Array:
+    return jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").astype(jnp.uint32)
+
+
+def _flat_index(shape: tuple[int, ...]) -> Array:
+    """Each element's place in row-major order. Flattening the array itself would gather its shards."""
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis, size in enumerate(shape):
+        index = index * np.uint32(size) + jax.lax.broadcasted_iota(jnp.uint32, shape, axis)
+    return index
+
+
+def _scramble(x: Array) -> Array:
+    """A one-to-one mix of 32 bits, with MurmurHash3's constants. Unmixed, an even number of sign flips would cancel."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

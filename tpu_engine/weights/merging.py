@@ -1,0 +1,81 @@
+"""Merging LoRA's updates into the weights, and checking that a merged model holds them."""
+
+import zlib
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tpu_engine.errors import PodtuneError
+from tpu_engine.models.layers import Weights
+
+SUMMING_ERROR = 1e-5  # Of a product in float32, as a share of its size.
+
+
+class Probe(NamedTuple):
+    """What one adapted matrix, or a stack of them, must make of a random vector."""
+
+    vector: Array  # [inputs]
+    product: Array  # [..., outputs]
+
+
+def merge(weights: Weights, scale: float, dtype: str) -> Weights:
+    """The weights with their updates, rounded to `dtype`. It empties `weights`, so that the model is held only once."""
+    merged = {}
+    for name in [name for name in weights if "lora_" not in name]:
+        weight = weights.pop(name)
+        pair = [weights.pop(factor) for factor in _factors(name) if factor in weights]
+        merged[name] = _merge_one(weight, pair, scale, dtype, weight.sharding)
+    return merged
+
+
+def probe_adapted(weights: Weights, scale: float) -> dict[str, Probe]:
+    """Probes taken as training computes: through the base and each of LoRA's factors in turn, with nothing merged."""
+    probes = {}
+    for name, weight in weights.items():
+        pair = [weights[factor] for factor in _factors(name) if factor in weights]
+        if pair:
+            probes[name] = _probe(weight, pair, scale, zlib.crc32(name.encode()) >> 1)
+    return probes
+
+
+def check_merged(merged: Weights, probes: dict[str, Probe]) -> None:
+    """Raise unless each merged matrix gives its probe's product, but for the rounding of its type."""
+    for name, probe in probes.items():
+        if not _agrees(merged[name], probe):
+            raise PodtuneError(f"the exported {name} is not the base plus the trained LoRA update")
+
+
+def _factors(name: str) -> list[str]:
+    module, _, leaf = name.rpartition(".")
+    return [f"{module}.lora_A", f"{module}.lora_B"] if leaf == "weight" else []
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _merge_one(weight: Array, pair: list[Array], scale: float, dtype: str, placed: Any) -> Array:
+    if pair:
+        lora_a, lora_b = pair
+        weight = weight.astype(jnp.float32) + scale * jnp.matmul(lora_b, lora_a, precision="highest")
+    return jax.lax.with_sharding_constraint(weight.astype(dtype), placed)
+
+
+@jax.jit
+def _probe(weight: Array, pair: list[Array], scale: float, seed: int) -> Probe:
+    lora_a, lora_b = pair
+    vector = jax.random.normal(jax.random.key(seed), weight.shape[-1:])
+    return Probe(vector, _times(weight, vector) + scale * _times(lora_b, _times(lora_a, vector)))
+
+
+@jax.jit
+def _agrees(weight: Array, probe: Probe) -> Array:
+    error = jnp.linalg.norm(_times(weight, probe.vector) - probe.product, axis=-1)
+    # Rounding moves each element by at most half a step, independently, and so the product by about that share.
+    allowed = (float(jnp.finfo(weight.dtype).eps) + SUMMING_ERROR) * jnp.linalg.norm(probe.product, axis=-1)
+    return (error <= allowed).all()
+
+
+def _times(matrix: Array, vector: Array) -> Array:
+    """Written as a sum, which the compiler fuses with the cast: a product would need the whole matrix in float32."""
+    return (matrix.astype(jnp.float32) * vector[..., None, :]).sum(-1)

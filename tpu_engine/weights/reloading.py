@@ -1,0 +1,55 @@
+"""Reading an export back onto the devices, by the path that any checkpoint takes in."""
+
+import jax
+import numpy as np
+
+from tpu_engine import store
+from tpu_engine.errors import PodtuneError
+from tpu_engine.hub import pin_model
+from tpu_engine.model import Model
+from tpu_engine.models.architecture import weight_specs
+from tpu_engine.models.config import read_config
+from tpu_engine.models.families import architecture
+from tpu_engine.models.layers import Weights
+from tpu_engine.sharding import sharding
+from tpu_engine.weights import saving
+from tpu_engine.weights.checkpoint import Weight, main_dtype, open_checkpoint
+from tpu_engine.weights.files import read_header
+from tpu_engine.weights.loading import read_weight
+
+
+def read_model(model: Model, folder: str) -> Weights:
+    """The weights in the types of the files."""
+    specs = weight_specs(model.setup.arch)
+    return {name: read_weight(stored, specs[name], model.setup.mesh) for name, stored in _open(model, folder).items()}
+
+
+def read_adapter(model: Model, folder: str) -> Weights:
+    stored = read_header(store.join(folder, saving.ADAPTER_FILE))
+    specs = model.added_specs()
+    arrays = {name: np.zeros(spec.shape, np.float32) for name, spec in specs.items()}
+    for name, (weight, index, _) in saving.adapter_table(model).items():
+        arrays[weight][index] = stored[name].read()
+    return {
+        name: jax.make_array_from_callback(array.shape, sharding(model.setup.mesh, *specs[name]), array.__getitem__)
+        for name, array in arrays.items()
+    }
+
+
+def read_for_scoring(model: Model, converted: str, folder: str) -> Weights:
+    """The export in `folder`, held as a model that does not train is."""
+    stored = _open(model, store.join(folder, "model"))
+    if model.recipe.model.lora and main_dtype(stored) == "float32" and model.setup.dtype != "float32":
+        # Held in the compute type, merged weights would lose what the files keep. The adapter is the same model.
+        return model.load_frozen(converted) | read_adapter(model, store.join(folder, "adapter"))
+    specs = weight_specs(model.setup.arch)
+    held = model.untrained()
+    return {name: read_weight(stored[name], specs[name], model.setup.mesh).astype(held[name].dtype) for name in stored}
+
+
+def _open(model: Model, folder: str) -> dict[str, Weight]:
+    pinned = pin_model(folder)
+    config = read_config(pinned.uri("config.json"))
+    if architecture(config) != model.setup.arch:
+        raise PodtuneError(f"{folder}/config.json does not describe the model that was trained")
+    return open_checkpoint(pinned, config)

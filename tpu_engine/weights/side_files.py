@@ -1,0 +1,94 @@
+"""An export's config, tokenizer and generation settings.
+
+They are the source's own files, so that settings we do not know survive. What training changed is patched, so that
+the model is prompted and stops in transformers as it does here.
+"""
+
+import json
+from typing import Any
+
+from tpu_engine import store
+from tpu_engine.data.tokenizer import generation_stop_ids, listed_stop_ids, load_tokenizer
+from tpu_engine.hub import pin_model
+from tpu_engine.model import Model
+from tpu_engine.models import reward
+from tpu_engine.recipe.data import Data
+
+Files = dict[str, bytes]
+NAMED_TEMPLATES = "additional_chat_templates/"
+# transformers takes these from config.json only while there is no generation_config.json.
+TOKEN_SETTINGS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def write_side_files(model: Model, source: str, folder: str, dtype: str) -> None:
+    data = model.recipe.data
+    files = {name: store.read_bytes(store.join(source, name)) for name in store.files(source)}
+    tokenizer = load_tokenizer(pin_model(source).side_folder(), data)
+    dtype_keys = {"dtype", "torch_dtype"} & json.loads(files["config.json"]).keys()
+    files = _patched(files, "config.json", dict.fromkeys(dtype_keys or {"dtype"}, dtype))
+    if data.chat_template or data.chat_options:
+        templates = {name: with_options(text, data, tokenizer) for name, text in _templates(tokenizer).items()}
+        tokenizer.chat_template = templates
+        files = _with_templates(files, templates)
+    files = _as_classifier(files, model, tokenizer) if model.setup.arch.scores else _with_stop_ids(files, tokenizer)
+    config = files.pop("config.json")
+    for name, content in files.items():
+        store.write_bytes(store.join(folder, name), content)
+    store.write_bytes(store.join(folder, "config.json"), config)  # Last: it is what makes a folder a model.
+
+
+def with_options(template: str, data: Data, tokenizer: Any) -> str:
+    """The chat template with `data.chat_options` as its defaults, so that no caller has to know them."""
+    lines = []
+    for name, value in data.chat_options.items():
+        if not name.isidentifier():  # No template can refer to it.
+            continue
+        literal = json.dumps(value) if isinstance(value, bool) else ascii(value)
+        assignment = f"{{%- set {name} = {literal} %}}"
+        if name in tokenizer.special_tokens_map:  # transformers always passes these.
+            lines.append(assignment)
+        else:
+            lines.append(f"{{%- if {name} is not defined or {name} is none %}}{assignment}{{%- endif %}}")
+    return "\n".join([*lines, template])  # Chat templates are rendered with trim_blocks, which drops these newlines.
+
+
+def _templates(tokenizer: Any) -> dict[str, str]:
+    found = tokenizer.chat_template
+    return {"default": found} if isinstance(found, str) else dict(found or {})
+
+
+def _with_templates(files: Files, templates: dict[str, str]) -> Files:
+    """Put the templates in every place where some version of a tokenizer or a processor looks."""
+    files = {name: content for name, content in files.items() if not name.startswith(NAMED_TEMPLATES)}
+    for name, text in templates.items():
+        path = "chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}{name}.jinja"
+        files[path] = text.encode()
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    setting = {"chat_template": templates["default"] if list(templates) == ["default"] else listed}
+    if "chat_template.json" in files:
+        files = _patched(files, "chat_template.json", setting)
+    return _patched(files, "tokenizer_config.json", setting)
+
+
+def _with_stop_ids(files: Files, tokenizer: Any) -> Files:
+    """The template may end a turn with a token that the source does not stop at, as those of Qwen's base models do."""
+    stops = generation_stop_ids(tokenizer)
+    if stops == listed_stop_ids(tokenizer):
+        return files
+    if "generation_config.json" not in files:
+        config = json.loads(files["config.json"])
+        files = _patched(files, "generation_config.json", {key: config[key] for key in TOKEN_SETTINGS if key in config})
+    return _patched(files, "generation_config.json", {"eos_token_id": stops})
+
+
+def _as_classifier(files: Files, model: Model, tokenizer: Any) -> Files:
+    config_changes, tokenizer_changes = reward.padding(tokenizer, model.recipe.data)
+    files = _patched(files, "config.json", reward.head_settings(model.config) | config_changes)
+    for name in {"tokenizer_config.json", "special_tokens_map.json"} & files.keys():
+        files = _patched(files, name, tokenizer_changes)
+    return files
+
+
+def _patched(files: Files, name: str, changes: dict[str, Any]) -> Files:
+    settings = json.loads(files.get(name, b"{}")) | changes
+    return files | {name: json.dumps(settings, indent=2).encode() + b"\n"}
