@@ -13,7 +13,7 @@ from prefect.states import Failed, State
 from pydantic import WithJsonSchema
 
 from tasks import server, warnings
-from tasks.dispatch import leases, registry
+from tasks.dispatch import lease_index, leases
 from tpu_engine.disk import naming_full_disk
 from tpu_engine.errors import Rejected, Stopped
 
@@ -33,9 +33,9 @@ def starting_from(source: str) -> dict[str, Any]:
 
 def free_workers(flow: Any, flow_run: Any, state: Any) -> None:
     """A cancelled flow frees its own workers, but is killed after 30 s. This finishes the work, in a new process."""
-    for entry in registry.entries():
+    for entry in lease_index.entries():
         if entry["flow_run"] == str(flow_run.id) and leases.free_if_abandoned(entry["uri"]):
-            registry.discard(entry["uri"])
+            lease_index.discard(entry["uri"])
 
 
 class Pipeline(Flow[P, R]):

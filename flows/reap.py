@@ -5,8 +5,8 @@ from typing import Any
 from prefect import flow
 
 from tasks import warnings
-from tasks.dispatch import registry
-from tasks.reap import leased_slices, reap_lease, reap_slice
+from tasks.abandoned import leased_slices, reap_lease, reap_slice
+from tasks.dispatch import lease_index
 
 
 @flow
@@ -17,7 +17,7 @@ def reap(project: str | None = None) -> dict[str, Any]:
         project: Also search every zone of this Google Cloud project, for runs that this server never saw.
     """
     with warnings.collecting() as found:
-        outcomes = [reap_lease(entry["uri"], return_state=True) for entry in registry.entries()]
+        outcomes = [reap_lease(entry["uri"], return_state=True) for entry in lease_index.entries()]
         if project:
             outcomes += [reap_slice(path, uri, return_state=True) for path, uri in leased_slices(project).items()]
     # All are tried before the first failure is raised.

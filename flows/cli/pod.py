@@ -12,7 +12,7 @@ from tpu_engine.errors import BadInput, printable
 
 if TYPE_CHECKING:
     from tasks.dispatch.bootstrap import Agent
-    from tasks.dispatch.ssh import Host
+    from tasks.dispatch.connection import Host
     from tpu_engine.recipe.compute import Compute
 
 app = App(name="pod", help="Create, set up, inspect and command TPU hosts.")
@@ -30,26 +30,26 @@ class Pod:
     """Use this TPU, in the same project and zones."""
 
     def compute(self) -> "Compute":
-        from tasks.dispatch import pod, targets
+        from tasks.dispatch import pod_commands, pod_config
         from tpu_engine.recipe import load_recipe
         from tpu_engine.recipe.compute import Compute
 
         compute = load_recipe(self.recipe).compute if self.recipe else Compute(target="ssh")
         if compute.target == "local":
             raise BadInput(f"{self.recipe} has compute.target: local, so it has no hosts")
-        return pod.named(targets.resolved(compute), self.name)
+        return pod_commands.named(pod_config.resolved(compute), self.name)
 
     def hosts(self, worker: int | None = None) -> tuple["Compute", list["Host"]]:
-        from tasks.dispatch import pod
+        from tasks.dispatch import pod_commands
 
-        hosts = pod.hosts(compute := self.compute())
+        hosts = pod_commands.hosts(compute := self.compute())
         if worker is not None and not 0 <= worker < len(hosts):
             raise BadInput(f"--worker {worker}: the workers are 0 to {len(hosts) - 1}")
         return compute, hosts if worker is None else [hosts[worker]]
 
     def agents(self, worker: int | None = None, install: bool = False) -> list["Agent"]:
         from tasks.dispatch.bootstrap import set_up
-        from tasks.dispatch.ssh import on_all
+        from tasks.dispatch.connection import on_all
 
         compute, hosts = self.hosts(worker)
         return on_all(hosts, lambda host: set_up(host, compute, install))
@@ -88,38 +88,38 @@ def configure(
     import yaml
 
     from flows.cli.recipes import override
-    from tasks.dispatch import pod
+    from tasks.dispatch import pod_commands
 
     tpu = {"project": project, "zone": list(zone), "name": name, "type": type, "capacity": capacity}
     given = {"hosts": list(hosts)} | {f"tpu.{key}": value for key, value in tpu.items()}
-    saved = pod.configure({key: value for key, value in given.items() if value} | dict(map(override, set)))
+    saved = pod_commands.configure({key: value for key, value in given.items() if value} | dict(map(override, set)))
     print(yaml.safe_dump(saved, sort_keys=False) if saved else "No pod is configured.\n", end="")
 
 
 @app.command
 def up(*, target: Pod = CONFIGURED) -> None:
     """Create the slice and wait until it is ready. It stays, and is billed, until `down`."""
-    from tasks.dispatch import pod
+    from tasks.dispatch import pod_commands
 
-    pod.up(compute := target.compute(), lambda event: print(event["message"], file=sys.stderr))
-    print(f"{pod.slice_of(compute)} is up, with {len(pod.hosts(compute))} host(s).")
+    pod_commands.up(compute := target.compute(), lambda event: print(event["message"], file=sys.stderr))
+    print(f"{pod_commands.slice_of(compute)} is up, with {len(pod_commands.hosts(compute))} host(s).")
 
 
 @app.command
 def down(*, target: Pod = CONFIGURED) -> None:
     """Delete the slice, if podtune created it."""
-    from tasks.dispatch import pod
+    from tasks.dispatch import pod_commands
 
-    print("\n".join(f"Deleted {path}" for path in pod.down(target.compute())) or "There is no such slice.")
+    print("\n".join(f"Deleted {path}" for path in pod_commands.down(target.compute())) or "There is no such slice.")
 
 
 @app.command
 def status(*, target: Pod = CONFIGURED, json: Flag = False) -> None:
     """List podtune's slices in the pod's zones, and what each host is doing."""
-    from tasks.dispatch import pod, targets
+    from tasks.dispatch import pod_commands, pod_config
 
     compute = target.compute()
-    found = {"slices": pod.slices(compute), "hosts": pod.status(compute, targets.find(compute))}
+    found = {"slices": pod_commands.slices(compute), "hosts": pod_commands.status(compute, pod_config.find(compute))}
     if json:
         unknown = [f"{row['host']} was not reached: {row['problem']}" for row in found["hosts"] if "problem" in row]
         return print(json_format.dumps(found | {"warnings": unknown}))
@@ -146,12 +146,12 @@ def run(*command: str, target: Pod = CONFIGURED, worker: int | None = None) -> N
             from stdin. Put -- before a command that has options.
         worker: Only on this host, counted from 0.
     """
-    from tasks.dispatch import pod
+    from tasks.dispatch import pod_commands
 
     if not command and sys.stdin.isatty():
         raise BadInput("give a command, or a script on stdin")
     script = shlex.join(command) if len(command) > 1 else command[0] if command else sys.stdin.read()
-    sys.exit(pod.run(target.hosts(worker)[1], script, show))
+    sys.exit(pod_commands.run(target.hosts(worker)[1], script, show))
 
 
 @app.command
@@ -162,9 +162,9 @@ def logs(*, target: Pod = CONFIGURED, worker: int | None = None, follow: Flag = 
         worker: Only of this host, counted from 0.
         follow: Go on until the job ends.
     """
-    from tasks.dispatch import pod
+    from tasks.dispatch import pod_commands
 
-    pod.logs(target.agents(worker), follow, show)
+    pod_commands.logs(target.agents(worker), follow, show)
 
 
 @app.command

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Protocol
 
+from tasks.dispatch.children import run_here, stop_local_jobs
 from tasks.dispatch.gang import Event, OnEvent
 from tasks.dispatch.leases import Lease, check_target
-from tasks.dispatch.local import run_here, stop_local_jobs
 from tpu_engine.job import Job
 from tpu_engine.recipe import Recipe
 

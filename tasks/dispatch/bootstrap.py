@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import tpu_engine
-from tasks.dispatch.ssh import Host
+from tasks.dispatch.connection import Host
 from tpu_engine import store
 from tpu_engine.agent import ANSWER_MARK
 from tpu_engine.errors import HostFailure

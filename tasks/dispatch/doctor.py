@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from huggingface_hub import errors, whoami
 
 from tasks.dispatch.bootstrap import requirements, set_up
-from tasks.dispatch.ssh import Host, on_all
+from tasks.dispatch.connection import Host, on_all
 from tasks.dispatch.tokens import tokens
 from tpu_engine import store
 from tpu_engine.errors import BadInput, HostFailure

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable
 from typing import IO
 
-from tasks.dispatch import local, locks, registry, targets
+from tasks.dispatch import children, lease_index, locks, pod_config
 from tasks.dispatch.bootstrap import set_up
+from tasks.dispatch.connection import Host, on_all
 from tasks.dispatch.gang import Event, OnEvent, log
 from tasks.dispatch.remote import RemoteWorkers, stop_jobs
-from tasks.dispatch.ssh import Host, on_all
 from tpu_engine import conditional, store
 from tpu_engine.errors import BadInput, HostFailure, PodtuneError
 from tpu_engine.job import Job
@@ -50,7 +50,7 @@ def check_target(recipe: Recipe) -> Compute:
     """The recipe's `compute`, made whole. It asks nothing of the network, so it can come before any work."""
     if recipe.compute.target == "tpu" and store.is_local(recipe.store):
         raise BadInput(f"store: a slice cannot read {recipe.store}; with compute.target: tpu, give a gs:// location")
-    return targets.resolved(recipe.compute)
+    return pod_config.resolved(recipe.compute)
 
 
 class Lease:
@@ -70,8 +70,8 @@ class Lease:
         if self.remote or job.stage != "devices":
             self._take(on_event)
         if self.remote:
-            return self.remote.run(local.with_compute(job, self.compute), on_event)
-        return local.run(job, [self.lock] if self.lock else [], on_event)
+            return self.remote.run(children.with_compute(job, self.compute), on_event)
+        return children.run(job, [self.lock] if self.lock else [], on_event)
 
     def release(self) -> None:
         """Free the workers. If this flow found nothing to do, free what a dead flow of the run left."""
@@ -88,7 +88,7 @@ class Lease:
 
     def _take(self, on_event: OnEvent) -> None:
         if not self.lock:
-            self.lock = self.held.enter_context(locks.exclusive(self.run_dir, on_event, local.stop_local_jobs))
+            self.lock = self.held.enter_context(locks.exclusive(self.run_dir, on_event, children.stop_local_jobs))
         while not self.renewal:
             before, generation = self._wait_for_other_machines(on_event)
             if before and _place(before.compute) != _place(self.compute):
@@ -100,7 +100,7 @@ class Lease:
             elif self._write(generation):
                 self.renewal = locks.Renewal(self._renew)
                 if self.remote:
-                    self.unlist = registry.add(self.uri)
+                    self.unlist = lease_index.add(self.uri)
 
     def _wait_for_other_machines(self, on_event: OnEvent) -> tuple[LeaseRecord | None, int]:
         """The record, once no other machine renews it. podtune 0.1 takes no claim, and shows itself only here."""
@@ -213,9 +213,9 @@ def _free_workers(uri: str, record: LeaseRecord, patience: float) -> None:
             with contextlib.suppress(HostFailure, BadInput):  # Out of reach, its watchdog will stop the job.
                 stop_jobs([set_up(host, compute, install=False)], uri, patience)
 
-        on_all(targets.find(compute, uri), stop)
+        on_all(pod_config.find(compute, uri), stop)
     if compute.target == "tpu":
-        targets.delete(compute, uri)
+        pod_config.delete(compute, uri)
 
 
 def _forget(uri: str, generation: int) -> bool:

@@ -3,11 +3,11 @@
 import time
 import uuid
 
-from tasks.dispatch import targets
+from tasks.dispatch import pod_config
 from tasks.dispatch.bootstrap import Agent, set_up
+from tasks.dispatch.connection import Host, Unreachable, on_all
 from tasks.dispatch.follow import RemoteRank
 from tasks.dispatch.gang import Event, Gang, OnEvent, log
-from tasks.dispatch.ssh import Host, Unreachable, on_all
 from tasks.dispatch.tokens import host_environment
 from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped
 from tpu_engine.job import Job
@@ -48,7 +48,7 @@ class RemoteWorkers:
                 time.sleep(pause)
 
     def _try(self, job: Job, on_event: OnEvent) -> Event:
-        hosts = targets.acquire(self.compute, self.lease_uri, on_event)
+        hosts = pod_config.acquire(self.compute, self.lease_uri, on_event)
         if hosts != [agent.host for agent in self.agents]:
             self.agents = self._set_up(hosts, on_event)
         attempt = self._attach_or_start(job, on_event)
@@ -70,7 +70,7 @@ class RemoteWorkers:
                 if self.compute.target == "ssh" and error.remedy:
                     raise BadInput(str(error)) from None
                 is_booting = self.compute.target == "tpu" and time.monotonic() < deadline
-                if not is_booting or targets.find(self.compute, self.lease_uri) != hosts:
+                if not is_booting or pod_config.find(self.compute, self.lease_uri) != hosts:
                     raise
                 time.sleep(3)
         for agent, answer in zip(agents, on_all(agents, lambda a: a.ask("sees", uri=self.lease_uri)), strict=True):

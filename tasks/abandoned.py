@@ -4,7 +4,7 @@ import contextlib
 
 from prefect import get_run_logger
 
-from tasks.dispatch import leases, registry
+from tasks.dispatch import lease_index, leases
 from tasks.dispatch.locks import exclusive
 from tasks.stage import stage
 from tasks.warnings import warn
@@ -15,7 +15,7 @@ def reap_lease(uri: str) -> list[str]:
     record = leases.read(uri)
     if record and not (record.has_lapsed and leases.free_if_abandoned(uri)):
         return []
-    registry.discard(uri)
+    lease_index.discard(uri)
     if record:
         warn(f"Freed the workers of {record.run_dir}, which no flow was following.", get_run_logger())
     return [record.run_dir] if record else []

@@ -9,7 +9,7 @@ from google.auth.exceptions import DefaultCredentialsError
 from google.cloud import tpu_v2
 from google.cloud.tpu_v2.services.tpu.transports.rest_base import _BaseTpuRestTransport
 
-from tasks.dispatch import cloud, slices
+from tasks.dispatch import cloud, provisioning
 from tests.standins import tpu_api as standin
 from tests.tasks.dispatch.jobs import said
 from tpu_engine.errors import BadInput, PodtuneError
@@ -24,13 +24,13 @@ def clock(monkeypatch):
     naps = []
     fake = SimpleNamespace(sleep=naps.append, monotonic=lambda: sum(naps))
     monkeypatch.setattr(cloud, "time", fake)
-    monkeypatch.setattr(slices, "time", fake)
+    monkeypatch.setattr(provisioning, "time", fake)
     return fake
 
 
 def obtain(events=None, via="gcloud", **changes):
     tpu = Tpu.model_validate({"project": "p", "zone": ["zone-a", "zone-b"], "type": "v5e-16", **changes})
-    return slices.obtain(tpu, Ssh(via=via), "s", "gs://b/lease", ([] if events is None else events).append)
+    return provisioning.obtain(tpu, Ssh(via=via), "s", "gs://b/lease", ([] if events is None else events).append)
 
 
 @pytest.mark.parametrize(

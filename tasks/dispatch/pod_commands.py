@@ -9,11 +9,11 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from tasks.dispatch import targets
+from tasks.dispatch import pod_config
 from tasks.dispatch.bootstrap import Agent, set_up
+from tasks.dispatch.connection import Host, on_all
 from tasks.dispatch.follow import RemoteRank
 from tasks.dispatch.gang import OnEvent
-from tasks.dispatch.ssh import Host, on_all
 from tasks.dispatch.tokens import redacted
 from tpu_engine import store
 from tpu_engine.errors import BadInput, HostFailure
@@ -37,7 +37,7 @@ exit $code
 
 def configure(changes: dict[str, Any]) -> dict[str, Any]:
     """Apply dotted `changes` to the saved pod. Naming hosts forgets the TPU, and the other way round."""
-    path = targets.pod_file()
+    path = pod_config.pod_file()
     saved = parse_yaml(path.read_bytes(), str(path)) if path.exists() else {}
     if not changes:
         return saved
@@ -100,7 +100,7 @@ def slice_of(compute: Compute) -> str:
 
 
 def up(compute: Compute, on_event: OnEvent) -> None:
-    from tasks.dispatch.slices import obtain
+    from tasks.dispatch.provisioning import obtain
 
     name = slice_of(compute)
     if not (compute.tpu and compute.tpu.type):
@@ -108,20 +108,20 @@ def up(compute: Compute, on_event: OnEvent) -> None:
     try:
         obtain(compute.tpu, compute.ssh, name, None, on_event)
     except KeyboardInterrupt:  # Left in the queue, the request could turn into a slice that nobody expects.
-        if not targets.find(compute):
-            targets.delete(compute)
+        if not pod_config.find(compute):
+            pod_config.delete(compute)
         raise
 
 
 def down(compute: Compute) -> list[str]:
     name = slice_of(compute)
-    if not (deleted := targets.delete(compute)) and targets.find(compute):
+    if not (deleted := pod_config.delete(compute)) and pod_config.find(compute):
         raise BadInput(f"podtune did not create {name}, so it will not delete it: `gcloud compute tpus tpu-vm delete`")
     return deleted
 
 
 def hosts(compute: Compute) -> list[Host]:
-    if not (found := targets.find(compute) if compute.hosts or slice_of(compute) else []):
+    if not (found := pod_config.find(compute) if compute.hosts or slice_of(compute) else []):
         raise BadInput(f"{slice_of(compute)} is not up: see `podtune pod status` and `podtune pod up`")
     return found
 

@@ -10,8 +10,8 @@ from google.cloud import tpu_v2
 
 from tasks.dispatch import cloud
 from tasks.dispatch.cloud import NoCapacity, State
+from tasks.dispatch.connection import OPTIONS, Host, ssh_host
 from tasks.dispatch.gang import OnEvent, log
-from tasks.dispatch.ssh import OPTIONS, Host, ssh_host
 from tpu_engine import store
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.recipe.compute import Ssh, Tpu

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from tasks.dispatch.connection import Host, ssh_host
 from tasks.dispatch.gang import OnEvent
-from tasks.dispatch.ssh import Host, ssh_host
 from tpu_engine import store
 from tpu_engine.errors import BadInput, HostFailure, Stopped
 from tpu_engine.recipe.compute import Compute
@@ -40,32 +40,34 @@ def find(compute: Compute, lease_uri: str = "") -> list[Host]:
     """The hosts that are there now. It creates nothing."""
     if not compute.tpu:
         return [ssh_host(name, name, compute.ssh) for name in compute.hosts]
-    from tasks.dispatch import slices
+    from tasks.dispatch import provisioning
 
-    node = slices.find(compute.tpu, slice_name(compute, lease_uri))
-    return slices.hosts(node, compute.tpu, compute.ssh) if node and node.state == node.State.READY else []
+    node = provisioning.find(compute.tpu, slice_name(compute, lease_uri))
+    return provisioning.hosts(node, compute.tpu, compute.ssh) if node and node.state == node.State.READY else []
 
 
 def acquire(compute: Compute, lease_uri: str, on_event: OnEvent) -> list[Host]:
     if not compute.tpu:
         return find(compute)
-    from tasks.dispatch import slices
+    from tasks.dispatch import provisioning
 
     name = slice_name(compute, lease_uri)
     if compute.target == "tpu":
-        node = slices.obtain(compute.tpu, compute.ssh, name, lease_uri, on_event)
-    elif not (node := slices.find(compute.tpu, name)):  # type: ignore[assignment]
+        node = provisioning.obtain(compute.tpu, compute.ssh, name, lease_uri, on_event)
+    elif not (node := provisioning.find(compute.tpu, name)):  # type: ignore[assignment]
         raise BadInput(f"compute.tpu: there is no {name} in {', '.join(compute.tpu.zone)}; `podtune pod up` makes one")
-    elif node.state in slices.LOST:
+    elif node.state in provisioning.LOST:
         raise Stopped(f"{name} is {node.state.name}. Bring it back, and the same command resumes")
     elif node.state != node.State.READY:
         raise HostFailure(f"{name} is {node.state.name}")
-    return slices.hosts(node, compute.tpu, compute.ssh)
+    return provisioning.hosts(node, compute.tpu, compute.ssh)
 
 
 def delete(compute: Compute, lease_uri: str = "") -> list[str]:
     """Delete the slice, in whichever zone it is, if podtune created it."""
-    from tasks.dispatch import cloud, slices
+    from tasks.dispatch import cloud, provisioning
 
     assert compute.tpu
-    return [path for path in slices.paths(compute.tpu, slice_name(compute, lease_uri)).values() if cloud.delete(path)]
+    return [
+        path for path in provisioning.paths(compute.tpu, slice_name(compute, lease_uri)).values() if cloud.delete(path)
+    ]
