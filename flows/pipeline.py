@@ -34,8 +34,8 @@ def starting_from(source: str) -> dict[str, Any]:
 def free_workers(flow: Any, flow_run: Any, state: Any) -> None:
     """A cancelled flow frees its own workers, but is killed after 30 s. This finishes the work, in a new process."""
     for entry in lease_index.entries():
-        if entry["flow_run"] == str(flow_run.id) and leases.free_if_abandoned(entry["uri"]):
-            lease_index.discard(entry["uri"])
+        if entry.flow_run == str(flow_run.id) and leases.free_if_abandoned(entry.uri):
+            lease_index.discard(entry.uri)
 
 
 class Pipeline(Flow[P, R]):

@@ -1,6 +1,6 @@
 """Freeing what dead flows left. It is deployed on a schedule."""
 
-from typing import Any
+from typing import TypedDict
 
 from prefect import flow
 
@@ -9,15 +9,21 @@ from tasks.abandoned import leased_slices, reap_lease, reap_slice
 from tasks.dispatch import lease_index
 
 
+class Reaped(TypedDict):
+    status: str
+    freed: list[str]
+    warnings: list[str]
+
+
 @flow
-def reap(project: str | None = None) -> dict[str, Any]:
+def reap(project: str | None = None) -> Reaped:
     """Delete the slices that podtune created for runs that are no longer alive.
 
     Args:
         project: Also search every zone of this Google Cloud project, for runs that this server never saw.
     """
     with warnings.collecting() as found:
-        outcomes = [reap_lease(entry["uri"], return_state=True) for entry in lease_index.entries()]
+        outcomes = [reap_lease(entry.uri, return_state=True) for entry in lease_index.entries()]
         if project:
             outcomes += [reap_slice(path, uri, return_state=True) for path, uri in leased_slices(project).items()]
     # All are tried before the first failure is raised.

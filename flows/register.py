@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import pkgutil
 from importlib import resources
-from typing import Any
+from typing import Any, TypedDict
 
 import yaml
 from prefect import Flow, get_client
@@ -31,8 +31,20 @@ SILENT_SECONDS = 300  # Five of the heartbeats that prefect.yaml asks for.
 SILENT = "Its heartbeats stopped. Retry resumes it."
 
 
-def register(limit: int | None = None) -> dict[str, Any]:
-    """`limit` is how many runs may go at once; None keeps what the server has."""
+class Registration(TypedDict):
+    status: str
+    server: str
+    pool: str
+    limits: dict[str, int]
+    automation: str
+    warnings: list[str]
+
+
+def register(limit: int | None = None) -> Registration:
+    """Register the pool, the deployments and the automation.
+
+    `limit` is how many runs may go at once; None keeps what the server has.
+    """
     if not (url := get_current_settings().api.url):
         raise BadInput("no Prefect server is set: start one (`make server` does), and export PREFECT_API_URL")
     with get_client(sync_client=True) as client:
@@ -48,8 +60,7 @@ def register(limit: int | None = None) -> dict[str, Any]:
         watch_heartbeats(client, SILENT_SECONDS)
         with warnings.collecting() as found:
             _warn_unless_reaping(client)
-    registered = {"server": url, "pool": POOL, "limits": limits, "automation": AUTOMATION}
-    return {"status": "completed", **registered, "warnings": found}
+    return Registration(status="completed", server=url, pool=POOL, limits=limits, automation=AUTOMATION, warnings=found)
 
 
 def schedule(name: str, cron: str, timezone: str, parameters: dict[str, Any]) -> dict[str, object]:
@@ -68,7 +79,7 @@ def schedule(name: str, cron: str, timezone: str, parameters: dict[str, Any]) ->
         if saved := _saved(client, f"retrain/{name}"):
             copied["job_variables"] = _merged(default.job_variables, saved.job_variables)
         client.create_deployment(name=name, schedules=[when], parameters=parameters, **copied)
-    return done | {"deployment": f"retrain/{name}", "cron": cron}
+    return {**done, "deployment": f"retrain/{name}", "cron": cron}
 
 
 def _deploy_all(client: SyncPrefectClient) -> None:

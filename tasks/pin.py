@@ -7,6 +7,7 @@ from typing import Any
 from prefect import get_run_logger
 
 from tasks.dispatch import check_target, lease
+from tasks.dispatch.targets import target_for
 from tasks.dispatch.tokens import load_tokens
 from tasks.release.upload import check_access
 from tasks.stage import Relay, stage
@@ -61,9 +62,11 @@ def _devices(recipe: Recipe) -> int | None:
     compute = check_target(recipe)
     if compute.tpu and compute.wanted_platform() == "tpu":
         return compute.tpu.devices() if compute.mesh else None  # For `auto`, the plan finds a mesh that divides.
-    if compute.devices_per_process and compute.target == "local":
+    if target_for(compute).is_remote:
+        return None
+    if compute.devices_per_process:
         return compute.processes * compute.devices_per_process
-    if compute.target != "local" or (not compute.mesh and compute.processes == 1):
+    if not compute.mesh and compute.processes == 1:
         return None
     with lease(recipe, "") as workers:
         return workers.run(Job(stage="devices", recipe=recipe), Relay())["devices"]

@@ -16,6 +16,7 @@ from tasks.warnings import warn
 from tpu_engine import done
 from tpu_engine.disk import naming_full_disk
 from tpu_engine.errors import PodtuneError
+from tpu_engine.events import Event, LogEvent, OutputEvent, StageResult, StepEvent
 from tpu_engine.job import Job
 
 P = ParamSpec("P")
@@ -29,7 +30,7 @@ REPORT_EVERY_SECONDS = 10
 
 @dataclass(frozen=True)
 class Outcome:
-    result: dict[str, Any]
+    result: StageResult
     cached: bool
 
 
@@ -63,7 +64,7 @@ def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
 
 
 def run_job(job: Job, workers: Workers) -> Outcome:
-    """The workers are not touched if the job is done."""
+    """Run a job on the workers, which are not touched if it is done."""
     if (result := done.finished(job)) is not None:
         get_run_logger().info(f"{job.stage}: already done")
         return Outcome(result, cached=True)
@@ -72,26 +73,28 @@ def run_job(job: Job, workers: Workers) -> Outcome:
 
 
 class Relay:
-    """Passes a job's events on. Prefect hears of a step every few seconds; metrics.jsonl has them all."""
+    """Passes a job's events on. Prefect is told of a step every few seconds; metrics.jsonl has them all."""
 
     def __init__(self) -> None:
-        self.logger, self.reported = get_run_logger(), -float("inf")
+        self.logger = get_run_logger()
+        self.reported = -float("inf")
         self.progress = ProgressBar("Training")
 
-    def __call__(self, event: dict[str, Any]) -> None:
-        if event["event"] == "log" and event["level"] == "warning":
-            warn(event["message"], self.logger)
-        elif event["event"] == "log":
-            self.logger.log(logging.getLevelNamesMapping()[event["level"].upper()], event["message"])
-        elif event["event"] == "output" and event["message"]:
-            self.logger.info(f"[{event.get('host', 'local')}] {event['message']}")
-        elif event["event"] == "step":
-            STEPS.info(event)
-            if event["step"] == event["steps"] or time.monotonic() - self.reported > REPORT_EVERY_SECONDS:
-                self.reported = time.monotonic()
-                self._report(event)
+    def __call__(self, event: Event) -> None:
+        match event:
+            case LogEvent(level="warning"):
+                warn(event.message, self.logger)
+            case LogEvent():
+                self.logger.info(event.message)
+            case OutputEvent() if event.message:
+                self.logger.info(f"[{event.host}] {event.message}")
+            case StepEvent():
+                STEPS.info(event.model_dump())
+                if event.step == event.steps or time.monotonic() - self.reported > REPORT_EVERY_SECONDS:
+                    self._report(event)
 
-    def _report(self, event: dict[str, Any]) -> None:
-        line = "step {step}/{steps}: loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s".format(**event)
+    def _report(self, event: StepEvent) -> None:
+        self.reported = time.monotonic()
+        line = "step {step}/{steps}: loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s".format(**event.model_dump())
         self.logger.info(line, extra={"is_step": True})
-        self.progress.show(100 * event["step"] / event["steps"])
+        self.progress.show(100 * event.step / event.steps)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tpu_engine import disk, host
 from tpu_engine.errors import PodtuneError, Stopped
-from tpu_engine.job import Job, emit
+from tpu_engine.events import ErrorEvent, ResultEvent, emit
+from tpu_engine.job import Job
 
 OUT_OF_MEMORY = (
     "out of memory. Raise train.accumulation, lower data.max_length, set train.remat: full, "
@@ -25,7 +26,7 @@ def main(job_file: str) -> int:
 
             from tpu_engine.stages import run
 
-            emit("result", result=run(job))
+            emit(ResultEvent(result=run(job)))
         host.leave()
         return 0
     except Exception as error:
@@ -33,13 +34,15 @@ def main(job_file: str) -> int:
 
 
 def report(error: Exception) -> int:
+    """Tell the orchestrator of a failure, and return the exit code."""
     if is_out_of_memory(error):
         error = PodtuneError(OUT_OF_MEMORY + str(error)[:1000])
     if not isinstance(error, PodtuneError):
         traceback.print_exception(error)
-        emit("error", message=f"{type(error).__name__}: {error}", exit_code=None)
+        emit(ErrorEvent(message=f"{type(error).__name__}: {error}"))
         return 1
-    emit("error", message=str(error), exit_code=error.exit_code)
+    stop_reason = error.reason if isinstance(error, Stopped) else None
+    emit(ErrorEvent(message=str(error), exit_code=error.exit_code, stop_reason=stop_reason))
     if isinstance(error, Stopped):  # Every process stops at the same step, and some may still be saving.
         host.leave()
     return error.exit_code

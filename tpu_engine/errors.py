@@ -1,6 +1,7 @@
 """The failures that a retry cannot mend, each with its exit code. Any other exception may be transient."""
 
 import re
+from enum import StrEnum
 from typing import Any
 
 _CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -33,10 +34,22 @@ class Rejected(PodtuneError):
     exit_code = 3
 
 
+class StopReason(StrEnum):
+    """Why a job stopped early, in the words of its message."""
+
+    TIME_LIMIT = "the time limit"
+    SIGNAL = "SIGTERM"
+    PEER = "another host's request"
+
+
 class Stopped(PodtuneError):
     """Training saved a checkpoint and stopped early; the same command resumes it."""
 
     exit_code = 75
+
+    def __init__(self, message: str, reason: StopReason = StopReason.SIGNAL) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class DiskFull(PodtuneError):
@@ -46,7 +59,7 @@ class DiskFull(PodtuneError):
         super().__init__(place)  # As the argument, so that the error can be pickled.
 
     def __str__(self) -> str:
-        return f"the disk that holds {self.args[0]} is full. Make room there, and the same command carries on"
+        return f"the disk that holds {super().__str__()} is full. Make room there, and the same command carries on"
 
 
 class HostFailure(Exception):

@@ -10,7 +10,8 @@ import time
 
 from tpu_engine import chips, disk
 from tpu_engine.errors import BadInput, PodtuneError
-from tpu_engine.job import Job, emit
+from tpu_engine.events import ErrorEvent, JoinedEvent, emit
+from tpu_engine.job import Job
 from tpu_engine.process import SAVE_SECONDS
 
 HEARTBEAT_SECONDS = 20  # A peer that is silent for this long is dead. JAX's own threads beat, whatever Python does.
@@ -72,7 +73,7 @@ def join(job: Job) -> None:
             raise  # A peer's failure looks the same from here.
         raise PodtuneError(f"JAX cannot use this machine's devices (compute.platform: {platform}): {error}") from None
     # On a pod, the TPU's wiring numbers the processes, so the leader need not be the first host.
-    emit("joined", leader=jax.process_index() == 0, devices=len(devices), platform=devices[0].platform)
+    emit(JoinedEvent(leader=jax.process_index() == 0, devices=len(devices), platform=devices[0].platform))
 
 
 class _AbortOnFailedSave(logging.Handler):
@@ -88,10 +89,10 @@ class _AbortOnFailedSave(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None
         if error and (full := disk.as_disk_full(error, self.folder)):
-            emit("error", message=str(full), exit_code=full.exit_code)
+            emit(ErrorEvent(message=str(full), exit_code=full.exit_code))
             os._exit(1)
         if error and record.threadName == "async_save":
-            emit("error", message=f"a checkpoint was not saved: {error}"[:1000], exit_code=None)
+            emit(ErrorEvent(message=f"a checkpoint was not saved: {error}"[:1000]))
             os._exit(1)
 
 

@@ -1,15 +1,11 @@
-"""What the orchestrator and a host say to each other: a `Job` goes in as a file, events come out as log lines."""
+"""What the orchestrator asks of a host. A `Job` goes in as a file, and `events` come out."""
 
-import json
-import sys
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from tpu_engine import store
 from tpu_engine.recipe import Recipe
-
-EVENT_MARK = "@podtune "
 
 
 class Job(BaseModel):
@@ -43,17 +39,3 @@ class Job(BaseModel):
     def id(self) -> str:
         """The same work has the same id, in any process."""
         return f"{self.stage}-{store.digest(self.model_dump(mode='json'))}"
-
-
-def emit(event: str, **fields: Any) -> None:
-    """Tell the orchestrator. docs/architecture.md lists the events."""
-    sys.stdout.write(EVENT_MARK + json.dumps({"event": event, **fields}) + "\n")
-    sys.stdout.flush()
-
-
-def parse_event(line: str) -> dict[str, Any]:
-    """The event in a line of a job's output; what a library printed comes back as an `output` event."""
-    try:
-        return json.loads(line.partition(EVENT_MARK)[2])
-    except ValueError:
-        return {"event": "output", "message": line.rstrip()}

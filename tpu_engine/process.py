@@ -11,6 +11,7 @@ from typing import IO, Any
 import psutil
 
 from tpu_engine import store
+from tpu_engine.events import ExitEvent
 
 SAVE_SECONDS = 300  # How long a job that was told to stop may take over its last checkpoint.
 FROZEN_SECONDS = 10
@@ -44,8 +45,8 @@ class JobProcess:
     def kill(self) -> None:
         self.child.kill()
 
-    def wait(self) -> dict[str, Any]:
-        """The `exit` event. A process that stays suspended is killed, since its peers would wait for it for ever."""
+    def wait(self) -> ExitEvent:
+        """Wait for it to end. A process that stays suspended is killed, since its peers would wait for it for ever."""
         suspended = 0
         while self.child.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired, psutil.NoSuchProcess):
@@ -55,4 +56,4 @@ class JobProcess:
                 self.child.wait(timeout=1)
         assert self.child.stdin
         self.child.stdin.close()
-        return {"event": "exit", "code": self.child.returncode, "frozen": suspended > FROZEN_SECONDS}
+        return ExitEvent(code=self.child.returncode, frozen=suspended > FROZEN_SECONDS)

@@ -3,15 +3,15 @@
 import json as json_format
 import shlex
 import sys
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from dataclasses import asdict, astuple, dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App, Parameter
 
 from tpu_engine.errors import BadInput, printable
 
 if TYPE_CHECKING:
-    from tasks.dispatch.bootstrap import Agent
+    from tasks.dispatch.agents import Agent
     from tasks.dispatch.connection import Host
     from tpu_engine.recipe.compute import Compute
 
@@ -30,19 +30,22 @@ class Pod:
     """Use this TPU, in the same project and zones."""
 
     def compute(self) -> "Compute":
-        from tasks.dispatch import pod_commands, pod_config
+        from tasks.dispatch import pod_commands
+        from tasks.dispatch.targets import target_for
         from tpu_engine.recipe import load_recipe
         from tpu_engine.recipe.compute import Compute
 
         compute = load_recipe(self.recipe).compute if self.recipe else Compute(target="ssh")
-        if compute.target == "local":
-            raise BadInput(f"{self.recipe} has compute.target: local, so it has no hosts")
-        return pod_commands.named(pod_config.resolved(compute), self.name)
+        target = target_for(compute)
+        if not target.is_remote:
+            raise BadInput(f"{self.recipe} has compute.target: {compute.target}, so it has no hosts")
+        return pod_commands.named(target.compute, self.name)
 
     def hosts(self, worker: int | None = None) -> tuple["Compute", list["Host"]]:
         from tasks.dispatch import pod_commands
 
-        hosts = pod_commands.hosts(compute := self.compute())
+        compute = self.compute()
+        hosts = pod_commands.hosts(compute)
         if worker is not None and not 0 <= worker < len(hosts):
             raise BadInput(f"--worker {worker}: the workers are 0 to {len(hosts) - 1}")
         return compute, hosts if worker is None else [hosts[worker]]
@@ -88,11 +91,11 @@ def configure(
     import yaml
 
     from flows.cli.recipes import override
-    from tasks.dispatch import pod_commands
+    from tasks.dispatch import pod_config
 
     tpu = {"project": project, "zone": list(zone), "name": name, "type": type, "capacity": capacity}
     given = {"hosts": list(hosts)} | {f"tpu.{key}": value for key, value in tpu.items()}
-    saved = pod_commands.configure({key: value for key, value in given.items() if value} | dict(map(override, set)))
+    saved = pod_config.configure({key: value for key, value in given.items() if value} | dict(map(override, set)))
     print(yaml.safe_dump(saved, sort_keys=False) if saved else "No pod is configured.\n", end="")
 
 
@@ -100,8 +103,10 @@ def configure(
 def up(*, target: Pod = CONFIGURED) -> None:
     """Create the slice and wait until it is ready. It stays, and is billed, until `down`."""
     from tasks.dispatch import pod_commands
+    from tpu_engine.events import print_log
 
-    pod_commands.up(compute := target.compute(), lambda event: print(event["message"], file=sys.stderr))
+    compute = target.compute()
+    pod_commands.up(compute, print_log)
     print(f"{pod_commands.slice_of(compute)} is up, with {len(pod_commands.hosts(compute))} host(s).")
 
 
@@ -116,17 +121,20 @@ def down(*, target: Pod = CONFIGURED) -> None:
 @app.command
 def status(*, target: Pod = CONFIGURED, json: Flag = False) -> None:
     """List podtune's slices in the pod's zones, and what each host is doing."""
-    from tasks.dispatch import pod_commands, pod_config
+    from tasks.dispatch import pod_commands
 
     compute = target.compute()
-    found = {"slices": pod_commands.slices(compute), "hosts": pod_commands.status(compute, pod_config.find(compute))}
+    slices = pod_commands.slices(compute)
+    hosts = pod_commands.status(compute)
     if json:
-        unknown = [f"{row['host']} was not reached: {row['problem']}" for row in found["hosts"] if "problem" in row]
-        return print(json_format.dumps(found | {"warnings": unknown}))
-    for row in found["slices"] + found["hosts"]:
-        label, *facts = row.values()
+        unknown = [row for row in hosts if isinstance(row, pod_commands.UnknownHostSummary)]
+        found = {"slices": list(map(asdict, slices)), "hosts": list(map(asdict, hosts))}
+        warnings = [f"{row.host} was not reached: {row.problem}" for row in unknown]
+        print(json_format.dumps({**found, "warnings": warnings}))
+        return
+    for label, *facts in [*map(astuple, slices), *map(astuple, hosts)]:
         show(label, "  ".join(filter(None, facts)))
-    if not any(found.values()):
+    if not slices and not hosts:
         print("Nothing is up.")
 
 
@@ -150,8 +158,14 @@ def run(*command: str, target: Pod = CONFIGURED, worker: int | None = None) -> N
 
     if not command and sys.stdin.isatty():
         raise BadInput("give a command, or a script on stdin")
-    script = shlex.join(command) if len(command) > 1 else command[0] if command else sys.stdin.read()
-    sys.exit(pod_commands.run(target.hosts(worker)[1], script, show))
+    if not command:
+        script = sys.stdin.read()
+    elif len(command) == 1:
+        script = command[0]
+    else:
+        script = shlex.join(command)
+    _, hosts = target.hosts(worker)
+    sys.exit(pod_commands.run(hosts, script, show))
 
 
 @app.command
@@ -175,12 +189,12 @@ def kill(*, target: Pod = CONFIGURED, now: Flag = False, all: Flag = False) -> N
         now: Do not wait for a checkpoint.
         all: Also kill any other process of yours that holds a TPU.
     """
-    from tasks.dispatch.remote import stop_jobs
+    from tasks.dispatch.agents import stop_jobs
     from tpu_engine.process import SAVE_SECONDS
 
     agents = target.agents()
-    for agent, answer in zip(agents, stop_jobs(agents, None, 0 if now else SAVE_SECONDS), strict=True):
-        stopped: list[Any] = [answer["stopped"], all and agent.ask("tpu", evict=True)["holders"]]
+    for agent, job in zip(agents, stop_jobs(agents, None, 0 if now else SAVE_SECONDS), strict=True):
+        stopped = [job, agent.tpu(evict=True).holders if all else None]
         show(agent.host.name, f"stopped {', '.join(filter(None, stopped))}" if any(stopped) else "nothing was running")
 
 
@@ -200,6 +214,7 @@ def doctor(*, target: Pod = CONFIGURED, store: str | None = None, json: Flag = F
     if json:
         failed = [f"{finding.where}, {finding.check}: {finding.detail}" for finding in findings if not finding.ok]
         print(json_format.dumps({"ok": is_well, "checks": list(map(asdict, findings)), "warnings": failed}))
-    for finding in () if json else findings:
-        show(finding.where, f"{'ok    ' if finding.ok else 'FAILED'} {finding.check}: {finding.detail}")
+    else:
+        for finding in findings:
+            show(finding.where, f"{'ok    ' if finding.ok else 'FAILED'} {finding.check}: {finding.detail}")
     sys.exit(0 if is_well else 1)

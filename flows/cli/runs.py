@@ -11,6 +11,7 @@ from rich.table import Table
 from flows.cli import terminal
 from tasks import warnings
 from tpu_engine.errors import BadInput, printable
+from tpu_engine.events import print_log
 
 app = App(name="runs", help="List, show, compare, promote, roll back and prune runs.")
 RunName = Annotated[
@@ -135,7 +136,7 @@ def prune(
     """
     from tasks.release import pruning
 
-    doomed = pruning.prune(where.root(), name, keep, dry_run, _say)
+    doomed = pruning.prune(where.root(), name, keep, dry_run, print_log)
     where.show(
         {"deleted": doomed, "dry_run": dry_run}, ["would delete" if dry_run else "deleted"], [[f] for f in doomed]
     )
@@ -144,11 +145,7 @@ def prune(
 def _promote(run: Any, action: Literal["promote by hand", "rollback"], where: Where) -> None:
     from tasks.release.promotion import promote_by_hand
 
-    published = promote_by_hand(run, action, _say).get("publish")
+    published = promote_by_hand(run, action, print_log).get("publish")
     where.show(
         {"champion": run.id, "publish": published}, ["champion", ""], [[run.id, (published or {}).get("url", "")]]
     )
-
-
-def _say(event: Any) -> None:
-    print(printable(event["message"]), file=sys.stderr)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from tasks.dispatch.children import run_here, stop_local_jobs
-from tasks.dispatch.gang import Event, OnEvent
 from tasks.dispatch.leases import Lease, check_target
+from tpu_engine.events import OnEvent, StageResult
 from tpu_engine.job import Job
 from tpu_engine.recipe import Recipe
 
@@ -14,13 +14,13 @@ __all__ = ["Workers", "check_target", "lease", "run_here", "stop_local_jobs"]
 
 
 class Workers(Protocol):
-    def run(self, job: Job, on_event: OnEvent) -> Event:
+    def run(self, job: Job, on_event: OnEvent) -> StageResult:
         """Run the job on every host and return its result. Only an error that is no `PodtuneError` is worth a retry."""
 
 
 @contextlib.contextmanager
 def lease(recipe: Recipe, run_dir: str) -> Iterator[Workers]:
-    """Nothing is requested before the first job, and nothing is left after the block."""
+    """Hold a run's workers for the block. Nothing is requested before the first job, and nothing is left after it."""
     workers = Lease(recipe, run_dir)
     try:
         yield workers

@@ -1,4 +1,4 @@
-"""Bringing a host to this machine's engine and library versions, and talking to the agent that it then has.
+"""Bringing a host to this machine's engine and library versions.
 
 The engine is sent as files, so it makes no difference how podtune was installed here.
 """
@@ -6,23 +6,19 @@ The engine is sent as files, so it makes no difference how podtune was installed
 import functools
 import hashlib
 import io
-import json
 import shlex
 import sys
 import tarfile
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import tpu_engine
+from tasks.dispatch.agents import Agent, marked_line
 from tasks.dispatch.connection import Host
 from tpu_engine import store
-from tpu_engine.agent import ANSWER_MARK
-from tpu_engine.errors import HostFailure
 from tpu_engine.recipe.compute import Compute
 
 ORCHESTRATOR_ONLY = {"prefect", "cyclopts", "google-cloud-tpu"}
@@ -30,34 +26,23 @@ JAX_EXTRAS = {"tpu": "[tpu]", "cuda": "[cuda13]"}
 LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"}
 
 
-@dataclass(frozen=True)
-class Agent:
-    host: Host
-    python: str  # Shell code that starts the host's Python with our engine on its path.
-    installed: bool = False
-
-    def command(self, verb: str) -> str:
-        return shlex.join(["sh", "-c", f"{self.python} -P -m tpu_engine.agent {verb}"])
-
-    def ask(self, verb: str, **request: Any) -> dict[str, Any]:
-        output = self.host.run(
-            self.command(verb), json.dumps(request).encode() + b"\n", 120 + request.get("patience", 0)
-        )
-        return json.loads(_marked(ANSWER_MARK, output, self.host))
-
-
 def set_up(host: Host, compute: Compute, install: bool = True) -> Agent:
-    """With `compute.python`, only the engine is sent. Without `install`, the libraries that were set up last serve."""
+    """Send the engine to a host, install its libraries if they are missing, and return the host's agent.
+
+    With `compute.python`, only the engine is sent. Without `install`, the libraries that were set up last serve.
+    """
     # Hosts of unknown kind get libtpu too: without it, JAX could not use a TPU that is there.
     platform = compute.wanted_platform()
     pins = "" if compute.python else requirements("tpu" if platform == "auto" else platform)
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    (code, archive), libraries = _engine(pins), store.digest([version, pins])
+    code, archive = _engine(pins)
+    libraries = store.digest([version, pins])
     script = Path(__file__).with_suffix(".sh").read_text()
     arguments = [code, libraries, version] if install and not compute.python else [code]
     output = host.run(shlex.join(["sh", "-c", script, "sh", *arguments]), archive, timeout=1800)
-    root = _marked("@root ", output, host)
-    python = compute.python or f"{root}/{f'envs/{libraries}' if install else 'env'}/bin/python"
+    root = marked_line("@root ", output, host)
+    environment = f"envs/{libraries}" if install else "env"
+    python = compute.python or f"{root}/{environment}/bin/python"
     path = shlex.quote(f"{root}/code/{code}") + '${PYTHONPATH:+:"$PYTHONPATH"}'
     return Agent(host, f"PYTHONPATH={path} exec {shlex.quote(python.removeprefix('~/'))}", "@installed" in output)
 
@@ -92,17 +77,11 @@ def _engine(pins: str) -> tuple[str, bytes]:
     paths = [path for path in sorted(package.rglob("*")) if path.is_file() and "__pycache__" not in path.parts]
     files = {str(path.relative_to(package.parent)): path.read_bytes() for path in paths}
     files["requirements.txt"] = pins.encode()
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
         for name, content in files.items():
             entry = tarfile.TarInfo(name)
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
-    return store.digest(
-        {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    ), buffer.getvalue()
-
-
-def _marked(mark: str, output: str, host: Host) -> str:
-    if mark not in output:
-        raise HostFailure(f"{host.name} gave no answer, but: {output[-500:]}")
-    return output.partition(mark)[2].partition("\n")[0]
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return store.digest(hashes), buffer.getvalue()

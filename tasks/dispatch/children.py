@@ -1,4 +1,4 @@
-"""The `local` target: jobs are children of the flow, and end when it does."""
+"""Jobs as child processes of the flow: those of the local target, and conversion and planning for every target."""
 
 import io
 import os
@@ -9,21 +9,28 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import IO
 
-from tasks.dispatch.gang import Event, Gang, OnEvent
-from tasks.dispatch.locks import exclusive, lock
-from tpu_engine import chips
-from tpu_engine.job import Job, parse_event
-from tpu_engine.process import SAVE_SECONDS, JobProcess, jobs_folder
+from tasks.dispatch.gang import Gang
+from tasks.dispatch.locks import exclusive
+from tpu_engine.events import OnEvent, StageResult, parse_event
+from tpu_engine.job import Job
+from tpu_engine.process import SAVE_SECONDS, JobProcess
 from tpu_engine.recipe.compute import Compute
 
 _running: set["LocalRank"] = set()
 
 
 class LocalRank:
+    """One process of a job, on this machine."""
+
     def __init__(self, name: str, job_file: str, env: Mapping[str, str], locks: Sequence[IO[str]]) -> None:
         self.name = name
         self.process = JobProcess(job_file, env, subprocess.PIPE, [file.fileno() for file in locks])
-        self.stop, self.kill = self.process.stop, self.process.kill
+
+    def stop(self) -> None:
+        self.process.stop()
+
+    def kill(self) -> None:
+        self.process.kill()
 
     def start(self, report: OnEvent) -> None:
         def read() -> None:
@@ -39,25 +46,18 @@ class LocalRank:
             report(ending)
 
         _running.add(self)
-        (reader := threading.Thread(target=read, daemon=True)).start()
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
         threading.Thread(target=wait, daemon=True).start()
 
 
-def run(job: Job, locks: Sequence[IO[str]], on_event: OnEvent) -> Event:
-    if chips.platform_for(job.recipe.compute.wanted_platform()) != "tpu":
-        return _run(job, locks, on_event)
-    with lock(jobs_folder() / "host.lock", "Waiting for the podtune run that has this machine's TPU", on_event) as tpu:
-        (jobs_folder() / "current.json").unlink(missing_ok=True)  # The agent would take the lock for that job's.
-        return _run(job, [*locks, tpu], on_event)
-
-
-def run_here(job: Job, on_event: OnEvent) -> Event:
+def run_here(job: Job, on_event: OnEvent) -> StageResult:
     """Run a job as one process on this machine's CPU, whatever the recipe's target."""
     job = with_compute(job, Compute(platform="cpu", max_silence=job.recipe.compute.max_silence))
     if job.stage != "convert":
-        return _run(job, [], on_event)
+        return run(job, [], on_event)
     with exclusive(job.converted, on_event, stop_local_jobs) as folder:
-        return _run(job, [folder], on_event)
+        return run(job, [folder], on_event)
 
 
 def with_compute(job: Job, compute: Compute) -> Job:
@@ -65,12 +65,13 @@ def with_compute(job: Job, compute: Compute) -> Job:
 
 
 def stop_local_jobs() -> None:
-    """For a flow that is ending early: a task in another thread never hears of a signal, and would carry on."""
+    """Ask this process's jobs to save and leave. A task in another thread gets no signal, and would carry on."""
     for rank in list(_running):
         rank.stop()
 
 
-def _run(job: Job, locks: Sequence[IO[str]], on_event: OnEvent) -> Event:
+def run(job: Job, locks: Sequence[IO[str]], on_event: OnEvent) -> StageResult:
+    """Run a job as `compute.processes` children, which inherit `locks`."""
     compute = job.recipe.compute
     env = {**os.environ, **compute.env, "PODTUNE_PROCESSES": str(compute.processes)}
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import requests
 from google.api_core import exceptions as api
+from google.api_core.retry import Retry
 from google.auth import exceptions as auth
 from google.auth.credentials import AnonymousCredentials
 from google.cloud import tpu_v2
@@ -45,25 +46,31 @@ def _client(emulator: str | None) -> tpu_v2.TpuClient:
 
 
 def pauses() -> Iterator[float]:
+    """The seconds between looks at a resource that is changing."""
     return itertools.chain((0.25, 0.5, 1, 1, 2, 2, 4, 4, 8), itertools.repeat(10))
 
 
 def call(request: Callable[[tpu_v2.TpuClient], T]) -> T:
-    """Sit out rate limits and outages. NotFound and Conflict pass through; other refusals get their remedy."""
-    deadline, pause = time.monotonic() + OUTAGE_SECONDS, pauses()
-    while True:
-        try:
-            return request(client())
-        except (api.NotFound, api.Conflict):
-            raise
-        except (auth.DefaultCredentialsError, auth.RefreshError) as error:
-            raise BadInput(f"no usable Google credentials: {LOGIN} ({error})") from None
-        except (api.GoogleAPIError, auth.TransportError, requests.RequestException, TimeoutError) as error:
-            if refusal := explained(error):
-                raise refusal from None
-            if time.monotonic() > deadline:
-                raise PodtuneError(f"the Cloud TPU API has failed for {OUTAGE_SECONDS} s: {error}") from None
-        time.sleep(next(pause))
+    """Make a request, and sit out rate limits and outages.
+
+    NotFound and Conflict pass through; other refusals get their remedy.
+    """
+    patiently = Retry(predicate=_will_pass, initial=0.5, maximum=10, timeout=OUTAGE_SECONDS)
+    try:
+        return patiently(lambda: request(client()))()
+    except (api.NotFound, api.Conflict):
+        raise
+    except (auth.DefaultCredentialsError, auth.RefreshError) as error:
+        raise BadInput(f"no usable Google credentials: {LOGIN} ({error})") from None
+    except api.RetryError as error:
+        raise PodtuneError(f"the Cloud TPU API has failed for {OUTAGE_SECONDS} s: {error.cause}") from None
+    except api.GoogleAPIError as error:
+        raise explained(error) or error from None
+
+
+def _will_pass(error: Exception) -> bool:
+    is_from_api = isinstance(error, api.GoogleAPIError | auth.TransportError | requests.RequestException | TimeoutError)
+    return is_from_api and explained(error) is None
 
 
 def explained(error: Exception) -> PodtuneError | None:
@@ -98,7 +105,8 @@ def location(tpu: Tpu, zone: str) -> str:
 def create(tpu: Tpu, zone: str, name: str, seconds: float, *, public: bool, **node: Any) -> None:
     """Join the zone's queue. The request lapses after `seconds`, even if nobody is left to withdraw it."""
     assert tpu.type
-    parent, kind = location(tpu, zone), tpu.type.replace("v5e-", "v5litepod-")
+    parent = location(tpu, zone)
+    kind = tpu.type.replace("v5e-", "v5litepod-")
     node |= {
         "accelerator_type": kind,
         "runtime_version": tpu.runtime or RUNTIMES.get(kind.partition("-")[0], "tpu-ubuntu2204-base"),
@@ -151,12 +159,16 @@ def all_slices(project: str) -> list[tpu_v2.QueuedResource]:
 
 
 def purpose(resource: tpu_v2.QueuedResource) -> str | None:
+    """`run` or `pod` for a slice that podtune created, and None for any other."""
     return next((spec.node.labels.get(LABEL) for spec in resource.tpu.node_spec), None)
 
 
 def delete(path: str) -> bool:
     """Delete a slice of ours, and wait until it is gone. False if there was none."""
-    deadline, pause, existed, refusal = time.monotonic() + DELETE_SECONDS, pauses(), False, ""
+    deadline = time.monotonic() + DELETE_SECONDS
+    pause = pauses()
+    existed = False
+    refusal = ""
     while resource := get(path):
         if not purpose(resource):
             raise BadInput(f"podtune did not create {path}, so it will not delete it")

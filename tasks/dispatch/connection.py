@@ -14,7 +14,9 @@ from tpu_engine.errors import BadInput, DiskFull, HostFailure
 from tpu_engine.recipe.compute import Ssh
 
 T = TypeVar("T")
-SSH_FAILED, NOT_FOUND = 255, 127
+R = TypeVar("R")
+SSH_FAILED = 255
+NOT_FOUND = 127
 # Never prompt, and notice a dead host in about 15 s.
 OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=5", "-oServerAliveCountMax=3"]
 REMEDIES = {
@@ -26,7 +28,13 @@ REMEDIES = {
 _open: set[subprocess.Popen[bytes]] = set()
 
 
+class CommandNotFound(HostFailure):
+    """The host's shell has no such program."""
+
+
 class Unreachable(HostFailure):
+    """ssh did not get through. `remedy` is set if it gave a cause that waiting seldom mends."""
+
     def __init__(self, host: str, output: str) -> None:
         self.remedy = next((remedy for sign, remedy in REMEDIES.items() if sign in output), None)
         super().__init__(f"cannot reach {host}: {output.strip()[-500:]}" + (f" ({self.remedy})" if self.remedy else ""))
@@ -34,6 +42,8 @@ class Unreachable(HostFailure):
 
 @dataclass(frozen=True)
 class Host:
+    """A machine, as the command that runs shell code on it."""
+
     name: str
     before: tuple[str, ...]  # The words of the ssh or gcloud command, before and after the remote one.
     after: tuple[str, ...] = ()
@@ -63,8 +73,8 @@ class Host:
                 raise Unreachable(self.name, f"no answer in {timeout:.0f} s") from None
         if process.returncode == SSH_FAILED or process.returncode < 0:
             raise Unreachable(self.name, errors)
-        if process.returncode == NOT_FOUND and "-m tpu_engine" in command:
-            raise BadInput(f"{self.name} has no such Python: run `podtune pod setup`, or check compute.python")
+        if process.returncode == NOT_FOUND:
+            raise CommandNotFound(f"{self.name}: {errors.strip()[-2000:]}")
         if process.returncode and mentions_full_disk(errors):
             raise DiskFull(f"podtune's cache on {self.name}")
         if process.returncode:
@@ -78,15 +88,16 @@ def ssh_host(name: str, destination: str, settings: Ssh, *options: str) -> Host:
     return Host(name, ("ssh", *flags, *OPTIONS, *options, "--", destination))
 
 
-def on_all(hosts: Sequence[T], work: Callable[[T], Any]) -> list[Any]:
+def on_all(hosts: Sequence[T], work: Callable[[T], R]) -> list[R]:
     """`work` for every host at once. An interrupt hangs up, so that nothing waits for a slow installation."""
     with ThreadPoolExecutor(max(len(hosts), 1)) as pool:
         others = set(_open)
         try:
             return list(pool.map(work, hosts))
         except BaseException as error:
-            for process in () if isinstance(error, Exception) else _open - others:
-                _end(process)
+            if not isinstance(error, Exception):
+                for process in _open - others:
+                    _end(process)
             raise
 
 

@@ -25,7 +25,9 @@ class Finding:
 
 
 def examine(compute: Compute, hosts: list[Host], location: str | None, recipe: Recipe | None) -> list[Finding]:
-    findings, probe = list(_tokens(recipe)), location and store.join(location, f".doctor-{uuid.uuid4().hex}")
+    """Check this machine's tokens and store, and then every host."""
+    findings = list(_tokens(recipe))
+    probe = location and store.join(location, f".doctor-{uuid.uuid4().hex}")
     try:
         if probe:
             store.write_bytes(probe, b"")
@@ -52,7 +54,7 @@ def _tokens(recipe: Recipe | None) -> Iterator[Finding]:
     found = tokens()
     for name, is_needed in needed.items():
         if name not in found:
-            yield Finding("here", name, not is_needed, "not set" + ", and the recipe needs it" * is_needed)
+            yield Finding("here", name, not is_needed, "not set, and the recipe needs it" if is_needed else "not set")
         elif name != "HF_TOKEN":
             yield Finding("here", name, True, "set")
         else:
@@ -68,26 +70,29 @@ def _host(host: Host, compute: Compute, probe: str | None) -> Iterator[Finding]:
         agent = set_up(host, compute, install=False)
         yield Finding(host.name, check, True, "connected")
 
-        check, ours = "versions", dict(line.split("==") for line in requirements("cpu").split())
-        theirs = agent.ask("versions", names=list(ours))
+        check = "versions"
+        ours = dict(line.split("==") for line in requirements("cpu").split())
+        theirs = agent.versions(list(ours))
         differ = [
             f"{name} {theirs[name]} (here {version})" for name, version in ours.items() if theirs[name] != version
         ]
         detail = f"{', '.join(differ[:5])}: run `podtune pod setup`" if differ else f"jax {theirs['jax']}, as here"
         yield Finding(host.name, check, not differ, detail)
 
-        check, tpu, state = "tpu", agent.ask("tpu"), agent.ask("status")
-        if state["running"]:
-            yield Finding(host.name, check, True, f"busy with {state.get('job', 'a local run')}; a new run would wait")
-        elif tpu["holders"]:
-            yield Finding(host.name, check, False, f"held by {tpu['holders']}: `podtune pod kill --all` ends that")
+        check = "tpu"
+        tpu = agent.tpu()
+        state = agent.status()
+        if state.running:
+            yield Finding(host.name, check, True, f"busy with {state.job or 'a local run'}; a new run would wait")
+        elif tpu.holders:
+            yield Finding(host.name, check, False, f"held by {tpu.holders}: `podtune pod kill --all` ends that")
         else:
-            is_missing = compute.wanted_platform() == "tpu" and not tpu["chips"]
-            yield Finding(host.name, check, not is_missing, f"{tpu['chips']} chip(s), no lock held")
+            is_missing = compute.wanted_platform() == "tpu" and not tpu.chips
+            yield Finding(host.name, check, not is_missing, f"{tpu.chips} chip(s), no lock held")
 
         if probe:
             check = "store"
-            problem = agent.ask("sees", uri=probe)["problem"]
+            problem = agent.check_store(probe).problem
             yield Finding(host.name, check, not problem, problem or "reads and writes")
     except (HostFailure, BadInput) as error:
         yield Finding(host.name, check, False, str(error))

@@ -1,30 +1,40 @@
 """The processes of one job, one a host. They succeed together, and the first to fail stops the rest."""
 
 import contextlib
+import functools
 import queue
 import signal
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from tasks.dispatch.tokens import redacted
-from tpu_engine.errors import HostFailure, Stopped, for_exit_code
+from tpu_engine.errors import HostFailure, PodtuneError, Stopped, StopReason, for_exit_code
+from tpu_engine.events import (
+    ErrorEvent,
+    Event,
+    ExitEvent,
+    JoinedEvent,
+    LogEvent,
+    NoticeEvent,
+    OnEvent,
+    OutputEvent,
+    ResultEvent,
+    StageResult,
+    StepEvent,
+)
 
-Event = dict[str, Any]
-OnEvent = Callable[[Event], None]
 KILL_SECONDS = 10  # How long to wait for word that a killed process is gone.
 
 
-def log(message: str, level: str = "info") -> Event:
-    return {"event": "log", "level": level, "message": message}
-
-
 class Rank(Protocol):
+    """One process of a job."""
+
     name: str
 
     def start(self, report: OnEvent) -> None:
-        """Report the process's events from another thread. The last one is `exit`."""
+        """Report the process's events from another thread. The last one is its exit."""
 
     def stop(self) -> None:
         """Ask it to save and leave."""
@@ -33,24 +43,27 @@ class Rank(Protocol):
 
 
 class Gang:
+    """Runs a job's ranks, and makes of their events one stream and one verdict."""
+
     def __init__(self, ranks: Sequence[Rank], on_event: OnEvent) -> None:
-        self.ranks, self.on_event = ranks, on_event
+        self.ranks = ranks
+        self.on_event = on_event
         self.inbox: queue.SimpleQueue[tuple[Rank, Event]] = queue.SimpleQueue()
         self.running: list[Rank] = []
         self.leader: Rank | None = None
-        self.result: Event | None = None
-        self.errors: dict[Rank, Event] = {}
-        self.failures: list[tuple[Rank, Event]] = []
+        self.result: StageResult | None = None
+        self.errors: dict[Rank, ErrorEvent] = {}
+        self.failures: list[tuple[Rank, ExitEvent]] = []
         self.last_lines: dict[Rank, deque[str]] = {rank: deque(maxlen=5) for rank in ranks}
 
-    def run(self, max_silence: float, patience: float) -> Event:
+    def run(self, max_silence: float, patience: float) -> StageResult:
         """The job's result. If the caller is interrupted, the job has `patience` seconds to save."""
         try:
             for rank in self.ranks:
                 self.running.append(rank)
-                rank.start(lambda event, rank=rank: self.inbox.put((rank, event)))  # type: ignore[misc]
+                rank.start(functools.partial(self._post, rank))
             while self.running and not self.failures:
-                self._take(max_silence)
+                self._receive(max_silence)
         except queue.Empty:
             raise HostFailure(f"the job has said nothing for {max_silence:.0f} s (compute.max_silence)") from None
         except BaseException:
@@ -58,7 +71,14 @@ class Gang:
             raise
         finally:
             self._end(lambda rank: rank.kill(), KILL_SECONDS)
-        return self._verdict()
+        if self.failures:
+            raise self._known_cause() or self._crash()
+        if self.result is None:
+            raise HostFailure("the job ended without a result")
+        return self.result
+
+    def _post(self, rank: Rank, event: Event) -> None:
+        self.inbox.put((rank, event))
 
     def _end(self, ask: Callable[[Rank], None], seconds: float) -> None:
         for rank in self.running:
@@ -66,58 +86,62 @@ class Gang:
         deadline = time.monotonic() + seconds
         with contextlib.suppress(queue.Empty):
             while self.running:
-                self._take(max(deadline - time.monotonic(), 0))
+                self._receive(max(deadline - time.monotonic(), 0))
 
-    def _take(self, timeout: float) -> None:
+    def _receive(self, timeout: float) -> None:
         rank, event = self.inbox.get(timeout=timeout)
-        if "message" in event:
-            event["message"] = redacted(str(event["message"]))
-        match event["event"]:
-            case "exit":
+        if not isinstance(event, JoinedEvent | StepEvent | ResultEvent):
+            event = event.model_copy(update={"message": redacted(event.message)})
+        match event:
+            case ExitEvent():
                 self.running.remove(rank)
-                if event["code"] != 0:
+                if event.code != 0:
                     self.failures.append((rank, event))
-            case "error":
+            case ErrorEvent():
                 self.errors[rank] = event
-            case "joined":
-                self.leader = rank if event["leader"] else self.leader
-            case "result":
-                self.result = event["result"] if rank is self.leader else self.result
-            case "output":
-                self.last_lines[rank].append(event["message"])
-                # Once a cause is known, the others' tracebacks are its echoes, and would bury it.
-                if not any(error["exit_code"] for error in self.errors.values()):
-                    self.on_event({**event, "host": rank.name})
-            case "notice":  # From the launcher, about any host.
-                self.on_event(log(f"{rank.name}: {event['message']}", event["level"]))
-            case _ if rank is self.leader:
+            case JoinedEvent(leader=True):
+                self.leader = rank
+            case ResultEvent() if rank is self.leader:
+                self.result = event.result
+            case OutputEvent():
+                self.last_lines[rank].append(event.message)
+                if not self._known_cause():  # After one, the others' tracebacks are its echoes, and would bury it.
+                    self.on_event(OutputEvent(message=event.message, host=rank.name))
+            case NoticeEvent():
+                self.on_event(LogEvent(level=event.level, message=f"{rank.name}: {event.message}"))
+            case LogEvent() | StepEvent() if rank is self.leader:
                 self.on_event(event)
 
-    def _verdict(self) -> Event:
-        if not self.failures and self.result is not None:
-            return self.result
-        if not self.failures:
-            raise HostFailure("the job ended without a result")
-        # A known cause on any host explains the crashes that followed it on the others.
-        # Only the host whose clock ran out first says "time limit", and that must not pass for a preemption.
-        for rank, error in sorted(self.errors.items(), key=lambda item: "time limit" not in item[1]["message"]):
-            if error["exit_code"]:
-                where = f"{rank.name}: " if len(self.ranks) > 1 and len(self.errors) == 1 else ""
-                raise for_exit_code(error["exit_code"])(where + error["message"])
-        for rank, ending in self.failures:
-            if ending["code"] in (-signal.SIGTERM, -signal.SIGINT):
-                raise Stopped(f"{rank.name} was told to stop; the same command carries on")
-        first, *rest = self.failures
-        own = [(rank, ending) for rank, ending in rest if ending["code"] != -signal.SIGKILL or ending.get("frozen")]
-        raise HostFailure("\n".join(self._explain(*failure) for failure in [first, *own[:2]]))
+    def _known_cause(self) -> PodtuneError | None:
+        """The error that a rank reported for good, which explains the crashes that followed it on the others."""
+        # Only the host whose clock ran out first knows of the time limit, and that must not pass for a preemption.
+        errors = sorted(self.errors.items(), key=lambda item: item[1].stop_reason is not StopReason.TIME_LIMIT)
+        for rank, error in errors:
+            if error.exit_code is None:
+                continue
+            is_only_here = len(self.ranks) > 1 and len(self.errors) == 1
+            message = f"{rank.name}: {error.message}" if is_only_here else error.message
+            if error.stop_reason:
+                return Stopped(message, error.stop_reason)
+            return for_exit_code(error.exit_code)(message)
+        return None
 
-    def _explain(self, rank: Rank, ending: Event) -> str:
+    def _crash(self) -> Stopped | HostFailure:
+        """What the ranks' exits say, when none of them knew why."""
+        for rank, ending in self.failures:
+            if ending.code in (-signal.SIGTERM, -signal.SIGINT):
+                return Stopped(f"{rank.name} was told to stop; the same command carries on")
+        first, *rest = self.failures
+        not_by_us = [(rank, ending) for rank, ending in rest if ending.code != -signal.SIGKILL or ending.frozen]
+        return HostFailure("\n".join(self._explain(rank, ending) for rank, ending in [first, *not_by_us[:2]]))
+
+    def _explain(self, rank: Rank, ending: ExitEvent) -> str:
         if rank in self.errors:
-            return f"{rank.name}: {self.errors[rank]['message']}"
-        if ending.get("frozen"):
+            return f"{rank.name}: {self.errors[rank].message}"
+        if ending.frozen:
             return f"{rank.name} froze"
-        if ending["code"] is None:
-            return f"{rank.name} was lost: {ending['message']}"
-        if ending["code"] == -signal.SIGKILL:
+        if ending.code is None:
+            return f"{rank.name} was lost: {ending.message}"
+        if ending.code == -signal.SIGKILL:
             return f"{rank.name} was killed, as the kernel does when the host's memory runs out"
-        return "\n".join([f"{rank.name} exited with code {ending['code']}", *self.last_lines[rank]])
+        return "\n".join([f"{rank.name} exited with code {ending.code}", *self.last_lines[rank]])

@@ -5,7 +5,8 @@ Prefect is imported late, because `podtune pod` needs this package and not Prefe
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+
+from pydantic import BaseModel
 
 from tasks import server
 from tpu_engine import store
@@ -13,14 +14,19 @@ from tpu_engine import store
 PREFIX = "podtune-lease-"
 
 
+class IndexEntry(BaseModel):
+    uri: str
+    flow_run: str
+
+
 def add(uri: str) -> Callable[[], None]:
-    """Returns what undoes it. Outside a flow there is nothing to note."""
+    """Note that this flow run holds a lease, and return what undoes that. Outside a flow there is nothing to note."""
     from prefect.runtime import flow_run
     from prefect.variables import Variable
 
     if not flow_run.id:
         return lambda: None
-    entry = {"uri": uri, "flow_run": flow_run.id}
+    entry = IndexEntry(uri=uri, flow_run=flow_run.id).model_dump()
     server.send(lambda: Variable.set(PREFIX + store.digest(uri), entry, ["podtune"], overwrite=True))
     server.flush()  # Before there are workers to lose track of.
     return lambda: server.send(lambda: discard(uri))
@@ -33,9 +39,9 @@ def discard(uri: str) -> None:
         Variable.unset(PREFIX + store.digest(uri))
 
 
-def entries() -> list[Any]:
+def entries() -> list[IndexEntry]:
     from prefect import get_client
 
     with get_client(sync_client=True) as client:
         found = client.request("POST", "/variables/filter", json={"variables": {"name": {"like_": f"{PREFIX}%"}}})
-    return [variable["value"] for variable in found.json()]
+    return [IndexEntry.model_validate(variable["value"]) for variable in found.json()]

@@ -10,13 +10,11 @@ import time
 from collections.abc import Callable
 from typing import IO
 
-from tasks.dispatch import children, lease_index, locks, pod_config
-from tasks.dispatch.bootstrap import set_up
-from tasks.dispatch.connection import Host, on_all
-from tasks.dispatch.gang import Event, OnEvent, log
-from tasks.dispatch.remote import RemoteWorkers, stop_jobs
+from tasks.dispatch import children, lease_index, locks
+from tasks.dispatch.targets import target_for
 from tpu_engine import conditional, store
-from tpu_engine.errors import BadInput, HostFailure, PodtuneError
+from tpu_engine.errors import PodtuneError
+from tpu_engine.events import LogEvent, OnEvent, StageResult
 from tpu_engine.job import Job
 from tpu_engine.process import SAVE_SECONDS
 from tpu_engine.recipe import Recipe
@@ -48,9 +46,9 @@ class DamagedLease(PodtuneError):
 
 def check_target(recipe: Recipe) -> Compute:
     """The recipe's `compute`, made whole. It asks nothing of the network, so it can come before any work."""
-    if recipe.compute.target == "tpu" and store.is_local(recipe.store):
-        raise BadInput(f"store: a slice cannot read {recipe.store}; with compute.target: tpu, give a gs:// location")
-    return pod_config.resolved(recipe.compute)
+    target = target_for(recipe.compute)
+    target.check_store(recipe.store)
+    return target.compute
 
 
 class Lease:
@@ -60,18 +58,17 @@ class Lease:
         self.compute = check_target(recipe)
         self.run_dir = run_dir or store.join(recipe.store, "leases", store.digest(recipe.model_dump(mode="json")))
         self.uri = record_uri(recipe.store, self.run_dir)
-        self.remote = None if self.compute.target == "local" else RemoteWorkers(self.compute, self.uri)
+        self.target = target_for(self.compute, self.uri)
         self.held = contextlib.ExitStack()
         self.lock: IO[str] | None = None
         self.renewal: locks.Renewal | None = None
         self.unlist: Callable[[], None] = lambda: None
 
-    def run(self, job: Job, on_event: OnEvent) -> Event:
-        if self.remote or job.stage != "devices":
+    def run(self, job: Job, on_event: OnEvent) -> StageResult:
+        if self.target.is_remote or job.stage != "devices":
             self._take(on_event)
-        if self.remote:
-            return self.remote.run(children.with_compute(job, self.compute), on_event)
-        return children.run(job, [self.lock] if self.lock else [], on_event)
+        held = [self.lock] if self.lock else []
+        return self.target.launch(children.with_compute(job, self.compute), held, on_event)
 
     def release(self) -> None:
         """Free the workers. If this flow found nothing to do, free what a dead flow of the run left."""
@@ -92,21 +89,21 @@ class Lease:
         while not self.renewal:
             before, generation = self._wait_for_other_machines(on_event)
             if before and _place(before.compute) != _place(self.compute):
-                on_event(log("Freeing the workers that an earlier flow of this run left"))
-                _free_workers(self.uri, before, SAVE_SECONDS)
+                on_event(LogEvent(message="Freeing the workers that an earlier flow of this run left"))
+                target_for(before.compute, self.uri).release(SAVE_SECONDS)
                 _forget(self.uri, generation)
-            elif not self.remote and store.is_local(self.run_dir):
+            elif not self.target.is_remote and store.is_local(self.run_dir):
                 return  # The file lock says it all.
             elif self._write(generation):
                 self.renewal = locks.Renewal(self._renew)
-                if self.remote:
+                if self.target.is_remote:
                     self.unlist = lease_index.add(self.uri)
 
     def _wait_for_other_machines(self, on_event: OnEvent) -> tuple[LeaseRecord | None, int]:
         """The record, once no other machine renews it. podtune 0.1 takes no claim, and shows itself only here."""
         record, generation = self._read()
         if record and record.is_elsewhere:
-            on_event(log(f"Waiting for the flow on {record.machine} that has this run"))
+            on_event(LogEvent(message=f"Waiting for the flow on {record.machine} that has this run"))
         while record and record.is_elsewhere:
             time.sleep(locks.POLL_SECONDS)
             record, generation = self._read()
@@ -132,11 +129,11 @@ class Lease:
         try:
             record, generation = self._read()
         except Exception:  # A store that is away must not keep a slice alive.
-            _free_workers(self.uri, self.record(), 0)
+            self.target.release(patience=0)
             raise
         if record and record.is_elsewhere:
             return
-        _free_workers(self.uri, record or self.record(), 0)
+        self.target.release(patience=0)
         _forget(self.uri, generation)
         self.unlist()
 
@@ -165,7 +162,7 @@ def is_held(store_root: str, run_dir: str) -> bool:
                 return True
             continue
         if record and locks.canonical(record.run_dir) == locks.canonical(run_dir):
-            may_be_running = record.compute.target != "local" and not record.has_lapsed
+            may_be_running = target_for(record.compute).is_remote and not record.has_lapsed
             if record.is_elsewhere or may_be_running:
                 return True
     return False
@@ -181,7 +178,7 @@ def free_if_abandoned(uri: str, if_damaged: LeaseRecord | None = None) -> bool:
         if record is None:
             return True
         if not record.is_elsewhere:
-            _free_workers(uri, record, 0)
+            target_for(record.compute, uri).release(patience=0)
             return _forget(uri, generation)
     return False
 
@@ -204,20 +201,6 @@ def _read(uri: str, if_damaged: LeaseRecord | None = None) -> tuple[LeaseRecord 
         ) from None
 
 
-def _free_workers(uri: str, record: LeaseRecord, patience: float) -> None:
-    """Stop the run's jobs, and delete its slice if it has one."""
-    compute = record.compute
-    if compute.target == "ssh" or (compute.target == "tpu" and patience):
-
-        def stop(host: Host) -> None:
-            with contextlib.suppress(HostFailure, BadInput):  # Out of reach, its watchdog will stop the job.
-                stop_jobs([set_up(host, compute, install=False)], uri, patience)
-
-        on_all(pod_config.find(compute, uri), stop)
-    if compute.target == "tpu":
-        pod_config.delete(compute, uri)
-
-
 def _forget(uri: str, generation: int) -> bool:
     """Delete the record, unless another flow has written it since."""
     try:
@@ -228,4 +211,5 @@ def _forget(uri: str, generation: int) -> bool:
 
 
 def _place(compute: Compute) -> object:
+    """The settings that decide which hosts a run has."""
     return compute.target, compute.hosts, compute.tpu and compute.tpu.model_dump(exclude={"wait"})

@@ -16,8 +16,8 @@ from typing import IO
 
 from pydantic import BaseModel, ValidationError
 
-from tasks.dispatch.gang import OnEvent, log
 from tpu_engine import conditional, store
+from tpu_engine.events import LogEvent, OnEvent
 
 RENEW_SECONDS = 20
 LIVE_SECONDS = 120  # A claim older than this has no process behind it.
@@ -112,7 +112,7 @@ def lock(path: Path, waiting: str, on_event: OnEvent | None) -> IO[str]:
         if on_event is None:
             file.close()
             raise
-        on_event(log(waiting))
+        on_event(LogEvent(message=waiting))
         fcntl.flock(file, fcntl.LOCK_EX)
     return file
 
@@ -123,7 +123,7 @@ def _claimed(folder: str, on_event: OnEvent | None, on_lost: Callable[[], None])
         if (rival := _try_claim(folder)) is None:
             return True
         if on_event:
-            on_event(log(f"A podtune process on {rival.machine} has taken over {folder}", "warning"))
+            on_event(LogEvent(level="warning", message=f"A podtune process on {rival.machine} has taken over {folder}"))
         on_lost()
         return False
 
@@ -131,7 +131,7 @@ def _claimed(folder: str, on_event: OnEvent | None, on_lost: Callable[[], None])
     if rival and on_event is None:
         raise BlockingIOError(f"a podtune process on {rival.machine} is working on {folder}")
     if rival and on_event:
-        on_event(log(f"Waiting for the podtune process on {rival.machine} that is working on {folder}"))
+        on_event(LogEvent(message=f"Waiting for the podtune process on {rival.machine} that is working on {folder}"))
         while _try_claim(folder):
             time.sleep(POLL_SECONDS)
     renewal = Renewal(renew)

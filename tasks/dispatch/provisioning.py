@@ -11,9 +11,9 @@ from google.cloud import tpu_v2
 from tasks.dispatch import cloud
 from tasks.dispatch.cloud import NoCapacity, State
 from tasks.dispatch.connection import OPTIONS, Host, ssh_host
-from tasks.dispatch.gang import OnEvent, log
 from tpu_engine import store
-from tpu_engine.errors import BadInput, PodtuneError
+from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped
+from tpu_engine.events import LogEvent, OnEvent
 from tpu_engine.recipe.compute import Ssh, Tpu
 
 Node = tpu_v2.Node
@@ -30,9 +30,33 @@ def find(tpu: Tpu, name: str) -> Node | None:
     return next(filter(None, (cloud.node(path) for path in paths(tpu, name).values())), None)
 
 
+def require(tpu: Tpu, name: str) -> Node:
+    """The node of this name, which must be there and ready."""
+    node = find(tpu, name)
+    if not node:
+        raise BadInput(f"compute.tpu: there is no {name} in {', '.join(tpu.zone)}; `podtune pod up` makes one")
+    if node.state in LOST:
+        raise Stopped(f"{name} is {node.state.name}. Bring it back, and the same command resumes")
+    if node.state != Node.State.READY:
+        raise HostFailure(f"{name} is {node.state.name}")
+    return node
+
+
+def ready_hosts(tpu: Tpu, ssh: Ssh, name: str) -> list[Host]:
+    """The hosts of the node of this name; none unless it is ready."""
+    node = find(tpu, name)
+    return hosts(node, tpu, ssh) if node and node.state == Node.State.READY else []
+
+
+def delete(tpu: Tpu, name: str) -> list[str]:
+    """Delete a slice that podtune created, in whichever zone it is, and return its path if there was one."""
+    return [path for path in paths(tpu, name).values() if cloud.delete(path)]
+
+
 def obtain(tpu: Tpu, ssh: Ssh, name: str, lease_uri: str | None, on_event: OnEvent) -> Node:
     """A ready slice: the one that we have, or else a new one. Zones take turns, each with a share of `tpu.wait`."""
-    deadline, share = time.monotonic() + tpu.wait, tpu.wait / len(tpu.zone)
+    deadline = time.monotonic() + tpu.wait
+    share = tpu.wait / len(tpu.zone)
     where = paths(tpu, name)
     zones = sorted(where, key=lambda zone: cloud.get(where[zone]) is None)
     problems: dict[str, PodtuneError] = {}
@@ -44,7 +68,7 @@ def obtain(tpu: Tpu, ssh: Ssh, name: str, lease_uri: str | None, on_event: OnEve
                 return _obtain_in(zone, tpu, ssh, name, lease_uri, min(share, deadline - time.monotonic()), on_event)
             except (NoCapacity, BadInput) as error:
                 problems[zone] = error
-                on_event(log(f"{zone}: {str(error).splitlines()[0]}", "warning"))
+                on_event(LogEvent(level="warning", message=f"{zone}: {str(error).splitlines()[0]}"))
         if all(isinstance(problem, BadInput) for problem in problems.values()):
             raise BadInput(_listed(problems))
         if time.monotonic() + pause >= deadline:
@@ -63,15 +87,19 @@ def _listed(problems: dict[str, PodtuneError]) -> str:
 def _obtain_in(
     zone: str, tpu: Tpu, ssh: Ssh, name: str, lease_uri: str | None, seconds: float, on_event: OnEvent
 ) -> Node:
-    path, deadline = paths(tpu, name)[zone], time.monotonic() + seconds
-    requested, shown, pause = False, None, cloud.pauses()
+    path = paths(tpu, name)[zone]
+    deadline = time.monotonic() + seconds
+    requested = False
+    shown = None
+    pause = cloud.pauses()
     while True:
         resource = cloud.get(path)
         if resource is None and (requested or seconds <= 0):
             raise NoCapacity("no time was left to ask" if seconds <= 0 else "the request has vanished")
         if resource is None:
-            on_event(log(f"Requesting {name}, a {tpu.capacity} {tpu.type} in {zone}"))
-            labels, metadata = {cloud.LABEL: "run" if lease_uri else "pod"}, _metadata(ssh, lease_uri)
+            on_event(LogEvent(message=f"Requesting {name}, a {tpu.capacity} {tpu.type} in {zone}"))
+            labels = {cloud.LABEL: "run" if lease_uri else "pod"}
+            metadata = _metadata(ssh, lease_uri)
             public = ssh.via in ("direct", "gcloud")
             cloud.create(tpu, zone, name, seconds, public=public, labels=labels, metadata=metadata)
             requested = True
@@ -85,17 +113,21 @@ def _obtain_in(
         is_lost = state in (State.FAILED, State.SUSPENDING, State.SUSPENDED, State.DELETING)
         if is_lost or (node and node.state in LOST):
             if not requested:
-                on_event(log(f"{name} is {(node.state if node else state).name}: replacing it", "warning"))
+                on_event(
+                    LogEvent(level="warning", message=f"{name} is {(node.state if node else state).name}: replacing it")
+                )
             cloud.delete(path)  # A dead request still counts against the quota.
             if requested:
                 raise _failure(resource)
             deadline = time.monotonic() + seconds
             continue
-        if time.monotonic() > deadline + PROVISION_SECONDS * (state in (State.PROVISIONING, State.ACTIVE)):
+        grace = PROVISION_SECONDS if state in (State.PROVISIONING, State.ACTIVE) else 0
+        if time.monotonic() > deadline + grace:
             cloud.delete(path)
             raise NoCapacity(f"still {state.name} when its time was up")
-        if shown != (shown := state):
-            on_event(log(f"{name} is {state.name}"))
+        if state != shown:
+            shown = state
+            on_event(LogEvent(message=f"{name} is {state.name}"))
         time.sleep(next(pause))
 
 
@@ -119,14 +151,21 @@ def _metadata(ssh: Ssh, lease_uri: str | None) -> dict[str, str]:
 def _login(ssh: Ssh) -> Ssh:
     """gcloud's key, if there is one, also opens slices that gcloud made. Otherwise podtune keeps its own."""
     key = Path(ssh.key or Path.home() / ".ssh" / "google_compute_engine")
-    if not ssh.key and not key.exists() and not (key := store.cache_dir("ssh") / "id_ed25519").exists():
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], stdin=subprocess.DEVNULL, check=True)
+    if not ssh.key and not key.exists():
+        key = _own_key()
     user = ssh.user or ("podtune" if getpass.getuser() == "root" else getpass.getuser())  # Cloud images refuse root.
     return ssh.model_copy(update={"user": user, "key": str(key)})
 
 
+def _own_key() -> Path:
+    key = store.cache_dir("ssh") / "id_ed25519"
+    if not key.exists():
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], stdin=subprocess.DEVNULL, check=True)
+    return key
+
+
 def hosts(node: Node, tpu: Tpu, ssh: Ssh) -> list[Host]:
-    zone, name = node.name.split("/")[3::2]
+    """A node's workers, each with the command that reaches it."""
     found = []
     for worker, endpoint in enumerate(node.network_endpoints):
         # Addresses pass from slice to slice, so a host's key is recorded under the slice's own number.
@@ -134,11 +173,20 @@ def hosts(node: Node, tpu: Tpu, ssh: Ssh) -> list[Host]:
         if ssh.via in ("direct", "internal"):
             address = (ssh.via == "direct" and endpoint.access_config.external_ip) or endpoint.ip_address
             found.append(ssh_host(f"worker {worker}", address, _login(ssh), *options))
-            continue
-        words = ["gcloud", *["alpha"] * (ssh.via == "iap"), "compute", "tpus", "tpu-vm", "ssh"]
-        words += [f"{ssh.user}@{name}" if ssh.user else name, f"--project={tpu.project}", f"--zone={zone}"]
-        words += [f"--worker={worker}", "--quiet", *["--tunnel-through-iap"] * (ssh.via == "iap")]
-        words += [f"--ssh-key-file={ssh.key}"] * bool(ssh.key)
-        config = [f"-F{ssh.config}"] * bool(ssh.config)
-        found.append(Host(f"worker {worker}", (*words, "--command"), ("--", *config, *OPTIONS, *options)))
+        else:
+            config = [f"-F{ssh.config}"] if ssh.config else []
+            command = _gcloud_ssh(node, worker, tpu, ssh)
+            found.append(Host(f"worker {worker}", (*command, "--command"), ("--", *config, *OPTIONS, *options)))
     return found
+
+
+def _gcloud_ssh(node: Node, worker: int, tpu: Tpu, ssh: Ssh) -> list[str]:
+    *_, zone, _, name = node.name.split("/")  # projects/P/locations/ZONE/nodes/NAME
+    gcloud = ["gcloud", "alpha"] if ssh.via == "iap" else ["gcloud"]
+    destination = f"{ssh.user}@{name}" if ssh.user else name
+    flags = [f"--project={tpu.project}", f"--zone={zone}", f"--worker={worker}", "--quiet"]
+    if ssh.via == "iap":
+        flags.append("--tunnel-through-iap")
+    if ssh.key:
+        flags.append(f"--ssh-key-file={ssh.key}")
+    return [*gcloud, "compute", "tpus", "tpu-vm", "ssh", destination, *flags]

@@ -10,7 +10,10 @@ SETTINGS = ("HF_ENDPOINT", "WANDB_BASE_URL", "WANDB_MODE", "WANDB_ENTITY")
 
 
 def load_tokens() -> None:
-    """Within a flow: fill in, from Secret blocks, the tokens that the environment lacks."""
+    """Put in this process's environment, from Secret blocks, the tokens that it lacks.
+
+    The Hub's client, datasets, W&B and the jobs each look for them there.
+    """
     from prefect.blocks.system import Secret
 
     if server.is_silent():  # It has gone since a chain's first run, which loaded them.
@@ -34,7 +37,7 @@ def host_environment() -> dict[str, str]:
 
 
 def redacted(text: str) -> str:
-    """A library may print a token in an error."""
+    """The text without the tokens, which a library may print in an error."""
     for name in BLOCKS:
         if len(token := os.environ.get(name, "")) >= 8:
             text = text.replace(token, f"<{name}>")

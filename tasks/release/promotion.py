@@ -5,13 +5,13 @@ from typing import Any
 from huggingface_hub import constants
 
 from tasks.dispatch import locks
-from tasks.dispatch.gang import OnEvent
 from tasks.release import upload
 from tasks.release.card import model_card
 from tasks.release.catalogue import REWRITE, StoredRun
 from tasks.warnings import warn
 from tpu_engine import champions, exports, records, store
 from tpu_engine.errors import BadInput, PodtuneError
+from tpu_engine.events import OnEvent
 from tpu_engine.recipe import Recipe
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import IO
 
 from tasks.dispatch import leases, locks
-from tasks.dispatch.gang import OnEvent
 from tasks.release import catalogue
 from tasks.release.catalogue import StoredRun
 from tasks.warnings import warn
 from tpu_engine import store
+from tpu_engine.events import OnEvent
 
 ENDED = ("completed", "rejected")
 

@@ -13,7 +13,8 @@ from tpu_engine.data.tokenizer import encode_prompt
 from tpu_engine.evaluation import intervals
 from tpu_engine.evaluation.generated import answer, generation_counts
 from tpu_engine.evaluation.held_out import measure
-from tpu_engine.job import Job, emit
+from tpu_engine.events import LogEvent, emit
+from tpu_engine.job import Job
 from tpu_engine.model import Model, tokenizer_of
 from tpu_engine.models.layers import Weights
 from tpu_engine.objectives import objective_for
@@ -112,7 +113,7 @@ def _cached(job: Job, model: Model, converted: str, load: Callable[[], tuple[Mod
     card = None if recipe.evaluate.tasks else _read_card(path)
     if not any_process(card is None) and card:
         whose = "champion" if converted == job.champion else "base"
-        emit("log", level="info", message=f"The {whose}'s scores are cached.")
+        emit(LogEvent(message=f"The {whose}'s scores are cached."))
         return card
     card = _card(job, *load())
     if jax.process_index() == 0:

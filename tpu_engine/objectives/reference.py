@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from tpu_engine import runs, store
-from tpu_engine.job import Job, emit
+from tpu_engine.events import LogEvent, emit
+from tpu_engine.job import Job
 from tpu_engine.model import Model
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.layers import Setup, Weights
@@ -40,7 +41,7 @@ def fixed_scores(job: Job, feed: Feed) -> np.ndarray:
             parts.append(kept)
             continue
         reference = reference or feed.model.other(converted)
-        emit("log", level="info", message=f"Scoring rows {start + 1:,} onward of {len(rows):,} with the reference.")
+        emit(LogEvent(message=f"Scoring rows {start + 1:,} onward of {len(rows):,} with the reference."))
         parts.append(_score(*reference, feed, np.arange(start, min(start + ROWS_A_FILE, len(rows)))))
         if jax.process_index() == 0:
             np.save(content := io.BytesIO(), parts[-1])

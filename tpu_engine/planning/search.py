@@ -5,7 +5,8 @@ from typing import Any
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
-from tpu_engine.job import Job, emit
+from tpu_engine.events import LogEvent, emit
+from tpu_engine.job import Job
 from tpu_engine.models.architecture import weight_specs
 from tpu_engine.models.families import architecture
 from tpu_engine.objectives.grpo import full_row
@@ -32,7 +33,7 @@ def plan(job: Job) -> dict[str, Any]:
     while needs[leanest] < 2 * usable and asked["compile"]:
         likely = (each for each in layouts if needs[each] <= bar and compiled < MOST_COMPILED - 1)
         layout = next(likely, leanest)
-        emit("log", level="info", message=f"Compiling for {work.tpu.name}: {_words(layout)}.")
+        emit(LogEvent(message=f"Compiling for {work.tpu.name}: {_words(layout)}."))
         peak, compiled = peak_gib(work, layout, rows), compiled + 1
         if peak <= HEADROOM * usable or layout == leanest:
             break

@@ -12,10 +12,11 @@ import numpy as np
 
 from tpu_engine import store
 from tpu_engine.data.rows import Rows
-from tpu_engine.errors import PodtuneError, Stopped
+from tpu_engine.errors import PodtuneError, Stopped, StopReason
 from tpu_engine.evaluation.intervals import point_scores
 from tpu_engine.evaluation.scorecard import held_out_counts
-from tpu_engine.job import Job, emit
+from tpu_engine.events import LogEvent, emit
+from tpu_engine.job import Job
 from tpu_engine.model import Model
 from tpu_engine.models.layers import Weights
 from tpu_engine.objectives.base import Objective
@@ -80,7 +81,7 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
         tracing = stack.enter_context(contextlib.ExitStack())
         step = resumed
         todo = range(resumed + 1, 0 if selection.out_of_patience else steps + 1)
-        emit("log", level="info", message=_describe(model, resumed, steps, feed.shape))
+        emit(LogEvent(message=_describe(model, resumed, steps, feed.shape)))
         queued, stride = [], throughput.steps_between_waits(model, train.passes * math.prod(feed.shape))
         for step, loaded in zip(todo, batches.prefetched(load, todo), strict=True):
             if train.profile and step - resumed == PROFILED[0]:
@@ -105,8 +106,8 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
                 metrics.flush()
                 checkpoints.save(step, state, selection)
             if stopping:
-                reason = stop_reason() or "another host's request"
-                raise Stopped(f"Stopped by {reason} after step {step} of {steps}. The same command resumes.")
+                reason = stop_reason() or StopReason.PEER
+                raise Stopped(f"Stopped by {reason} after step {step} of {steps}. The same command resumes.", reason)
             if is_last:
                 break
     result = {"steps": step, "resumed_from": resumed or None, "reference_seconds": reference_seconds}
@@ -139,12 +140,18 @@ def _finite(step: int, row: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _stop_requests(deadline: float) -> Iterator[Callable[[], str | None]]:
+def _stop_requests(deadline: float) -> Iterator[Callable[[], StopReason | None]]:
     """Yields a function that says why this process should save and stop, if it should."""
     signals: list[int] = []
+
+    def reason() -> StopReason | None:
+        if time.monotonic() > deadline:
+            return StopReason.TIME_LIMIT
+        return StopReason.SIGNAL if signals else None
+
     previous = signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
     try:
-        yield lambda: "the time limit" if time.monotonic() > deadline else "SIGTERM" if signals else None
+        yield reason
     finally:
         signal.signal(signal.SIGTERM, previous)
 

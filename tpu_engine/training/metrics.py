@@ -9,7 +9,7 @@ import jax
 
 from tpu_engine import runs, store
 from tpu_engine.background import Outbox
-from tpu_engine.job import emit
+from tpu_engine.events import LogEvent, StepEvent, emit
 from tpu_engine.recipe import Recipe
 
 UPLOAD_EVERY_SECONDS = 30
@@ -18,7 +18,9 @@ WANDB_PATIENCE_SECONDS = 30
 
 class Metrics:
     def __init__(self, recipe: Recipe, run_dir: str, resumed_at: int, steps: int) -> None:
-        self.path, self.steps, self.active = store.join(run_dir, "metrics.jsonl"), steps, jax.process_index() == 0
+        self.path = store.join(run_dir, "metrics.jsonl")
+        self.steps = steps
+        self.active = jax.process_index() == 0
         # Steps after the checkpoint are about to run again.
         self.earlier = [row for row in runs.read_metrics(run_dir) if row["step"] <= resumed_at]
         self.lines = [json.dumps(row) + "\n" for row in self.earlier]
@@ -35,7 +37,7 @@ class Metrics:
                 file.write(self.lines[-1])
         elif time.monotonic() - self.uploaded > UPLOAD_EVERY_SECONDS:
             self._rewrite()
-        emit("step", steps=self.steps, **row)
+        emit(StepEvent(steps=self.steps, **row))
         if self.wandb:
             numbers = {f"train/{name}": value for name, value in row.items() if isinstance(value, int | float)}
             self.wandb.log(numbers | {f"eval/{name}": value for name, value in row.get("eval", {}).items()})
@@ -93,4 +95,4 @@ class WandbRun:
     def _warn_once(self) -> None:
         if not self.has_warned and (problem := self.outbox.take_problem()):
             self.has_warned = True
-            emit("log", level="warning", message=f"W&B may lack steps ({problem}); metrics.jsonl has them all.")
+            emit(LogEvent(level="warning", message=f"W&B may lack steps ({problem}); metrics.jsonl has them all."))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from tpu_engine import runs
 from tpu_engine.errors import PodtuneError
-from tpu_engine.job import Job, emit
+from tpu_engine.events import LogEvent, emit
+from tpu_engine.job import Job
 from tpu_engine.models.layers import Weights
 from tpu_engine.training.checkpoints import Checkpoints, DamagedCheckpoint, read_facts, read_item
 from tpu_engine.training.selection import Selection
@@ -72,4 +73,4 @@ def _is_whole(checkpoints: Checkpoints, step: int, like: State) -> bool:
 
 
 def _warn(message: str) -> None:
-    emit("log", level="warning", message=message)
+    emit(LogEvent(level="warning", message=message))

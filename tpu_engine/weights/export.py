@@ -10,7 +10,7 @@ import numpy as np
 from tpu_engine import store
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.held_out import measure
-from tpu_engine.job import emit
+from tpu_engine.events import LogEvent, emit
 from tpu_engine.model import Model, manifest
 from tpu_engine.models.architecture import weight_specs
 from tpu_engine.models.layers import Weights
@@ -49,7 +49,7 @@ def export(feed: Feed, read_trained: Callable[[], Weights], converted: str, fold
     if dtype != "float32" and (kept := kept_share(start, trained, _losses(feed, weights))) < LEAST_KEPT:
         outcome = ", so the export is float32." if asked == "auto" else "; export.dtype: float32 keeps it all."
         result["note"] = f"Rounding to {dtype} keeps only {kept:.0%} of what training changed{outcome}"
-        emit("log", level="warning", message=result["note"])
+        emit(LogEvent(level="warning", message=result["note"]))
         if asked == "auto":
             dtype = "float32"
             weights.clear()

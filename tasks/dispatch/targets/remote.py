@@ -1,128 +1,162 @@
-"""The `ssh` and `tpu` targets: one detached job a host, started again for as long as that can help."""
+"""What the remote targets share: one detached job a host, started again for as long as that can help."""
 
+import contextlib
 import time
 import uuid
+from collections.abc import Sequence
+from typing import IO, ClassVar
 
-from tasks.dispatch import pod_config
-from tasks.dispatch.bootstrap import Agent, set_up
+from tasks.dispatch.agents import Agent, stop_jobs
+from tasks.dispatch.bootstrap import set_up
 from tasks.dispatch.connection import Host, Unreachable, on_all
 from tasks.dispatch.follow import RemoteRank
-from tasks.dispatch.gang import Event, Gang, OnEvent, log
+from tasks.dispatch.gang import Gang
+from tasks.dispatch.targets.protocol import Target
 from tasks.dispatch.tokens import host_environment
-from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped
+from tpu_engine.agent_messages import StartAnswer, StartRequest
+from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped, StopReason
+from tpu_engine.events import Event, LogEvent, OnEvent, StageResult, StepEvent
 from tpu_engine.job import Job
 from tpu_engine.process import SAVE_SECONDS
 from tpu_engine.recipe.compute import Compute
 
 CANCEL_SECONDS = 15  # Prefect kills a cancelled flow after 30 s, and the slice is still to be deleted.
-BOOT_SECONDS = 300  # A new slice takes a while to accept our key.
 
 
-class RemoteWorkers:
+class RemoteTarget(Target):
+    """Launches on any hosts that a command can reach. A subclass finds, acquires and releases them."""
+
+    is_remote = True
+    boot_seconds: ClassVar[float] = 0
+    """How long a host that was just acquired may refuse our connections."""
+
     def __init__(self, compute: Compute, lease_uri: str) -> None:
-        self.compute, self.lease_uri = compute, lease_uri
+        super().__init__(compute, lease_uri)
         self.agents: list[Agent] = []
 
-    def run(self, job: Job, on_event: OnEvent) -> Event:
-        failures = furthest = 0
+    def launch(self, job: Job, locks: Sequence[IO[str]], on_event: OnEvent) -> StageResult:
+        failures = 0  # In a row, without reaching a new step.
+        furthest_step = 0
 
         def watch(event: Event) -> None:
-            nonlocal failures, furthest
-            if event["event"] == "step" and event["step"] > furthest:
-                failures, furthest = 0, event["step"]
+            nonlocal failures, furthest_step
+            if isinstance(event, StepEvent) and event.step > furthest_step:
+                failures = 0
+                furthest_step = event.step
             on_event(event)
 
         while True:
             try:
                 return self._try(job, watch)
             except (HostFailure, Stopped) as error:
-                # On a slice that we can replace, SIGTERM is the notice of a preemption.
-                if isinstance(error, Stopped) and (self.compute.target != "tpu" or "time limit" in str(error)):
+                if isinstance(error, Stopped) and not self._is_preemption(error):
                     raise
-                if (failures := failures + 1) > self.compute.restarts:
-                    raise PodtuneError(
-                        f"{failures} tries in a row got no further (compute.restarts): {error}"
-                    ) from None
+                failures += 1
+                if failures > self.compute.restarts:
+                    message = f"{failures} tries in a row got no further (compute.restarts): {error}"
+                    raise PodtuneError(message) from None
                 pause = min(2 ** (failures - 1), 60)
-                on_event(log(f"{error}\nResuming in {pause} s ({failures} of {self.compute.restarts})", "warning"))
+                message = f"{error}\nResuming in {pause} s ({failures} of {self.compute.restarts})"
+                on_event(LogEvent(level="warning", message=message))
                 time.sleep(pause)
 
-    def _try(self, job: Job, on_event: OnEvent) -> Event:
-        hosts = pod_config.acquire(self.compute, self.lease_uri, on_event)
+    def stop_job(self, patience: float) -> None:
+        """Stop the run's job on the hosts that are there."""
+
+        def stop(host: Host) -> None:
+            with contextlib.suppress(HostFailure, BadInput):  # Out of reach, its watchdog will stop the job.
+                set_up(host, self.compute, install=False).stop(self.lease_uri, patience)
+
+        on_all(self.find(), stop)
+
+    def _is_preemption(self, stop: Stopped) -> bool:
+        return self.is_replaceable and stop.reason is not StopReason.TIME_LIMIT
+
+    def _try(self, job: Job, on_event: OnEvent) -> StageResult:
+        hosts = self.acquire(on_event)
         if hosts != [agent.host for agent in self.agents]:
-            self.agents = self._set_up(hosts, on_event)
+            on_event(LogEvent(message=f"Setting up {len(hosts)} host(s)"))
+            agents = self._set_up(hosts)
+            self._check_store_access(agents)
+            self.agents = agents
         attempt = self._attach_or_start(job, on_event)
         ranks = [RemoteRank(agent, attempt) for agent in self.agents]
         try:
             return Gang(ranks, on_event).run(self.compute.max_silence, CANCEL_SECONDS)
         finally:
             for rank in ranks:
-                rank.hang_up()
+                rank.close()
 
-    def _set_up(self, hosts: list[Host], on_event: OnEvent) -> list[Agent]:
-        on_event(log(f"Setting up {len(hosts)} host(s)"))
-        deadline = time.monotonic() + BOOT_SECONDS
+    def _set_up(self, hosts: list[Host]) -> list[Agent]:
+        deadline = time.monotonic() + self.boot_seconds
         while True:
             try:
-                agents = on_all(hosts, lambda host: set_up(host, self.compute))
-                break
+                return on_all(hosts, lambda host: set_up(host, self.compute))
             except Unreachable as error:
-                if self.compute.target == "ssh" and error.remedy:
+                if error.remedy and not self.boot_seconds:
                     raise BadInput(str(error)) from None
-                is_booting = self.compute.target == "tpu" and time.monotonic() < deadline
-                if not is_booting or pod_config.find(self.compute, self.lease_uri) != hosts:
+                if time.monotonic() >= deadline or self.find() != hosts:
                     raise
                 time.sleep(3)
-        for agent, answer in zip(agents, on_all(agents, lambda a: a.ask("sees", uri=self.lease_uri)), strict=True):
-            if answer["problem"]:
-                raise (BadInput if answer["final"] else HostFailure)(
-                    f"store: {agent.host.name} cannot read and write it ({answer['problem']}). Use a folder that all "
+
+    def _check_store_access(self, agents: list[Agent]) -> None:
+        answers = on_all(agents, lambda agent: agent.check_store(self.lease_uri))
+        for agent, answer in zip(agents, answers, strict=True):
+            if answer.problem:
+                kind = BadInput if answer.is_permanent else HostFailure
+                raise kind(
+                    f"store: {agent.host.name} cannot read and write it ({answer.problem}). Use a folder that all "
                     "machines mount, or gs:// with roles/storage.objectAdmin for the hosts' service account"
                 )
-        return agents
 
     def _attach_or_start(self, job: Job, on_event: OnEvent) -> str:
         """The attempt to follow: one that is running on every host, or a new one once the hosts are free."""
-        told = None
+        announced = None
         while True:
-            states = on_all(self.agents, lambda agent: agent.ask("status"))
-            ours = [state for state in states if state["running"] and state.get("run") == self.lease_uri]
-            whole = len(ours) == len(states) and len({state["attempt"] for state in ours}) == 1
-            if whole and all(state["job"] == job.id and not state.get("stopping") for state in ours):
-                on_event(log(f"Reattached to {job.id}"))
-                return ours[0]["attempt"]
-            taken = [s for s in states if (s["running"] or s["reserved"]) and s.get("run") != self.lease_uri]
+            states = on_all(self.agents, Agent.status)
+            ours = [state for state in states if state.running and state.run == self.lease_uri]
+            theirs = [state for state in states if (state.running or state.reserved) and state.run != self.lease_uri]
+            is_whole = len(ours) == len(states) and len({state.attempt for state in ours}) == 1
+            if is_whole and all(state.job == job.id and not state.stopping for state in ours):
+                on_event(LogEvent(message=f"Reattached to {job.id}"))
+                assert ours[0].attempt
+                return ours[0].attempt
             if ours:  # The rest of a failed attempt cannot save; a whole one, of another stage or setting, can.
-                stop_jobs(self.agents, self.lease_uri, SAVE_SECONDS if whole else 0)
-            elif taken:
-                if told != (told := taken[0].get("job", "a local run")):
-                    on_event(log(f"Waiting for the hosts, which are busy with {told}"))
+                stop_jobs(self.agents, self.lease_uri, SAVE_SECONDS if is_whole else 0)
+            elif theirs:
+                occupant = theirs[0].job or "a local run"
+                if occupant != announced:
+                    on_event(LogEvent(message=f"Waiting for the hosts, which are busy with {occupant}"))
+                    announced = occupant
                 time.sleep(3)
             elif attempt := self._start(job):
-                on_event(log(f"Started {job.id} on {', '.join(agent.host.name for agent in self.agents)}"))
+                names = ", ".join(agent.host.name for agent in self.agents)
+                on_event(LogEvent(message=f"Started {job.id} on {names}"))
                 return attempt
 
     def _start(self, job: Job) -> str | None:
+        """Start a new attempt and return its name; None if another run took a host first."""
         attempt = f"{job.id}-{uuid.uuid4().hex[:8]}"
 
-        def start(rank: int, coordinator: str) -> Event:
-            peers = {"RANK": rank, "PROCESSES": len(self.agents), "COORDINATOR": coordinator}
-            return self.agents[rank].ask(
-                "start",
+        def start(rank: int, coordinator: str) -> StartAnswer:
+            peers = {
+                "PODTUNE_RANK": str(rank),
+                "PODTUNE_PROCESSES": str(len(self.agents)),
+                "PODTUNE_COORDINATOR": coordinator,
+            }
+            request = StartRequest(
                 job=job.id,
                 attempt=attempt,
                 run=self.lease_uri,
                 spec=job.model_dump_json(),
-                env={**host_environment(), **self.compute.env, **{f"PODTUNE_{k}": str(v) for k, v in peers.items()}},
+                env={**host_environment(), **self.compute.env, **peers},
                 orphan_timeout=self.compute.orphan_timeout,
             )
+            return self.agents[rank].start(request)
 
         # The first host goes first, so that two runs cannot each take half of a slice.
-        if not (first := start(0, self.compute.coordinator or ""))["started"]:
+        first = start(0, self.compute.coordinator or "")
+        if not first.started:
             return None
-        rest = on_all(range(1, len(self.agents)), lambda rank: start(rank, first["coordinator"]))
-        return attempt if all(answer["started"] for answer in rest) else None
-
-
-def stop_jobs(agents: list[Agent], run: str | None, patience: float) -> list[Event]:
-    return on_all(agents, lambda agent: agent.ask("stop", run=run, patience=patience))
+        rest = on_all(range(1, len(self.agents)), lambda rank: start(rank, first.coordinator))
+        return attempt if all(answer.started for answer in rest) else None

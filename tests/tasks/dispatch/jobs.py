@@ -9,10 +9,12 @@ import psutil
 from tasks.dispatch import lease
 from tests.waiting import wait_for
 from tpu_engine import store
+from tpu_engine.events import LogEvent
 from tpu_engine.job import Job
 from tpu_engine.recipe import Recipe
 
-SCRIPTED = str(Path(__file__).parent / "scripted")
+# A PYTHONPATH for jobs: the scripts, and this checkout's engine rather than an installed one.
+SCRIPTED = f"{Path(__file__).parent / 'scripted'}:{Path(__file__).parents[3]}"
 
 ORCHESTRATOR = """
 import json, sys
@@ -43,7 +45,7 @@ def run_job(job, events=None):
 
 
 def said(events):
-    return "\n".join(event["message"] for event in list(events) if event["event"] == "log")
+    return "\n".join(event.message for event in list(events) if isinstance(event, LogEvent))
 
 
 def orchestrator(job):

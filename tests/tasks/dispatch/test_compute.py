@@ -2,9 +2,11 @@
 
 import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from tasks.dispatch.targets import TARGETS
 from tasks.pin import pin
 from tests.standins.tpu_api import TPU
 from tests.tiny import write_project
@@ -47,6 +49,10 @@ def test_a_store_or_a_mesh_that_the_slice_cannot_use(prefect_server, tpu_api, gc
     recipe = load_recipe(path, {key: gcs if value == "gs" else value for key, value in overrides.items()})
     with pytest.raises(BadInput, match=cause):
         pin.fn(recipe, "convert", "train")
+
+
+def test_every_target_that_a_recipe_can_name_is_registered():
+    assert set(TARGETS) == set(get_args(Compute.model_fields["target"].annotation))
 
 
 def test_every_key_is_documented():

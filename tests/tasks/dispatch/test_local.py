@@ -7,19 +7,21 @@ import pytest
 
 from tasks.dispatch import run_here, stop_local_jobs
 from tasks.dispatch.gang import Gang
-from tests.tasks.dispatch.jobs import SCRIPTED, finish, make_job, orchestrator, processes_of, run_job, started
+from tests.tasks.dispatch.jobs import SCRIPTED, finish, make_job, orchestrator, processes_of, run_job, said, started
 from tests.waiting import is_alive, wait_for
 from tpu_engine import agent, chips, host
-from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped
+from tpu_engine.agent_messages import TpuRequest
+from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped, StopReason
+from tpu_engine.events import ErrorEvent, ExitEvent, OutputEvent, StepEvent, emit, parse_event
 
 
 def test_processes_form_one_job_with_one_voice(tmp_path):
     events = []
     result = run_job(make_job("describe", tmp_path / "run", processes=2, devices_per_process=3), events)
     assert (result["devices"], result["ranks"]) == (6, [0, 1])
-    assert [event["rank"] for event in events if event["event"] == "step"] == [0]
+    assert [event.rank for event in events if event.event == "step"] == [0]
     for rank in (0, 1):
-        assert {"event": "output", "message": f"hello from {rank}", "host": f"process {rank}"} in events
+        assert OutputEvent(message=f"hello from {rank}", host=f"process {rank}") in events
 
 
 def test_bad_input_on_one_rank_stops_all_and_is_final(tmp_path):
@@ -40,7 +42,7 @@ def test_out_of_memory_is_final_and_names_remedies(tmp_path):
 def test_a_failure_on_a_cloud_tpu_is_not_taken_for_a_lack_of_capacity():
     from tasks.dispatch.cloud import NoCapacity
 
-    events = [{"event": "error", "message": "out of memory", "exit_code": 1}, {"event": "exit", "code": 1}]
+    events = [ErrorEvent(message="out of memory", exit_code=1), ExitEvent(code=1)]
     with pytest.raises(PodtuneError, match="out of memory") as failure:
         Gang([Mock(start=lambda report: [report(event) for event in events])], print).run(60, 0)
     assert not isinstance(failure.value, NoCapacity)
@@ -99,7 +101,7 @@ def test_a_run_has_one_trainer_even_while_an_orphan_lingers_and_other_runs_do_no
         flow.kill()
         flow.communicate()
         second = pool.submit(run_job, job, events)
-        wait_for(lambda: "Waiting for another podtune process" in json.dumps(events))
+        wait_for(lambda: "Waiting for another podtune process" in said(events))
         assert run_job(make_job("describe", tmp_path / "other"))["devices"] >= 1
         assert started(job) == [first.pid]
     finally:
@@ -126,22 +128,33 @@ def test_a_locked_tpu_is_an_error_that_names_its_holder_who_can_be_evicted(tmp_p
     with open(chips.HELD_FILES[0], "w") as lock, subprocess.Popen(["sleep", "60"], stdout=lock) as holder:
         with pytest.raises(PodtuneError, match=rf"held by process {holder.pid} \(sleep\)"):
             host.join(make_job("describe", tmp_path / "run"))
-        agent.tpu(evict=True)
+        agent.tpu(TpuRequest(evict=True))
         assert holder.wait() == -signal.SIGKILL
 
 
 def test_a_time_limit_on_any_host_is_reported_as_one():
     def rank(reason):
-        events = [{"event": "error", "message": f"Stopped by {reason}", "exit_code": 75}, {"event": "exit", "code": 75}]
+        events = [ErrorEvent(message=f"Stopped by {reason}", exit_code=75, stop_reason=reason), ExitEvent(code=75)]
         return Mock(start=lambda report: [report(event) for event in events])
 
-    with pytest.raises(Stopped, match="time limit"):
-        Gang([rank("another host's request"), rank("the time limit")], print).run(60, 0)
+    with pytest.raises(Stopped, match="time limit") as stop:
+        Gang([rank(StopReason.PEER), rank(StopReason.TIME_LIMIT)], print).run(60, 0)
+    assert stop.value.reason is StopReason.TIME_LIMIT
+
+
+def test_a_step_travels_as_the_line_that_users_parse(capsys):
+    emit(StepEvent(steps=6, step=2, loss=float("inf"), mfu=None, eval={"loss": 1.5}))
+    line = '{"event": "step", "steps": 6, "step": 2, "loss": Infinity, "mfu": null, "eval": {"loss": 1.5}}'
+    assert capsys.readouterr().out == f"@podtune {line}\n"
+    assert json.dumps(parse_event(f"@podtune {line}\n").model_dump()) == line
+    assert parse_event("@podtune 7\n") == OutputEvent(message="@podtune 7")
 
 
 def test_a_token_that_a_library_prints_is_not_passed_on(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_canary_canary")
-    events, seen = [{"event": "output", "message": "Bearer hf_canary_canary"}, {"event": "exit", "code": 1}], []
+    events, seen = [OutputEvent(message="Bearer hf_canary_canary"), ExitEvent(code=1)], []
+    rank = Mock(start=lambda report: [report(event) for event in events])
+    rank.name = "host0"
     with pytest.raises(HostFailure, match="Bearer <HF_TOKEN>"):
-        Gang([Mock(start=lambda report: [report(event) for event in events])], seen.append).run(60, 0)
-    assert seen[0]["message"] == "Bearer <HF_TOKEN>"
+        Gang([rank], seen.append).run(60, 0)
+    assert seen[0].message == "Bearer <HF_TOKEN>"

@@ -49,7 +49,7 @@ def test_machines_that_start_together_take_turns(machines, gcs, gcs_server, pool
         time.sleep(0.3)
         turns.append("out")
 
-    monkeypatch.setattr(children, "_run", work)
+    monkeypatch.setattr(children, "run", work)
     job = make_job("describe", f"{gcs}/run", stage=stage)
     start = (lambda: run_here(job, print)) if stage == "convert" else (lambda: run_job(job))
     gcs_server.hold = lambda write: True  # Until both have seen that nobody has the folder.
@@ -117,7 +117,7 @@ def test_a_run_is_held_by_a_flow_elsewhere_or_a_job_that_may_be_running(tmp_path
 
 @pytest.mark.parametrize("has_work", [True, False])
 def test_a_truncated_lease_is_named_protects_its_run_and_is_mended_by_it(tmp_path, monkeypatch, has_work):
-    monkeypatch.setattr(children, "_run", lambda *_: {})
+    monkeypatch.setattr(children, "run", lambda *_: {})
     job = make_job("describe", tmp_path / "run")
     uri = leases.record_uri(job.recipe.store, job.run_dir)
     store.write_bytes(uri, b'{"format": 1, "run_')

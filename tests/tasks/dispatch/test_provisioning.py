@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from google.api_core import path_template
+from google.api_core.retry import retry_base, retry_unary
 from google.auth.exceptions import DefaultCredentialsError
 from google.cloud import tpu_v2
 from google.cloud.tpu_v2.services.tpu.transports.rest_base import _BaseTpuRestTransport
@@ -23,8 +24,8 @@ def clock(monkeypatch):
     """Time passes only by sleeping, and at no cost."""
     naps = []
     fake = SimpleNamespace(sleep=naps.append, monotonic=lambda: sum(naps))
-    monkeypatch.setattr(cloud, "time", fake)
-    monkeypatch.setattr(provisioning, "time", fake)
+    for module in (cloud, provisioning, retry_base, retry_unary):
+        monkeypatch.setattr(module, "time", fake)
     return fake
 
 
@@ -102,6 +103,13 @@ def test_rate_limits_outages_and_a_lost_answer_make_one_slice(tpu_api):
     tpu_api.lose_next_answer = True
     assert "zone-a" in obtain().name
     assert len(tpu_api.created) == 1
+
+
+def test_an_outage_is_sat_out_for_ten_minutes(tpu_api, clock):
+    tpu_api.errors += [503] * 1000
+    with pytest.raises(PodtuneError, match="has failed for 600 s: 503"):
+        cloud.get(PATH)
+    assert 590 <= clock.monotonic() <= 600
 
 
 def test_a_slice_is_found_again_in_any_zone_and_replaced_once_preempted(tpu_api):

@@ -1,6 +1,5 @@
 """Scripted jobs on real sshd hosts."""
 
-import json
 import os
 import signal
 import sys
@@ -8,11 +7,13 @@ import sys
 import pytest
 
 from tasks.dispatch import lease, leases
+from tests.standins import gcloud
 from tests.standins.tpu_api import TPU
 from tests.tasks.dispatch.jobs import finish, make_job, orchestrator, processes_of, run_job, said, started
 from tests.waiting import is_alive, wait_for
 from tpu_engine import conditional, store
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
+from tpu_engine.events import OutputEvent
 
 pytestmark = pytest.mark.full
 
@@ -42,7 +43,7 @@ def test_two_hosts_form_one_job_and_text_stays_text(cluster, tmp_path, monkeypat
         "run_dir": job.run_dir,
         "token": store.digest("hf_canary_for_hosts"),
     }
-    assert {"event": "output", "message": "hello from 1", "host": "host1"} in events
+    assert OutputEvent(message="hello from 1", host="host1") in events
     assert_nothing_left(job, cluster)
 
 
@@ -58,7 +59,7 @@ def test_a_dropped_connection_loses_no_line_and_no_job(cluster, tmp_path, pool):
         wait_for(lambda drops=drops: said(events).count("host0: the connection dropped") == drops)
     finish(job)
     assert outcome.result()["pid"] == first.pid
-    assert [e["step"] for e in events if e["event"] == "step"] == list(range(1, outcome.result()["steps"] + 1))
+    assert [e.step for e in events if e.event == "step"] == list(range(1, outcome.result()["steps"] + 1))
 
 
 def test_a_restarted_orchestrator_reattaches(cluster, on_tpu, tpu_api, gcs, pool):
@@ -167,6 +168,13 @@ def test_bad_input_is_not_tried_again_and_other_failures_only_so_often(cluster, 
     assert said(events).count("Started") == 2 and not tpu_api.resources
 
 
+def test_a_time_limit_on_a_slice_is_no_preemption(cluster, on_tpu, tpu_api, gcs):
+    tpu_api.host_count, events = 1, []
+    with pytest.raises(Stopped, match="in words of its own"):
+        run_job(make_job("runs_out_of_time", f"{gcs}/run", **on_tpu), events)
+    assert said(events).count("Started") == 1 and not tpu_api.resources
+
+
 def test_an_interrupted_orchestrator_saves_and_frees_the_slice(cluster, on_tpu, tpu_api, gcs):
     job = make_job("waits", f"{gcs}/run", **on_tpu)
     flow = orchestrator(job)
@@ -189,22 +197,13 @@ def test_an_unknown_host_key_and_an_unshared_store_are_bad_input(cluster, tmp_pa
 
 @pytest.mark.parametrize("via", ["gcloud", "iap"])
 def test_an_existing_tpu_is_reached_through_gcloud_and_left_standing(cluster, tpu_api, tmp_path, monkeypatch, via):
-    (gcloud := tmp_path / "bin" / "gcloud").parent.mkdir()
-    gcloud.write_text(
-        f"#!{sys.executable} -S\nimport json, os, sys\nwords = sys.argv[1:]\n"
-        f"calls = open({str(tmp_path / 'calls')!r}, 'a')\n"
-        "print(json.dumps(words[: words.index('--command')]), file=calls, flush=True)\n"
-        "print('SSH: Attempting to connect to worker 0...', file=sys.stderr, flush=True)\n"
-        f"login = ['-i', {str(cluster.key)!r}, '{cluster.hosts[0].address}']\n"
-        "os.execvp('ssh', ['ssh', *words[words.index('--') + 1 :], *login, words[words.index('--command') + 1]])\n"
-    )
-    gcloud.chmod(0o755)
-    monkeypatch.setenv("PATH", f"{gcloud.parent}:{os.environ['PATH']}")
-    tpu_api.hosts = cluster.hosts[:1]
-    tpu_api.add_node("projects/p/locations/zone-b/nodes/mine")
-    compute = cluster.compute(0, tpu={**TPU, "name": "mine"}, ssh={"via": via, "config": str(cluster.config)})
-    assert run_job(make_job("describe", tmp_path / "run", **compute))["ranks"] == [0]
-    words = ["compute", "tpus", "tpu-vm", "ssh", "mine", "--project=p", "--zone=zone-b", "--worker=0", "--quiet"]
-    expected = ["alpha", *words, "--tunnel-through-iap"] if via == "iap" else words
-    assert set((tmp_path / "calls").read_text().splitlines()) == {json.dumps(expected)}
+    monkeypatch.setenv("PATH", f"{gcloud.install(tmp_path / 'bin')}:{os.environ['PATH']}")
+    tpu_api.hosts = cluster.hosts
+    tpu_api.add_node(name := "projects/p/locations/zone-b/nodes/mine")
+    if via == "iap":
+        for endpoint in tpu_api.nodes[name].network_endpoints:
+            endpoint.access_config.external_ip = ""
+    compute = cluster.compute(0, tpu={**TPU, "name": "mine"}, ssh={**cluster.access()["ssh"], "via": via})
+    assert run_job(make_job("describe", tmp_path / "run", **compute))["ranks"] == [0, 1]
+    assert all(list(host.home.rglob("job.json")) for host in cluster.hosts)
     assert tpu_api.nodes

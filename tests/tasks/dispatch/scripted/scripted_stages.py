@@ -5,8 +5,8 @@ import signal
 import time
 
 from tpu_engine import store
-from tpu_engine.errors import BadInput, Stopped
-from tpu_engine.job import emit
+from tpu_engine.errors import BadInput, Stopped, StopReason
+from tpu_engine.events import StepEvent, emit
 
 
 def run(job):
@@ -19,7 +19,7 @@ def run(job):
 def describe(job, jax):
     from jax.experimental import multihost_utils
 
-    emit("step", step=1, rank=jax.process_index())
+    emit(StepEvent(steps=1, step=1, rank=jax.process_index()))
     return {
         "devices": jax.device_count(),
         "ranks": multihost_utils.process_allgather(jax.process_index()).ravel().tolist(),
@@ -39,6 +39,10 @@ def crashes(job, jax):
     raise ConnectionError("the bucket is away")
 
 
+def runs_out_of_time(job, jax):
+    raise Stopped("in words of its own", StopReason.TIME_LIMIT)
+
+
 def exhausts_memory(job, jax):
     jax.numpy.ones(2**46, "float32").block_until_ready()
 
@@ -52,7 +56,7 @@ def waits(job, jax):
     store.write_bytes(f"{job.run_dir}/pids/{jax.process_index()}-{os.getpid()}", b"")
     for step in range(1, 6000):
         flags = multihost_utils.process_allgather(jax.numpy.array([len(signals), store.exists(f"{job.run_dir}/go")]))
-        emit("step", step=step)
+        emit(StepEvent(steps=6000, step=step))
         if flags.reshape(-1, 2)[:, 0].any():
             store.write_bytes(f"{job.run_dir}/saved", b"")
             raise Stopped("stopped by SIGTERM")

@@ -1,0 +1,65 @@
+"""The orchestrator's side of the agent on a host (`tpu_engine.agent`)."""
+
+import shlex
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from tasks.dispatch.connection import CommandNotFound, Host, on_all
+from tpu_engine import agent_messages as messages
+from tpu_engine.errors import BadInput, HostFailure
+
+Answer = TypeVar("Answer", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Agent:
+    """A host that has our engine. `bootstrap.set_up` makes one."""
+
+    host: Host
+    python: str  # Shell code that starts the host's Python with our engine on its path.
+    installed: bool = False  # Whether libraries were installed just now.
+
+    def status(self) -> messages.HostStatus:
+        return self._ask(messages.StatusRequest(), messages.HostStatus)
+
+    def start(self, request: messages.StartRequest) -> messages.StartAnswer:
+        return self._ask(request, messages.StartAnswer)
+
+    def stop(self, run: str | None, patience: float) -> str | None:
+        """End the job of `run`, or with None of any run, and return its id if there was one."""
+        return self._ask(messages.StopRequest(run=run, patience=patience), messages.StopAnswer, patience).stopped
+
+    def check_store(self, uri: str) -> messages.StoreAnswer:
+        return self._ask(messages.StoreRequest(uri=uri), messages.StoreAnswer)
+
+    def tpu(self, evict: bool = False) -> messages.TpuAnswer:
+        return self._ask(messages.TpuRequest(evict=evict), messages.TpuAnswer)
+
+    def versions(self, names: list[str]) -> dict[str, str]:
+        return self._ask(messages.VersionsRequest(names=names), messages.VersionsAnswer).versions
+
+    def command(self, verb: str) -> str:
+        return shlex.join(["sh", "-c", f"{self.python} -P -m tpu_engine.agent {verb}"])
+
+    def _ask(self, request: messages.AgentRequest, answer: type[Answer], extra_seconds: float = 0) -> Answer:
+        line = request.model_dump_json().encode() + b"\n"
+        try:
+            output = self.host.run(self.command(request.verb), line, timeout=120 + extra_seconds)
+        except CommandNotFound:
+            remedy = "run `podtune pod setup`, or check compute.python"
+            raise BadInput(f"{self.host.name} has no such Python: {remedy}") from None
+        return answer.model_validate_json(marked_line(messages.ANSWER_MARK, output, self.host))
+
+
+def stop_jobs(agents: list[Agent], run: str | None, patience: float) -> list[str | None]:
+    """`Agent.stop` on every host at once."""
+    return on_all(agents, lambda agent: agent.stop(run, patience))
+
+
+def marked_line(mark: str, output: str, host: Host) -> str:
+    """The rest of the line after `mark`, among whatever else the host's login printed."""
+    if mark not in output:
+        raise HostFailure(f"{host.name} gave no answer, but: {output[-500:]}")
+    return output.partition(mark)[2].partition("\n")[0]

@@ -1,0 +1,48 @@
+"""`compute.target: tpu`: a Cloud TPU slice that is created for the run, and deleted after it."""
+
+from tasks.dispatch.connection import Host
+from tasks.dispatch.targets.remote import RemoteTarget
+from tpu_engine import store
+from tpu_engine.errors import BadInput
+from tpu_engine.events import OnEvent
+from tpu_engine.recipe.compute import Tpu
+
+
+class CloudTpuTarget(RemoteTarget):
+    """A run's own slice. The Cloud TPU client is slow to import, so it comes late."""
+
+    is_replaceable = True
+    boot_seconds = 300
+
+    @classmethod
+    def check_store(cls, store_root: str) -> None:
+        if store.is_local(store_root):
+            raise BadInput(f"store: a slice cannot read {store_root}; with compute.target: tpu, give a gs:// location")
+
+    @property
+    def tpu(self) -> Tpu:
+        assert self.compute.tpu
+        return self.compute.tpu
+
+    @property
+    def name(self) -> str:
+        """The slice's name. A run always asks for the same, which is how a restarted flow finds it."""
+        return f"podtune-{store.digest(self.lease_uri)}"
+
+    def find(self) -> list[Host]:
+        from tasks.dispatch import provisioning
+
+        return provisioning.ready_hosts(self.tpu, self.compute.ssh, self.name)
+
+    def acquire(self, on_event: OnEvent) -> list[Host]:
+        from tasks.dispatch import provisioning
+
+        node = provisioning.obtain(self.tpu, self.compute.ssh, self.name, self.lease_uri, on_event)
+        return provisioning.hosts(node, self.tpu, self.compute.ssh)
+
+    def release(self, patience: float) -> None:
+        from tasks.dispatch import provisioning
+
+        if patience:  # Otherwise deleting the slice stops the job soon enough.
+            self.stop_job(patience)
+        provisioning.delete(self.tpu, self.name)

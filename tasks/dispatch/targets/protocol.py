@@ -1,0 +1,51 @@
+"""What a place to run jobs must do."""
+
+from collections.abc import Sequence
+from typing import IO, ClassVar, Protocol
+
+from tasks.dispatch.connection import Host
+from tpu_engine.events import OnEvent, StageResult
+from tpu_engine.job import Job
+from tpu_engine.recipe.compute import Compute
+
+
+class Target(Protocol):
+    """The hosts of one run, in one kind of place.
+
+    It finds them from `compute` and the lease's URI alone, because the process that releases them (a retry, the
+    cancel hook, `reap`) is often not the one that acquired them.
+    """
+
+    is_remote: ClassVar[bool]
+    """Whether jobs outlive their flow, and so need a lease in the store."""
+    is_replaceable: ClassVar[bool]
+    """Whether `acquire` makes up for lost hosts. SIGTERM is then the notice of a preemption, and the job goes on."""
+
+    compute: Compute
+    lease_uri: str
+
+    def __init__(self, compute: Compute, lease_uri: str) -> None:
+        self.compute = compute
+        self.lease_uri = lease_uri
+
+    @classmethod
+    def resolve(cls, compute: Compute) -> Compute:
+        """A recipe's `compute`, with what the target takes from elsewhere filled in."""
+        return compute
+
+    @classmethod
+    def check_store(cls, store_root: str) -> None:
+        """Refuse a store that the hosts could not read. It asks nothing of the network."""
+        return
+
+    def find(self) -> list[Host]:
+        """The hosts that are there now. It creates nothing."""
+
+    def acquire(self, on_event: OnEvent) -> list[Host]:
+        """The hosts, once they are ready. It is called before every try, and creates only what is missing."""
+
+    def launch(self, job: Job, locks: Sequence[IO[str]], on_event: OnEvent) -> StageResult:
+        """Run a job on all hosts. A process on this machine inherits `locks`, so they last as long as it does."""
+
+    def release(self, patience: float) -> None:
+        """Stop the run's job, which has `patience` seconds to save, and give back what `acquire` created."""

@@ -1,0 +1,38 @@
+"""`compute.target: ssh`: hosts that exist, given as a list or as the name of a TPU."""
+
+from tasks.dispatch import pod_config
+from tasks.dispatch.connection import Host, ssh_host
+from tasks.dispatch.targets.remote import RemoteTarget
+from tpu_engine.events import OnEvent
+from tpu_engine.recipe.compute import Compute
+
+
+class SshTarget(RemoteTarget):
+    """Hosts that podtune neither creates nor deletes. The Cloud TPU client is slow to import, so it comes late."""
+
+    is_replaceable = False
+
+    @classmethod
+    def resolve(cls, compute: Compute) -> Compute:
+        return compute if compute.hosts or compute.tpu else pod_config.applied_to(compute)
+
+    def find(self) -> list[Host]:
+        tpu = self.compute.tpu
+        if not tpu:
+            return [ssh_host(name, name, self.compute.ssh) for name in self.compute.hosts]
+        from tasks.dispatch import provisioning
+
+        assert tpu.name
+        return provisioning.ready_hosts(tpu, self.compute.ssh, tpu.name)
+
+    def acquire(self, on_event: OnEvent) -> list[Host]:
+        tpu = self.compute.tpu
+        if not tpu:
+            return self.find()
+        from tasks.dispatch import provisioning
+
+        assert tpu.name
+        return provisioning.hosts(provisioning.require(tpu, tpu.name), tpu, self.compute.ssh)
+
+    def release(self, patience: float) -> None:
+        self.stop_job(patience)
