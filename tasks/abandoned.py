@@ -10,7 +10,7 @@ from tasks.stage import stage
 from tasks.warnings import warn
 
 
-@stage(5)
+@stage(retry_delays=(5,))
 def reap_lease(uri: str) -> list[str]:
     record = leases.read(uri)
     if record and not (record.has_lapsed and leases.free_if_abandoned(uri)):
@@ -21,7 +21,7 @@ def reap_lease(uri: str) -> list[str]:
     return [record.run_dir] if record else []
 
 
-@stage(5)
+@stage(retry_delays=(5,))
 def leased_slices(project: str) -> dict[str, str]:
     """The lease of each slice that was created for a run."""
     from tasks.dispatch import cloud
@@ -30,7 +30,7 @@ def leased_slices(project: str) -> dict[str, str]:
     return {resource.name: resource.tpu.node_spec[0].node.metadata[cloud.LEASE] for resource in ours}
 
 
-@stage(5)
+@stage(retry_delays=(5,))
 def reap_slice(path: str, uri: str) -> list[str]:
     from tasks.dispatch import cloud
 

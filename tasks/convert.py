@@ -10,7 +10,7 @@ from tpu_engine.markdown import table
 from tpu_engine.pinning import Pinned
 
 
-@stage(2, 10, 30)
+@stage(retry_delays=(2, 10, 30))
 def convert(pinned: Pinned) -> Outcome:
     jobs = pinned.conversions()
     todo = [job for job in jobs if store.sealed(job.converted, runs.FORMAT) is None]

@@ -8,7 +8,7 @@ from tasks.stage import Outcome, run_job, stage
 from tpu_engine.markdown import table
 
 
-@stage(1, 10, 60)
+@stage(retry_delays=(1, 10, 60))
 def evaluate(run: Run, workers: Workers) -> Outcome:
     outcome = run_job(run.job("evaluate"), workers)
     tables = [table(*found) for found in (score_table(outcome.result), answer_table(outcome.result)) if found[1]]

@@ -9,7 +9,7 @@ from tpu_engine import exports
 from tpu_engine.markdown import table
 
 
-@stage(1, 10, 60)
+@stage(retry_delays=(1, 10, 60))
 def export(run: Run, workers: Workers) -> Outcome:
     outcome = run_job(run.job("export"), workers)
     show_markdown(table(["export", ""], outcome.result.items()), key="export")

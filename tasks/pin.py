@@ -32,7 +32,7 @@ def read_recipe(recipe: str, overrides: Mapping[str, Any] | None) -> Recipe:
     return loaded
 
 
-@stage(2, 10)
+@stage(retry_delays=(2, 10))
 def pin(recipe: Recipe, *stages: str) -> Pinned:
     """Checks what the named later stages will need."""
     load_tokens()

@@ -21,7 +21,7 @@ from tpu_engine.planning.slices import Slice, plan_table
 from tpu_engine.recipe.compute import Mesh
 
 
-@stage(2)
+@stage(retry_delays=(2,))
 def plan(pinned: Pinned, tpu: str, train_data: str | None) -> Outcome:
     recipe, config = pinned.recipe, read_config(pinned.model.uri("config.json"))
     preflight.check_model(recipe, config)

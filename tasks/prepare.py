@@ -10,7 +10,7 @@ from tpu_engine.data.report import markdown
 from tpu_engine.pinning import Pinned
 
 
-@stage(2, 10, 30)
+@stage(retry_delays=(2, 10, 30))
 def prepare(pinned: Pinned) -> engine.Prepared:
     prepared = engine.prepare(pinned.recipe, pinned.model)
     for split in ("train", "eval"):

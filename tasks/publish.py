@@ -13,7 +13,7 @@ from tpu_engine import champions
 from tpu_engine.errors import PodtuneError
 
 
-@stage(2, 30, 120)
+@stage(retry_delays=(2, 30, 120))
 def publish(run: Run) -> Outcome | None:
     """None if nothing is on the Hub for it."""
     stored = StoredRun(run.directory)

@@ -10,7 +10,7 @@ from tasks.stage import stage
 from tpu_engine import store
 
 
-@stage(2, 10)
+@stage(retry_delays=(2, 10))
 def report(run: Run, status: str = "completed") -> dict[str, Any]:
     page = Report(StoredRun(run.directory), run.result(status))
     store.write_bytes(store.join(run.directory, "report.html"), page.html().encode())

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -34,14 +34,14 @@ class Outcome:
     cached: bool
 
 
-def stage(*delays: float) -> Callable[[Callable[P, R]], Task[P, R]]:
-    """A task that is retried after each of `delays` seconds.
+def stage(*, retry_delays: Sequence[float] = ()) -> Callable[[Callable[P, R]], Task[P, R]]:
+    """Make a function a task, which is retried after each of `retry_delays` seconds.
 
     Prefect's cache is off: it would not notice a deleted output, so the stages cache in the store.
     """
     as_task = task(
-        retries=len(delays),
-        retry_delay_seconds=list(delays),
+        retries=len(retry_delays),
+        retry_delay_seconds=list(retry_delays),
         retry_condition_fn=_is_transient,
         cache_policy=NO_CACHE,
         persist_result=False,

@@ -12,7 +12,7 @@ from tpu_engine.markdown import table
 COLUMNS = ("step", "loss", "learning_rate", "grad_norm", "tokens_per_second")
 
 
-@stage(1, 10, 60)
+@stage(retry_delays=(1, 10, 60))
 def train(run: Run, workers: Workers) -> Outcome:
     warn_of_stopped_runs(run)
     runs.describe(run.job("train"))

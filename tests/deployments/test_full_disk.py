@@ -45,7 +45,7 @@ def fill(folder, spare=0):
 def test_a_stage_names_a_full_disk_and_is_not_retried(tmp_path, monkeypatch, error):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0 if path == tmp_path else 2**30))
 
-    @stage(1)
+    @stage(retry_delays=(1,))
     def writes(run):
         raise RuntimeError("a library's own error") from error
 
