@@ -11,7 +11,6 @@ from rich.table import Table
 from flows.cli import terminal
 from tasks import warnings
 from tpu_engine.errors import BadInput, printable
-from tpu_engine.events import print_log
 
 app = App(name="runs", help="List, show, compare, promote, roll back and prune runs.")
 RunName = Annotated[
@@ -135,6 +134,7 @@ def prune(
         dry_run: Only list what would go.
     """
     from tasks.release import pruning
+    from tpu_engine.events import print_log
 
     doomed = pruning.prune(where.root(), name, keep, dry_run, print_log)
     where.show(
@@ -144,6 +144,7 @@ def prune(
 
 def _promote(run: Any, action: Literal["promote by hand", "rollback"], where: Where) -> None:
     from tasks.release.promotion import promote_by_hand
+    from tpu_engine.events import print_log
 
     published = promote_by_hand(run, action, print_log).get("publish")
     where.show(
