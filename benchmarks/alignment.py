@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tpu_engine import stages
-from tpu_engine.data.prepare import prepare
+from tpu_engine.data.preparation import prepare
 from tpu_engine.evaluation.gate import numbers
 from tpu_engine.pinning import pin_recipe
 from tpu_engine.recipe import load_recipe

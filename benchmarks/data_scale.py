@@ -36,7 +36,7 @@ def write_rows(path: Path, count: int) -> None:
 def podtune(path: str, model: str, scratch: str) -> Callable[[], int]:
     from transformers import AutoTokenizer  # noqa: F401 (imported before the clock starts, as for TRL)
 
-    from tpu_engine.data.prepare import prepare
+    from tpu_engine.data.preparation import prepare
     from tpu_engine.hub import pin_model
     from tpu_engine.recipe import Recipe
 

@@ -16,7 +16,7 @@ from throughput import KEYS, llama
 from tpu_engine.job import Job
 from tpu_engine.models.config import read_config
 from tpu_engine.planning.search import plan
-from tpu_engine.recipe.loading import bundled, load_recipe
+from tpu_engine.recipe.reader import bundled, load_recipe
 
 CONFIGS = {
     "meta-llama/Llama-3.2-1B": llama("llama-3.2-1b"),

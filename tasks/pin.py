@@ -13,14 +13,14 @@ from tasks.release.upload import check_access
 from tasks.stage import Relay, stage
 from tasks.warnings import warn
 from tpu_engine import preflight
-from tpu_engine.data.prepare import pin_data
+from tpu_engine.data.preparation import pin_data
 from tpu_engine.errors import BadInput
 from tpu_engine.job import Job
 from tpu_engine.models.families import architecture
 from tpu_engine.pinning import Pinned, pin_recipe
 from tpu_engine.recipe import Recipe, load_recipe
-from tpu_engine.recipe.loading import read_values
 from tpu_engine.recipe.overrides import reset_warnings
+from tpu_engine.recipe.reader import read_values
 
 
 def read_recipe(recipe: str, overrides: Mapping[str, Any] | None) -> Recipe:

@@ -5,8 +5,8 @@ from prefect import get_run_logger
 from tasks.artifacts import show_markdown
 from tasks.stage import stage
 from tasks.warnings import warn
-from tpu_engine.data import prepare as engine
-from tpu_engine.data.report import markdown
+from tpu_engine.data import preparation as engine
+from tpu_engine.data.audit_report import markdown
 from tpu_engine.pinning import Pinned
 
 

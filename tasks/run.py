@@ -12,7 +12,7 @@ from tasks.prepare import prepare
 from tasks.release.pruning import protected
 from tasks.stage import Outcome
 from tpu_engine import done, runs, store
-from tpu_engine.data.prepare import Prepared
+from tpu_engine.data.preparation import Prepared
 from tpu_engine.errors import BadInput
 from tpu_engine.job import Job
 from tpu_engine.pinning import Pinned

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from tpu_engine import preflight, runs, stages, store
-from tpu_engine.data.prepare import prepare
+from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.model import Model
 from tpu_engine.objectives import objective_for

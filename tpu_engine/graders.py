@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 from tpu_engine import store
-from tpu_engine.data.decoding import decode
+from tpu_engine.data.readers.textfiles import decode
 from tpu_engine.errors import BadInput, PodtuneError
 
 NUMBER = re.compile(r"((?<![\w)])-)?\$?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpu_engine import exports, graders, runs, store
-from tpu_engine.data.prepare import Prepared
+from tpu_engine.data.preparation import Prepared
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import recipe_template
 from tpu_engine.errors import BadInput

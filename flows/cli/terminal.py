@@ -65,7 +65,7 @@ def _summarise(result: Result, console: Console) -> None:
 
         return console.print("\n".join(f"{label:<10} {text}" for label, text in plan_table(result)), soft_wrap=True)
     if list(result["stages"]) == ["prepare"]:
-        from tpu_engine.data.report import show
+        from tpu_engine.data.audit_report import show
 
         return show(result["data"], console)
     from tpu_engine.evaluation.gate import numbers

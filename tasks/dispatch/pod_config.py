@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from tpu_engine import store
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.compute import Compute
-from tpu_engine.recipe.loading import assign, explain, parse_yaml
+from tpu_engine.recipe.reader import assign, explain, parse_yaml
 
 
 def pod_file() -> Path:

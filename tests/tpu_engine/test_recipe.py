@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import Recipe, load_recipe
-from tpu_engine.recipe.loading import bundled, parse_yaml
+from tpu_engine.recipe.reader import bundled, parse_yaml
 
 BASE = "model: {source: owner/model}\n"
 

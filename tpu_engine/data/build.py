@@ -9,9 +9,9 @@ from typing import IO, Any
 import numpy as np
 
 from tpu_engine import store
-from tpu_engine.data import audit, selection
+from tpu_engine.data import audit, example_selection
+from tpu_engine.data.forms import FORMS
 from tpu_engine.data.images import WithImages, takes_images
-from tpu_engine.data.methods import FORMS
 from tpu_engine.data.packing import pack
 from tpu_engine.data.pool import Pool, Reading
 from tpu_engine.data.record import BadRow
@@ -46,7 +46,7 @@ def build(recipe: Recipe, sources: list[Located], model_folder: Path, folder: st
             readings = [reading for reading in pool.readings if reading.located.side == side]
             examples = np.flatnonzero(mask)
             parts = [examples[slice(*examples.searchsorted([r.examples.start, r.examples.stop]))] for r in readings]
-            parts = selection.mix(parts, [reading.located.source.weight for reading in readings], recipe.seed)
+            parts = example_selection.mix(parts, [reading.located.source.weight for reading in readings], recipe.seed)
             digests[side], written = _write(pool, np.concatenate(parts or [examples]), recipe, store.join(folder, side))
             described = [audit.describe_source(r, len(part)) for r, part in zip(readings, parts, strict=True)]
             report[side] = (
@@ -90,9 +90,9 @@ def _choose(pool: Pool, recipe: Recipe) -> tuple[dict[str, np.ndarray], dict[str
     """A mask of each side's examples, and what was found about copies."""
     data, keys = recipe.data, pool.index["key"]
     is_train = np.arange(len(keys)) < sum(len(r.examples) for r in pool.readings if r.located.side == "train")
-    is_copy = np.concatenate([selection.repeats(keys[is_train]), selection.repeats(keys[~is_train])])
+    is_copy = np.concatenate([example_selection.repeats(keys[is_train]), example_selection.repeats(keys[~is_train])])
     overlaps = is_train & np.isin(keys, keys[~is_train])
-    is_eval = selection.hold_out(keys, data.holdout, recipe.seed) if data.eval is None else ~is_train
+    is_eval = example_selection.hold_out(keys, data.holdout, recipe.seed) if data.eval is None else ~is_train
 
     kept = np.ones(len(keys), bool)
     for wanted, mask, why in [

@@ -12,8 +12,8 @@ from typing import Any
 
 import jinja2
 
+from tpu_engine.data.messages import Turn, shared_start
 from tpu_engine.data.record import BadRow
-from tpu_engine.data.turns import Turn, shared_start
 from tpu_engine.errors import BadInput
 
 # Unicode sets these code points aside for a program's own use.

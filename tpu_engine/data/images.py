@@ -13,8 +13,8 @@ import numpy as np
 from tpu_engine import store
 from tpu_engine.data.attachments import TAG, image_bytes, with_listed, without_images
 from tpu_engine.data.chat import Passage
+from tpu_engine.data.forms import Form, single
 from tpu_engine.data.layouts import Layouts
-from tpu_engine.data.methods import Form, single
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.samples import Sample
 from tpu_engine.data.tokenizer import Encoder, model_config

@@ -5,9 +5,9 @@ import json
 import re
 from typing import Any
 
+from tpu_engine.data.messages import Turn, as_text, as_tools, as_turns, is_transcript, shared_start, unpacked
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.samples import Sample, as_prompt, with_answers, with_margin
-from tpu_engine.data.turns import Turn, as_text, as_tools, as_turns, is_transcript, shared_start, unpacked
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import ROLE_OF, DataSource
 

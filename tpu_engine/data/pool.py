@@ -14,8 +14,8 @@ import numpy as np
 from numpy.lib.recfunctions import require_fields
 
 from tpu_engine.data.chat import Passage
+from tpu_engine.data.forms import Form
 from tpu_engine.data.layouts import Layouts
-from tpu_engine.data.methods import Form
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.sources import Located
 from tpu_engine.data.tokenizer import Encoder

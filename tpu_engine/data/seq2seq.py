@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpu_engine.data.chat import Passage
-from tpu_engine.data.methods import Form
+from tpu_engine.data.forms import Form
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.rows import TOKEN
 from tpu_engine.data.samples import Sample

@@ -12,7 +12,7 @@ import huggingface_hub as hf
 from huggingface_hub import errors
 
 from tpu_engine import store
-from tpu_engine.data.formats import FORMATS, TEXT_FORMATS, format_of, read_batches, read_file
+from tpu_engine.data.readers.formats import FORMATS, TEXT_FORMATS, format_of, read_batches, read_file
 from tpu_engine.data.record import Record
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import is_hub_id

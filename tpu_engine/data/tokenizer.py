@@ -11,13 +11,13 @@ import numpy as np
 
 from tpu_engine import store
 from tpu_engine.data.chat import BREAK, Chat, Passage
-from tpu_engine.data.decoding import decode
+from tpu_engine.data.forms import Form
 from tpu_engine.data.layouts import Layouts
-from tpu_engine.data.methods import Form
+from tpu_engine.data.messages import as_turns
+from tpu_engine.data.readers.textfiles import decode
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.rows import TOKEN
 from tpu_engine.data.samples import Sample
-from tpu_engine.data.turns import as_turns
 from tpu_engine.errors import BadInput
 from tpu_engine.models.families.t5 import start_id
 from tpu_engine.recipe.data import Data

@@ -17,7 +17,7 @@ from tpu_engine.models.layers import Weights
 from tpu_engine.objectives.base import Feed, Means, Objective
 from tpu_engine.objectives.pairs import Pair, answer_lengths, answer_log_probs, pair_means
 from tpu_engine.objectives.reference import COLUMNS, fixed_scores, score_pairs
-from tpu_engine.recipe import methods
+from tpu_engine.recipe import method_sections
 from tpu_engine.training.batches import Batch
 
 DISCOPOP_TEMPERATURE = 0.05
@@ -26,7 +26,7 @@ EXO_SMOOTHING = 1e-3  # Its target needs some mass on the rejected answer.
 
 @dataclass(frozen=True)
 class Dpo(Objective):
-    settings: methods.Dpo
+    settings: method_sections.Dpo
 
     def loss(self, model: Decoder, batch: Batch, key: Array | None) -> Means:
         policy, penalty = answer_log_probs(model, batch, key)
@@ -45,7 +45,7 @@ class Dpo(Objective):
         return self.settings.reference_sync_every
 
 
-def pair_loss(settings: methods.Dpo, rewards: Pair, lengths: Pair) -> Array:
+def pair_loss(settings: method_sections.Dpo, rewards: Pair, lengths: Pair) -> Array:
     """A reward is beta times an answer's log-probability less the reference's. softplus(-x) is -log sigmoid(x)."""
     (good, bad), beta, noise = rewards, settings.beta, settings.label_smoothing
     gap = good - bad

@@ -9,14 +9,14 @@ from jax import Array
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.objectives.base import Mean, Means, Objective, by_example
 from tpu_engine.objectives.pairs import Pair, answer_lengths, by_answer, pair_means, run_pairs
-from tpu_engine.recipe import methods
+from tpu_engine.recipe import method_sections
 from tpu_engine.scorer import score
 from tpu_engine.training.batches import Batch
 
 
 @dataclass(frozen=True)
 class Orpo(Objective):
-    settings: methods.Orpo
+    settings: method_sections.Orpo
 
     def balance(self, batch: Batch) -> Batch:
         """One term is a mean over tokens and the other over pairs. This turns the first into the second's unit."""

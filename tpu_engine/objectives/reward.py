@@ -9,13 +9,13 @@ from jax import Array
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.objectives.base import Means, Objective, by_example
 from tpu_engine.objectives.pairs import by_answer, pair_means, run_pairs
-from tpu_engine.recipe import methods
+from tpu_engine.recipe import method_sections
 from tpu_engine.training.batches import Batch
 
 
 @dataclass(frozen=True)
 class Reward(Objective):
-    settings: methods.Reward
+    settings: method_sections.Reward
 
     def loss(self, model: Decoder, batch: Batch, key: Array | None) -> Means:
         hidden, penalty = run_pairs(model, batch, key)

@@ -15,7 +15,7 @@ from pydantic import (
 
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
-from tpu_engine.recipe.methods import Dpo, Grpo, Orpo, Reward
+from tpu_engine.recipe.method_sections import Dpo, Grpo, Orpo, Reward
 from tpu_engine.recipe.scoring import Evaluate, Gate
 from tpu_engine.recipe.section import Auto, Duration, Location, Section, Source
 

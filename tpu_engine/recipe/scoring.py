@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
 
-from tpu_engine.recipe.methods import Function
+from tpu_engine.recipe.method_sections import Function
 from tpu_engine.recipe.section import Location, Section
 
 LOWER_IS_BETTER = (

@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.tpu_engine.data.workshop import SHARED, WITH_TOOLS, assistant, numbered, user
-from tpu_engine.data.jsonfiles import read_json
-from tpu_engine.data.tables import read_delimited
+from tpu_engine.data.readers.jsonfiles import read_json
+from tpu_engine.data.readers.tables import read_delimited
 from tpu_engine.errors import BadInput
 
 PAIRS = [

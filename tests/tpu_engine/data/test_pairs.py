@@ -4,7 +4,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.tpu_engine.data.workshop import assistant, examples, runs, user
-from tpu_engine.data.methods import pair
+from tpu_engine.data.forms import pair
 from tpu_engine.data.rows import TOKEN
 from tpu_engine.data.tokenizer import encode_answered
 from tpu_engine.errors import BadInput

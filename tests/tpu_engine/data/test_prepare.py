@@ -14,7 +14,7 @@ from rich.console import Console
 
 from tests.tpu_engine.data.workshop import PLAIN, examples, numbered, runs
 from tpu_engine import store
-from tpu_engine.data import packing, report, selection
+from tpu_engine.data import audit_report, example_selection, packing
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.recipe.data import Holdout
@@ -84,9 +84,9 @@ def test_a_cache_hit_imports_nothing_heavy(shop):
     code = """if True:
         import sys
         from tpu_engine import hub, recipe
-        from tpu_engine.data import prepare, report, rows
-        given = prepare.pin_data(recipe.Recipe.model_validate_json(sys.argv[1]))
-        found = prepare.prepare(given, hub.pin_model(given.model.source))
+        from tpu_engine.data import audit_report, preparation, rows
+        given = preparation.pin_data(recipe.Recipe.model_validate_json(sys.argv[1]))
+        found = preparation.prepare(given, hub.pin_model(given.model.source))
         heavy = {"transformers", "datasets", "jax", "prefect"} & set(sys.modules)
         print(found.cached, len(rows.Rows(found.train)), heavy)
     """
@@ -125,7 +125,9 @@ def test_a_held_out_row_keeps_its_side_as_data_grows(shop):
 @quick
 @given(st.lists(st.integers(0, 2**64 - 1), min_size=3, max_size=60, unique=True), st.integers(2, 60))
 def test_a_row_that_was_trained_on_is_never_held_out_later(keys, count):
-    before, after = (selection.hold_out(np.array(k, np.uint64), Holdout(max_rows=3), 0) for k in (keys[:count], keys))
+    before, after = (
+        example_selection.hold_out(np.array(k, np.uint64), Holdout(max_rows=3), 0) for k in (keys[:count], keys)
+    )
     assert 1 <= after.sum() <= 3 and not before.all()
     was_small = before.sum() < 3 and count < len(keys)  # Then the highest draw may have been kept back for training.
     assert (after[:count] & ~before).sum() <= was_small
@@ -136,7 +138,7 @@ def test_tiny_data_trains_and_sides_can_be_absent(shop):
     assert shop.prepare(numbered(1), eval=None).eval is None and shop.prepare(numbered(9)).eval is None
     only_eval = shop.prepare([], eval=shop.write(numbered(4)))
     assert (only_eval.train, only_eval.train_rows, len(Rows(only_eval.eval))) == (None, 0, 4)
-    assert "eval" in report.markdown(only_eval.audit)
+    assert "eval" in audit_report.markdown(only_eval.audit)
     with pytest.raises(BadInput, match=r"data\.train is empty"):
         shop.prepare([])
 
@@ -215,8 +217,8 @@ def test_reports_highlight_labels_and_keep_data_as_text(shop):
     hostile = "[/bold] \x1b[2J ``` <img src=x> ![a](b) | *c*"
     rows = [{"prompt": "q", "completion": hostile, hostile: 1}, {"messages": [{"role": hostile}]}, *numbered(2) * 2]
     audit = shop.prepare(rows).audit
-    report.show(audit, Console(file=(screen := io.StringIO()), width=300))
-    for text in (screen.getvalue(), page := report.markdown(audit)):
+    audit_report.show(audit, Console(file=(screen := io.StringIO()), width=300))
+    for text in (screen.getvalue(), page := audit_report.markdown(audit)):
         assert "\x1b" not in text and r"⟦[/bold] \x1b[2J ```" in text
         assert "rows.jsonl, line 2" in text and "remove_duplicates" in text and "suggest 128" in text
     html = MarkdownIt("commonmark").enable("table").render(page)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.tpu_engine.data.workshop import numbered
-from tpu_engine.data.prepare import pin_data
+from tpu_engine.data.preparation import pin_data
 from tpu_engine.errors import BadInput
 
 
@@ -108,7 +108,7 @@ class Hub(BaseHTTPRequestHandler):
 ON_THE_HUB = """
 import datasets, sys
 from tpu_engine import errors, hub, recipe
-from tpu_engine.data.prepare import pin_data, prepare
+from tpu_engine.data.preparation import pin_data, prepare
 datasets.config.USE_PARQUET_EXPORT = False  # It would ask a second host, which we do not stand in for.
 for text in sys.argv[1:]:
     try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from tpu_engine.data.prepare import pin_data, prepare
+from tpu_engine.data.preparation import pin_data, prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import load_tokenizer
 from tpu_engine.hub import pin_model

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tests import tiny
 from tests.engine import Engine, tensors
 from tests.tpu_engine.models import cases
-from tpu_engine.data.prepare import prepare
+from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
 from tpu_engine.model import Model

@@ -9,7 +9,7 @@ import pytest
 from tests import tiny
 from tests.tpu_engine.models import cases
 from tpu_engine import preflight
-from tpu_engine.data.prepare import prepare
+from tpu_engine.data.preparation import prepare
 from tpu_engine.errors import BadInput
 from tpu_engine.model import Model
 from tpu_engine.models.architecture import Dropout

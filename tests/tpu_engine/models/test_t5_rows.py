@@ -5,7 +5,7 @@ import pytest
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
 from tests.tpu_engine.models import cases
-from tpu_engine.data.prepare import prepare
+from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer
 from tpu_engine.errors import BadInput

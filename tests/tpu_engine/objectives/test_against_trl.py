@@ -8,7 +8,7 @@ import pytest
 from tests import tiny
 from tests.engine import Engine, assert_same, unshared, whole_gradient
 from tpu_engine.models.families import tensor_table
-from tpu_engine.recipe.methods import Dpo
+from tpu_engine.recipe.method_sections import Dpo
 from tpu_engine.training.batches import step_rows
 
 pytestmark = pytest.mark.full

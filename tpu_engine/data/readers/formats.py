@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tpu_engine import store
-from tpu_engine.data.decoding import check_expansion, lines, open_text, too_large, undecoded
-from tpu_engine.data.jsonfiles import read_json
 from tpu_engine.data.layouts import named_columns, plain
+from tpu_engine.data.readers.jsonfiles import read_json
+from tpu_engine.data.readers.tables import read_delimited, read_workbook
+from tpu_engine.data.readers.textfiles import check_expansion, lines, open_text, too_large, undecoded
 from tpu_engine.data.record import MAX_ROW_CHARS, Record
-from tpu_engine.data.tables import read_delimited, read_workbook
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import ROLE_OF, DataSource
 

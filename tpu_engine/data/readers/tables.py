@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from tpu_engine.data.decoding import check_expansion, lines, undecoded
 from tpu_engine.data.layouts import plain
+from tpu_engine.data.readers.textfiles import check_expansion, lines, undecoded
 from tpu_engine.data.record import MAX_ROW_CHARS, BadRow, Record
 from tpu_engine.errors import BadInput
 

@@ -8,8 +8,8 @@ from filelock import FileLock
 from tpu_engine import store
 from tpu_engine.data.attachments import image_digests
 from tpu_engine.data.build import build
+from tpu_engine.data.forms import FORMS
 from tpu_engine.data.images import takes_images
-from tpu_engine.data.methods import FORMS
 from tpu_engine.data.rows import FORMAT
 from tpu_engine.data.sources import Located, locate
 from tpu_engine.data.tokenizer import recipe_template

@@ -12,7 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from tpu_engine import store
-from tpu_engine.data.decoding import decode
+from tpu_engine.data.readers.textfiles import decode
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.schema import Recipe
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tpu_engine.data.decoding import lines, too_large, undecoded
+from tpu_engine.data.readers.textfiles import lines, too_large, undecoded
 from tpu_engine.data.record import MAX_NESTING, MAX_ROW_CHARS, BadRow, Record
 from tpu_engine.errors import BadInput
 
