@@ -9,7 +9,7 @@ COMMA := ,
 # libtpu, which holds the TPU compiler, is built for x86-64 Linux only.
 EXTRAS := [serve,benchmarks,vision$(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),$(COMMA)tpu)]
 
-.PHONY: install quickstart server test test-full lint constraints
+.PHONY: install quickstart server test test-full lint docs constraints
 
 install: $(VENV)/.installed
 
@@ -37,6 +37,9 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: install
+	$(BIN)/python -m docs.make_recipe_page
 
 constraints: install
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra tpu --extra serve --extra vision --extra benchmarks --group dev \

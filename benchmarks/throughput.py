@@ -19,7 +19,8 @@ from tpu_engine.models.config import read_config
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.objectives.sft import Sft
 from tpu_engine.recipe import Recipe
-from tpu_engine.recipe.reader import load_recipe, parse_yaml
+from tpu_engine.recipe.reader import load_recipe
+from tpu_engine.recipe.strict_yaml import parse_yaml
 from tpu_engine.sharding import make_mesh
 from tpu_engine.training import batches, step, throughput
 

@@ -6,6 +6,7 @@ from tasks.artifacts import show_markdown
 from tasks.stage import stage
 from tasks.warnings import warn
 from tpu_engine.data import preparation as engine
+from tpu_engine.data.audit_records import audit_sides
 from tpu_engine.data.audit_report import markdown
 from tpu_engine.pinning import Pinned
 
@@ -13,8 +14,8 @@ from tpu_engine.pinning import Pinned
 @stage(retry_delays=(2, 10, 30))
 def prepare(pinned: Pinned) -> engine.Prepared:
     prepared = engine.prepare(pinned.recipe, pinned.model)
-    for split in ("train", "eval"):
-        if (audit := prepared.audit.get(split)) and audit["rows_read"]:
+    for split, audit in audit_sides(prepared.audit).items():
+        if audit["rows_read"]:
             dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in audit["dropped"].items())
             get_run_logger().info(f"prepare: {audit['rows_used']:,} {split} rows, {audit['tokens']:,} tokens{dropped}")
     for note in prepared.audit["notes"]:

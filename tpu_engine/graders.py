@@ -11,8 +11,9 @@ from fractions import Fraction
 from typing import Any
 
 from tpu_engine import store
-from tpu_engine.data.readers.textfiles import decode
+from tpu_engine.data.rows import PromptNote
 from tpu_engine.errors import BadInput, PodtuneError
+from tpu_engine.recipe.decoding import decode
 
 NUMBER = re.compile(r"((?<![\w)])-)?\$?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)")
 TAG = r"(?:(?!</?(?:think|answer)>).)*"
@@ -20,9 +21,16 @@ TAG = r"(?:(?!</?(?:think|answer)>).)*"
 
 def final_number(text: str) -> Fraction | None:
     """The first number in the last <answer> or after the last ####; with neither, the last number."""
-    marked = re.findall(r"<answer>(.*?)(?:</answer>|\Z)", text, re.DOTALL)[-1:] or text.split("####")[1:][-1:]
-    found = NUMBER.findall(marked[0])[:1] if marked else NUMBER.findall(text)[-1:]
-    return Fraction("".join(found[0]).replace(",", "")[:1000]) if found else None
+    if answers := re.findall(r"<answer>(.*?)(?:</answer>|\Z)", text, re.DOTALL):
+        found = NUMBER.findall(answers[-1])[:1]
+    elif "####" in text:
+        found = NUMBER.findall(text.split("####")[-1])[:1]
+    else:
+        found = NUMBER.findall(text)[-1:]
+    if not found:
+        return None
+    sign, digits = found[0]
+    return Fraction((sign + digits).replace(",", "")[:1000])
 
 
 def gsm8k(completions: list[str], answers: list[str | None]) -> list[float]:
@@ -55,7 +63,8 @@ BUILT_IN: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, 
 def read_code(functions: list[str]) -> dict[str, str]:
     """The source of each FILE.py:FUNCTION by file, to travel in a job. It is checked here, and run only there."""
     code = {}
-    for path, _, name in (function.rpartition(":") for function in functions):
+    for function in functions:
+        path, _, name = function.rpartition(":")
         try:
             code[path] = decode(store.read_bytes(path), path)
             nodes = list(ast.walk(ast.parse(code[path], path)))
@@ -68,23 +77,25 @@ def read_code(functions: list[str]) -> dict[str, str]:
     return code
 
 
-def load(name: str, code: dict[str, str]) -> Callable[[list[dict[str, Any]], list[str]], list[float]]:
+def load(name: str, code: dict[str, str]) -> Callable[[list[PromptNote], list[str]], list[float]]:
     """A built-in's name or FILE.py:FUNCTION, as a function of the rows' notes and their completions."""
     path, _, short = name.rpartition(":")
-    function = _blamed(name, path, lambda: getattr(_module(path, code[path]), short)) if path else BUILT_IN[name]
+    if path:
+        function = _call_user_code(name, path, lambda: getattr(_module(path, code[path]), short))
+    else:
+        function = BUILT_IN[name]
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
-    def grade(notes: list[dict[str, Any]], completions: list[str]) -> list[float]:
+    def grade(notes: list[PromptNote], completions: list[str]) -> list[float]:
         names = {column for note in notes for column in note["columns"]}
-        given = {column: [note["columns"].get(column) for note in notes] for column in names}
-        given |= {f"{part}s": [note[part] for note in notes] for part in ("prompt", "answer")}
-        given = {
-            key: value
-            for key, value in (given | {"completions": completions}).items()
-            if takes_all or key in parameters
-        }
-        values = _blamed(name, path, lambda: [float(value) for value in function(**given)])
+        given: dict[str, list[Any]] = {column: [note["columns"].get(column) for note in notes] for column in names}
+        given["prompts"] = [note["prompt"] for note in notes]
+        given["answers"] = [note["answer"] for note in notes]
+        given["completions"] = completions
+        if not takes_all:
+            given = {key: value for key, value in given.items() if key in parameters}
+        values = _call_user_code(name, path, lambda: [float(value) for value in function(**given)])
         if len(values) != len(completions):
             raise PodtuneError(f"{name} gave {len(values)} numbers for {len(completions)} completions")
         return values
@@ -94,12 +105,14 @@ def load(name: str, code: dict[str, str]) -> Callable[[list[dict[str, Any]], lis
 
 def _module(path: str, source: str) -> types.ModuleType:
     module = types.ModuleType(f"podtune_user_{store.digest(source)}")
-    module.__file__, sys.modules[module.__name__] = path, module
+    module.__file__ = path
+    sys.modules[module.__name__] = module
     exec(compile(source, path, "exec"), vars(module))
     return module
 
 
-def _blamed(name: str, path: str, action: Callable[[], Any]) -> Any:
+def _call_user_code(name: str, path: str, action: Callable[[], Any]) -> Any:
+    """The action's result. A failure is reported with the function's name and its line in the user's file."""
     try:
         return action()
     except (Exception, SystemExit) as error:

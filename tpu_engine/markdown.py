@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterable, Sequence
 
+_MARKUP = re.compile(r"[<>&*`\[\]|\\#!~$]|\b_|_\b|:(?=/)")
+
 
 def text(value: object) -> str:
-    """One line. Character references are inert in every dialect, which backslashes are not."""
-    return re.sub(
-        r"[<>&*`\[\]|\\#!~$]|\b_|_\b|:(?=/)", lambda found: f"&#{ord(found[0])};", " ".join(str(value).split())
-    )
+    """The value as one line without markup. Character references are inert in every dialect; backslashes are not."""
+    line = " ".join(str(value).split())
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", line)
 
 
 def fenced(content: str, language: str = "") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+    """A code block whose fence is longer than any run of backticks in it."""
+    longest_run = max(map(len, re.findall("`+", content)), default=0)
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}{language}\n{content.rstrip()}\n{fence}"
 
 

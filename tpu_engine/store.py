@@ -11,10 +11,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-import fsspec
 from pydantic import BaseModel
 
 from tpu_engine.errors import BadInput
+from tpu_engine.recipe.paths import absolute as absolute
+from tpu_engine.recipe.paths import exists as exists
+from tpu_engine.recipe.paths import filesystem as filesystem
+from tpu_engine.recipe.paths import is_local as is_local
+from tpu_engine.recipe.paths import join as join
 
 MANIFEST = "manifest.json"
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -28,18 +32,6 @@ def kind(uri: str) -> str:
     return "local" if is_local(uri) else "gs"
 
 
-def is_local(uri: str) -> bool:
-    return "://" not in uri
-
-
-def absolute(uri: str) -> str:
-    return os.path.abspath(os.path.expanduser(uri)) if is_local(uri) else uri.rstrip("/")
-
-
-def join(uri: str, *parts: str) -> str:
-    return "/".join([uri.rstrip("/"), *parts])
-
-
 def real(uri: str) -> str:
     """One name for a location, through whatever symbolic links it was reached."""
     return os.path.realpath(uri) if is_local(uri) else uri
@@ -51,18 +43,6 @@ def inside(root: str, uri: str) -> str | None:
         if path.startswith(f"{folder}/"):
             return path.removeprefix(f"{folder}/")
     return None
-
-
-def filesystem(uri: str) -> Any:
-    if is_local(uri):
-        return fsspec.filesystem("file", auto_mkdir=True)
-    if not uri.startswith("gs://"):
-        raise BadInput(f"{uri}: a location is a path on this machine or a gs:// URI")
-    return fsspec.filesystem("gs", use_listings_cache=False)  # Other processes write here too.
-
-
-def exists(uri: str) -> bool:
-    return filesystem(uri).exists(uri)
 
 
 def remove(uri: str) -> None:

@@ -134,7 +134,7 @@ def run_flow(
 
 
 def override(assignment: str) -> tuple[str, Any]:
-    from tpu_engine.recipe.reader import parse_yaml
+    from tpu_engine.recipe.strict_yaml import parse_yaml
 
     key, equals, value = assignment.partition("=")
     if not (key and equals):

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from tpu_engine import store
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.compute import Compute
-from tpu_engine.recipe.reader import assign, explain, parse_yaml
+from tpu_engine.recipe.reader import explain, with_value
+from tpu_engine.recipe.strict_yaml import parse_yaml
 
 
 def pod_file() -> Path:
@@ -41,7 +42,7 @@ def configure(changes: dict[str, Any]) -> dict[str, Any]:
         saved.pop("tpu", None)
         saved.get("ssh", {}).pop("via", None)
     for key, value in changes.items():
-        assign(saved, key, value)
+        saved = with_value(saved, key, value)
     try:
         compute = Compute.model_validate({**saved, "target": "ssh"})
     except ValidationError as error:

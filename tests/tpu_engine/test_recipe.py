@@ -8,9 +8,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from docs import make_recipe_page
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import Recipe, load_recipe
-from tpu_engine.recipe.reader import bundled, parse_yaml
+from tpu_engine.recipe.reader import bundled
+from tpu_engine.recipe.strict_yaml import parse_yaml
 
 BASE = "model: {source: owner/model}\n"
 
@@ -112,3 +114,13 @@ def test_any_text_is_parsed_or_refused_and_a_number_keeps_its_spelling(text):
 def test_bundled_recipes_load_without_jax():
     code = "import sys, tpu_engine.recipe as r; [r.load_recipe(n) for n in sys.argv[1:]]; print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, *bundled()], text=True) == "False\n"
+
+
+def test_every_section_and_key_has_a_description():
+    for section, key in make_recipe_page.sections().items():
+        assert section.__doc__, key
+        assert not [name for name, field in section.model_fields.items() if not field.description], key
+
+
+def test_the_reference_page_is_up_to_date():
+    assert make_recipe_page.PAGE.read_text(encoding="utf-8") == make_recipe_page.page(), "run `make docs`"

@@ -10,20 +10,22 @@ from functools import partial
 from typing import Any
 
 from tpu_engine import store
-from tpu_engine.data.layouts import plain
-from tpu_engine.data.record import BadRow
+from tpu_engine.data.columns import plain
+from tpu_engine.data.messages import Message
+from tpu_engine.data.record import BadRow, Row
 from tpu_engine.data.samples import Sample
-from tpu_engine.data.sources import Located
+from tpu_engine.data.sources import LocatedSource, SourceReader
 
 TAG = "<image>"  # The place of the next image of the row's `images` column.
 
 
-def without_images(row: dict[str, Any], mark: Callable[[Any], str]) -> tuple[dict[str, Any], list[str]]:
+def without_images(row: Row, mark: Callable[[Any], str]) -> tuple[Row, list[str]]:
     """The row with text in place of its image parts, and the marks of its `image` or `images` column."""
 
     def walk(value: Any) -> Any:
         if isinstance(value, dict) and value.get("type") in ("image", "image_url"):
-            return {"text": TAG if (image := _reference(value)) is None else mark(image)}
+            image = _reference(value)
+            return {"text": TAG if image is None else mark(image)}
         if isinstance(value, dict):
             return {key: walk(item) for key, item in value.items()}
         return [walk(item) for item in value] if isinstance(value, list) else value
@@ -34,18 +36,29 @@ def without_images(row: dict[str, Any], mark: Callable[[Any], str]) -> tuple[dic
 
 
 def with_listed(sample: Sample, marks: list[str]) -> Sample:
-    """The images take the places of the tags or, if there are none, lead the user's first turn."""
-    is_raw, left = isinstance(sample.prompt, str), iter(marks)
-    turns = [{"role": "user", "content": sample.prompt}] if is_raw else sample.prompt + sample.answers[0]
-    asked = [turn for turn in turns if turn["role"] != "assistant"]
-    places = sum(turn["content"].count(TAG) for turn in asked)
-    if marks and not places and (first := next((turn for turn in asked if turn["role"] == "user"), None)):
-        first["content"], places = TAG * len(marks) + first["content"], len(marks)
+    """The sample with these images in the places of its tags or, if it has none, before the user's first text."""
+    if isinstance(sample.prompt, str):
+        (message,) = _with_marks([{"role": "user", "content": sample.prompt}], marks)
+        return replace(sample, prompt=message["content"])
+    messages = _with_marks(sample.prompt + sample.answers[0], marks)
+    in_prompt = len(sample.prompt)
+    return replace(sample, prompt=messages[:in_prompt], answers=[messages[in_prompt:], *sample.answers[1:]])
+
+
+def _with_marks(messages: list[Message], marks: list[str]) -> list[Message]:
+    copies = [dict(message) for message in messages]
+    asked = [message for message in copies if message["role"] != "assistant"]
+    places = sum(message["content"].count(TAG) for message in asked)
+    first = next((message for message in asked if message["role"] == "user"), None)
+    if first and not places:
+        first["content"] = TAG * len(marks) + first["content"]
+        places = len(marks)
     if places != len(marks):
         raise BadRow("bad_image", f"the row has {len(marks)} images, and places for {places}")
-    for turn in asked:
-        turn["content"] = re.sub(TAG, lambda _: next(left), turn["content"])
-    return replace(sample, prompt=turns[0]["content"]) if is_raw else sample
+    unplaced = iter(marks)
+    for message in asked:
+        message["content"] = re.sub(TAG, lambda _: next(unplaced), message["content"])
+    return copies
 
 
 def _reference(image: Any) -> Any:
@@ -56,7 +69,8 @@ def _reference(image: Any) -> Any:
 
 
 def image_bytes(image: Any, file: str) -> bytes:
-    if isinstance(image := _reference(image), bytes):
+    image = _reference(image)
+    if isinstance(image, bytes):
         return image
     if not isinstance(image, str) or image.startswith(("http:", "https:")):
         raise BadRow("bad_image", f"{str(image)[:100]} is not a path, bytes or a data: URL; images are not downloaded")
@@ -73,17 +87,21 @@ def _resolved(path: str, file: str) -> str:
     return os.path.join(os.path.dirname(file), path) if store.is_local(path) else path
 
 
-def image_digests(sources: list[Located]) -> list[str]:
-    """Names the content of the image files that rows refer to, which the rows themselves do not."""
+def image_digests(sources: list[LocatedSource]) -> list[str]:
+    """A digest of each image file that rows refer to. The rows' own digest does not cover those."""
     found = []
 
     def note(file: str, image: Any) -> str:
-        if isinstance(path := _reference(image), str) and not path.startswith(("data:", "http:", "https:")):
+        path = _reference(image)
+        if isinstance(path, str) and not path.startswith(("data:", "http:", "https:")):
             with contextlib.suppress(OSError, ValueError):  # Reading the row will report it.
                 found.append(store.file_digest(_resolved(path, file)))
         return ""
 
-    for file, (_, row) in (record for located in sources if located.files for record in located.records({})):
-        if isinstance(row, dict):
-            without_images(row, partial(note, file))
+    for source in sources:
+        if not source.files:
+            continue
+        for file, record in SourceReader(source).records():
+            if isinstance(record.value, dict):
+                without_images(record.value, partial(note, file))
     return found

@@ -1,23 +1,30 @@
 """The audit for people: in a terminal, and as Markdown. Whatever came from the data stays plain text in both."""
 
+import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tpu_engine import markdown as md
+from tpu_engine.data.audit_records import Audit, DecodedSample, Place, SamplePart, SideAudit, audit_sides
 
-Audit = dict[str, Any]
 _INVISIBLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BRANCHES = {1: "chosen", 2: "rejected"}
 SHOWN = 5  # Rows named for each finding. The JSON has more.
 
 
+class _AuditTable(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
 def show(audit: Audit, console: Console) -> None:
-    for title, (header, *rows) in _tables(audit):
+    for title, header, rows in _tables(audit):
         table = Table(*header, title=title, title_justify="left", title_style="bold", box=None, header_style="dim")
         for column in table.columns:
             column.overflow = "fold"
@@ -34,7 +41,7 @@ def show(audit: Audit, console: Console) -> None:
 
 def markdown(audit: Audit) -> str:
     blocks = ["## Data audit", *(f"- {md.text(_visible(note))}" for note in _advice(audit))]
-    for title, (header, *rows) in _tables(audit):
+    for title, header, rows in _tables(audit):
         blocks += [f"### {title}", md.table(header, ([_visible(cell) for cell in row] for row in rows))]
     for sample in _samples(audit):
         blocks += [f"### Sample from {md.text(_visible(_place(sample)))}", "⟦This⟧ is trained on."]
@@ -42,46 +49,65 @@ def markdown(audit: Audit) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _tables(audit: Audit) -> Iterator[tuple[str, list[list[str]]]]:
-    sides = {name: audit[name] for name in ("train", "eval") if audit[name]}
-    yield "Sources", [["for", "source", "detected", "examples"], *_sources(sides)]
+def _tables(audit: Audit) -> Iterator[_AuditTable]:
+    sides = audit_sides(audit)
+    yield _AuditTable("Sources", ["for", "source", "detected", "examples"], list(_sources(sides)))
 
-    counts = {key.replace("_", " "): key for key in ("rows_read", "rows_used", "truncated", "duplicates", "tokens")}
-    counts |= {"supervised tokens": "supervised_tokens", "packed rows": "packed_rows"}
-    rows = [[label, *(f"{side[key]:,}" for side in sides.values())] for label, key in counts.items()]
-    reasons = dict.fromkeys(reason for side in sides.values() for reason in side["dropped"])
-    rows[2:2] = [[f"dropped: {r}", *(f"{side['dropped'].get(r, 0):,}" for side in sides.values())] for r in reasons]
-    yield "Rows", [["", *sides], *rows, ["fill", *(f"{side['fill']:.1%}" for side in sides.values())]]
+    reasons = list(dict.fromkeys(reason for side in sides.values() for reason in side["dropped"]))
+    columns = [_counts(side, reasons) for side in sides.values()]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    yield _AuditTable("Rows", ["", *sides], rows)
 
     if findings := [row for side in sides.values() for row in _findings(side)]:
-        yield "Rows to look at", [["where", "what"], *findings]
+        yield _AuditTable("Rows to look at", ["where", "what"], findings)
 
     name, side = next(iter(sides.items()))
-    bins = side["lengths"]["histogram"]
-    tallest = max(entry["rows"] for entry in bins)
-    bars = [[f"{b['up_to']:,}", f"{b['rows']:,}", "█" * -(-30 * b["rows"] // tallest)] for b in bins]
-    yield f"Lengths in {name}", [["tokens up to", "rows", ""], *bars]
+    yield _AuditTable(f"Lengths in {name}", ["tokens up to", "rows", ""], list(_histogram(side)))
 
 
-def _sources(sides: Audit) -> Iterator[list[str]]:
+def _sources(sides: dict[str, SideAudit]) -> Iterator[list[str]]:
     for name, side in sides.items():
         if side.get("held_out"):
             yield [name, "held out of train", "", f"{side['examples']:,}"]
         for source in side["sources"]:
             found = [", ".join(source["layouts"]), *dict.fromkeys(note["note"] for note in source["notes"])]
-            found += [f"columns not used: {', '.join(source['unused_columns'])}"] * bool(source["unused_columns"])
+            if source["unused_columns"]:
+                found.append(f"columns not used: {', '.join(source['unused_columns'])}")
             yield [name, source["source"], "; ".join(found), f"{source['examples']:,}"]
 
 
-def _findings(side: Audit) -> Iterator[list[str]]:
+def _counts(side: SideAudit, reasons: list[str]) -> dict[str, str]:
+    counts = {
+        "rows read": side["rows_read"],
+        "rows used": side["rows_used"],
+        **{f"dropped: {reason}": side["dropped"].get(reason, 0) for reason in reasons},
+        "truncated": side["truncated"],
+        "duplicates": side["duplicates"],
+        "tokens": side["tokens"],
+        "supervised tokens": side["supervised_tokens"],
+        "packed rows": side["packed_rows"],
+    }
+    return {label: f"{count:,}" for label, count in counts.items()} | {"fill": f"{side['fill']:.1%}"}
+
+
+def _findings(side: SideAudit) -> Iterator[list[str]]:
     for reason in side["dropped"]:
         for row in [row for row in side["dropped_rows"] if row["reason"] == reason][:SHOWN]:
             yield [_place(row), f"dropped: {row['detail']}"]
-    kept = {"truncated": "truncated"}
-    kept |= {} if "duplicate" in side["dropped"] else {"duplicates": "the same as an earlier row"}
-    kept |= {} if "in_eval" in side["dropped"] else {"overlap": "also in the evaluation data"}
-    for key, what in kept.items():
-        yield from ([_place(row), what] for row in side.get(f"{key}_rows", [])[:SHOWN])
+    kept = {"truncated": side["truncated_rows"]}
+    if "duplicate" not in side["dropped"]:
+        kept["the same as an earlier row"] = side["duplicates_rows"]
+    if "in_eval" not in side["dropped"]:
+        kept["also in the evaluation data"] = side.get("overlap_rows", [])
+    for what, places in kept.items():
+        yield from ([_place(place), what] for place in places[:SHOWN])
+
+
+def _histogram(side: SideAudit) -> Iterator[list[str]]:
+    bins = side["lengths"]["histogram"]
+    tallest = max(entry["rows"] for entry in bins)
+    for entry in bins:
+        yield [f"{entry['up_to']:,}", f"{entry['rows']:,}", "█" * math.ceil(30 * entry["rows"] / tallest)]
 
 
 def _advice(audit: Audit) -> Iterator[str]:
@@ -95,15 +121,15 @@ def _advice(audit: Audit) -> Iterator[str]:
     yield from (f"{note[0].upper()}{note[1:]}." for note in audit["notes"])
 
 
-def _samples(audit: Audit) -> list[Audit]:
-    return (audit["train"] or audit["eval"])["samples"]
+def _samples(audit: Audit) -> list[DecodedSample]:
+    return next(iter(audit_sides(audit).values()))["samples"]
 
 
-def _place(row: Audit) -> str:
+def _place(row: Place) -> str:
     return f"{row['file']}, line {row['line']}"
 
 
-def _marked(part: Audit) -> str:
+def _marked(part: SamplePart) -> str:
     text = _visible(part["text"])
     label = f"{_BRANCHES[part['branch']]}: " if part["branch"] in _BRANCHES else ""
     return f"⟦{label}{text}⟧" if part["supervised"] else text

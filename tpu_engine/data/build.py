@@ -1,180 +1,189 @@
 """The work of the Prepare stage: read and tokenise, choose, pack, write and describe."""
 
-import hashlib
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, NamedTuple
 
 import numpy as np
 
 from tpu_engine import store
-from tpu_engine.data import audit, example_selection
+from tpu_engine.data import audit, example_selection, model_facts
+from tpu_engine.data.array_files import ArrayWriter
+from tpu_engine.data.audit_records import Audit, CopyFigures, PackedFigures, SideAudit
 from tpu_engine.data.forms import FORMS
-from tpu_engine.data.images import WithImages, takes_images
+from tpu_engine.data.images import ImageTextEncoder
 from tpu_engine.data.packing import pack
-from tpu_engine.data.pool import Pool, Reading
+from tpu_engine.data.pool import ExamplePool
 from tpu_engine.data.record import BadRow
 from tpu_engine.data.rows import FORMAT
-from tpu_engine.data.seq2seq import SourceAndTarget
-from tpu_engine.data.sources import Located
-from tpu_engine.data.tokenizer import Encoder, load_tokenizer, model_config, stop_ids
+from tpu_engine.data.seq2seq import Seq2SeqEncoder
+from tpu_engine.data.sources import LocatedSource
+from tpu_engine.data.text_encoder import TextEncoder
+from tpu_engine.data.tokenizer import load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
-from tpu_engine.models.config import read_config
-from tpu_engine.models.families import architecture
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 
+EXAMPLES_AT_ONCE = 256
 
-def build(recipe: Recipe, sources: list[Located], model_folder: Path, folder: str) -> dict[str, Any]:
-    """Write `train` and `eval` under `folder`. Returns the digest of each that exists, and the audit."""
+
+class BuiltData(NamedTuple):
+    digests: dict[str, str]
+    """Of each side that has rows."""
+    audit: Audit
+
+
+class _Side(NamedTuple):
+    """The examples that were chosen for `train` or for `eval`."""
+
+    name: str
+    examples: np.ndarray
+    copies: CopyFigures
+
+
+def build(recipe: Recipe, sources: list[LocatedSource], model_folder: Path, folder: str) -> BuiltData:
+    """Write `train` and `eval` under `folder`."""
     data = recipe.data
     spare = store.cache_dir("scratch")
     with tempfile.TemporaryFile(dir=spare) as scratch, tempfile.TemporaryFile(dir=spare) as image_scratch:
         encoder = _encoder(model_folder, data, image_scratch)
-        vocab_size, context = _model_limits(model_folder, encoder)
-        pool = Pool(scratch, encoder, encoder.form(FORMS[recipe.method]), data, vocab_size)
-        for located in sources:
-            pool.add(located)
+        vocab_size = model_facts.vocab_size(model_folder) or len(encoder.tokenizer)
+        pool = ExamplePool(scratch, encoder, encoder.form(FORMS[recipe.method]), data, vocab_size)
+        for source in sources:
+            pool.add(source)
         _check_positions(model_folder, min(data.max_length, int(pool.index["needed"].max())))
-        used, findings = _choose(pool, recipe)
-        report: dict[str, Any] = {"train": None, "eval": None}
         digests = {}
-        for side, mask in used.items():
-            if not mask.any():
-                continue
-            readings = [reading for reading in pool.readings if reading.located.side == side]
-            examples = np.flatnonzero(mask)
-            parts = [examples[slice(*examples.searchsorted([r.examples.start, r.examples.stop]))] for r in readings]
-            parts = example_selection.mix(parts, [reading.located.source.weight for reading in readings], recipe.seed)
-            digests[side], written = _write(pool, np.concatenate(parts or [examples]), recipe, store.join(folder, side))
-            described = [audit.describe_source(r, len(part)) for r, part in zip(readings, parts, strict=True)]
-            report[side] = (
-                audit.describe_side(pool, readings, examples) | written | findings[side] | {"sources": described}
-            )
-        report |= {
+        audits = {}
+        for side in _choose(pool, recipe):
+            if len(side.examples):
+                digests[side.name], audits[side.name] = _build_side(pool, side, recipe, store.join(folder, side.name))
+        context = model_facts.context_length(model_folder)
+        report: Audit = {
+            "train": audits.get("train"),
+            "eval": audits.get("eval"),
             "max_length": data.max_length,
             "suggested_max_length": audit.suggested_max_length(pool, context),
-            "notes": _notes(pool, report, context),
+            "notes": _notes(pool, "eval" in audits, context),
         }
-    return {"digests": digests, "audit": report}
+    return BuiltData(digests, report)
 
 
-def _encoder(folder: Path, data: Data, scratch: IO[bytes]) -> Encoder:
+def _encoder(folder: Path, data: Data, scratch: IO[bytes]) -> TextEncoder:
     tokenizer = load_tokenizer(folder, data)
-    if takes_images(folder):
-        return WithImages(tokenizer, data, folder, scratch)
+    if model_facts.takes_images(folder):
+        return ImageTextEncoder(tokenizer, data, folder, scratch)
     if data.max_image_tokens:
         raise BadInput("data.max_image_tokens: this model takes no images")
-    return (Encoder if tokenizer.target_start is None else SourceAndTarget)(tokenizer, data)
+    if tokenizer.target_start is not None:
+        return Seq2SeqEncoder(tokenizer, data)
+    return TextEncoder(tokenizer, data)
 
 
 def _check_positions(folder: Path, longest: int) -> None:
-    """Learned positions end. Other models only get worse past their context, which is worth a note."""
     try:
-        limit = architecture(read_config(str(folder / "config.json"))).max_positions
+        limit = model_facts.learned_positions(folder)
     except BadInput:  # The stages that need the model say why.
         return
-    if 0 < limit < longest:
+    if limit and limit < longest:
         raise BadInput(f"data.max_length: a row has {longest} tokens, and the model has {limit} positions; set {limit}")
 
 
-def _model_limits(folder: Path, encoder: Encoder) -> tuple[int, int | None]:
-    config = model_config(folder)
-    config |= config.get("text_config") or {}
-    context = config.get("max_position_embeddings") or config.get("n_positions") or config.get("max_seq_len")
-    return config.get("vocab_size") or len(encoder.tokenizer), context
-
-
-def _choose(pool: Pool, recipe: Recipe) -> tuple[dict[str, np.ndarray], dict[str, dict[str, Any]]]:
-    """A mask of each side's examples, and what was found about copies."""
-    data, keys = recipe.data, pool.index["key"]
-    is_train = np.arange(len(keys)) < sum(len(r.examples) for r in pool.readings if r.located.side == "train")
+def _choose(pool: ExamplePool, recipe: Recipe) -> list[_Side]:
+    """Part the examples into `train` and `eval`, and drop the copies that the recipe does not want."""
+    data = recipe.data
+    keys = pool.index["key"]
+    is_train = np.arange(len(keys)) < sum(len(tally.examples) for tally in pool.tallies if tally.source.side == "train")
     is_copy = np.concatenate([example_selection.repeats(keys[is_train]), example_selection.repeats(keys[~is_train])])
     overlaps = is_train & np.isin(keys, keys[~is_train])
     is_eval = example_selection.hold_out(keys, data.holdout, recipe.seed) if data.eval is None else ~is_train
 
     kept = np.ones(len(keys), bool)
-    for wanted, mask, why in [
-        (data.remove_overlap, overlaps, BadRow("in_eval", "the evaluation data has the same row")),
-        (data.remove_duplicates, is_copy, BadRow("duplicate", "an earlier row is the same")),
-    ]:
-        if wanted:
-            for reading in pool.readings:
-                _drop(pool, reading, np.flatnonzero(mask & kept), why)
-            kept &= ~mask
-    used = {"train": kept & ~is_eval, "eval": kept & is_eval}
-    if data.train and not used["train"].any():
+    if data.remove_overlap:
+        pool.count_as_dropped(np.flatnonzero(overlaps), BadRow("in_eval", "the evaluation data has the same row"))
+        kept &= ~overlaps
+    if data.remove_duplicates:
+        pool.count_as_dropped(np.flatnonzero(is_copy & kept), BadRow("duplicate", "an earlier row is the same"))
+        kept &= ~is_copy
+    if data.train and not (kept & ~is_eval).any():
         raise BadInput("data.remove_overlap leaves nothing to train on: the evaluation data has every row")
 
-    def found(name: str, mask: np.ndarray) -> dict[str, Any]:
-        return {name: int(mask.sum()), f"{name}_rows": audit.places(pool, np.flatnonzero(mask))}
+    def copies(on_side: np.ndarray) -> CopyFigures:
+        examples = np.flatnonzero(is_copy & on_side)
+        return {"duplicates": len(examples), "duplicates_rows": pool.first_places(examples)}
 
-    return used, {
-        "train": found("duplicates", is_copy & ~is_eval) | found("overlap", overlaps),
-        "eval": found("duplicates", is_copy & is_eval) | {"held_out": data.eval is None},
-    }
-
-
-def _drop(pool: Pool, reading: Reading, examples: np.ndarray, why: BadRow) -> None:
-    own = examples[(examples >= reading.examples.start) & (examples < reading.examples.stop)]
-    reading.places += [place | {"reason": why.reason, "detail": why.detail} for place in audit.places(pool, own)]
-    reading.dropped[why.reason] += len(own)
+    train = _Side("train", np.flatnonzero(kept & ~is_eval), copies(~is_eval))
+    train.copies["overlap"] = int(overlaps.sum())
+    train.copies["overlap_rows"] = pool.first_places(np.flatnonzero(overlaps))
+    evaluation = _Side("eval", np.flatnonzero(kept & is_eval), copies(is_eval))
+    evaluation.copies["held_out"] = data.eval is None
+    return [train, evaluation]
 
 
-def _write(pool: Pool, examples: np.ndarray, recipe: Recipe, folder: str) -> tuple[str, dict[str, Any]]:
-    """Pack and store the examples. Returns the digest of what was stored, and its figures."""
-    index, capacity = pool.index, recipe.data.max_length * pool.form.answers
-    sizes = np.ones(len(examples), np.int64)
+def _build_side(pool: ExamplePool, side: _Side, recipe: Recipe, folder: str) -> tuple[str, SideAudit]:
+    """Mix, pack and store one side. Returns the digest of what was stored, and the side's audit."""
+    tallies = [tally for tally in pool.tallies if tally.source.side == side.name]
+    weights = [tally.source.settings.weight for tally in tallies]
+    by_source = example_selection.mix([tally.own(side.examples) for tally in tallies], weights, recipe.seed)
+    examples = np.concatenate(by_source) if by_source else side.examples  # A held-out slice has no source of its own.
     if recipe.data.packing and pool.form.answers:
-        order, sizes = pack(index["length"][examples], capacity, recipe.seed)
-        examples[:] = examples[order]
+        capacity = recipe.data.max_length * pool.form.answers
+        order, row_sizes = pack(pool.index["length"][examples], capacity, recipe.seed)
+        examples = examples[order]
         del order
-    token, has_notes = pool.form.token, not pool.form.answers
-    counts = {"examples": index["length"][examples], "rows": sizes}
-    counts |= {"note_starts": index["note"][examples]} if has_notes else {}
-    bounds = {name: np.concatenate([[0], np.cumsum(values, dtype="<i8")]) for name, values in counts.items()}
-    total, digest = int(bounds["examples"][-1]), hashlib.sha256()
+    else:
+        row_sizes = np.ones(len(examples), np.int64)
+    digest, packed = _write(pool, examples, row_sizes, folder)
+    sources = [audit.describe_source(tally, len(own)) for tally, own in zip(tallies, by_source, strict=True)]
+    return digest, {**audit.describe_rows(pool, tallies, side.examples), **packed, **side.copies, "sources": sources}
 
-    def copy(name: str, descr: Any, count: int, span: Callable[[int, int, int], tuple[int, int]]) -> None:
-        """From the scratch file; `span` gives the bytes to take from an example's start, length and note."""
-        with store.writing(store.join(folder, name)) as path, open(path, "wb") as file:
-            np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": (count,)})
-            for first in range(0, len(examples), 256):
-                entries = index[examples[first : first + 256]][["start", "length", "note"]].tolist()
-                file.write(chunk := b"".join(pool.read(*span(*entry)) for entry in entries))
-                digest.update(chunk)
 
-    copy("tokens.npy", token.descr, total, lambda start, length, _: (start, length * token.itemsize))
-    if has_notes:
-        size = int(bounds["note_starts"][-1])
-        copy("notes.npy", "|u1", size, lambda start, length, note: (start + length * token.itemsize, note))
-    for name, values in bounds.items():
-        digest.update(values.data)
-        with store.writing(store.join(folder, f"{name}.npy")) as path, open(path, "wb") as file:
-            np.save(file, values)
-    extras = pool.encoder.write_extras(lambda name: index[name][examples], bounds["rows"], folder, digest)
-    figures = {
-        "tokens": total,
-        "supervised_tokens": int(index["supervised"][examples].sum()),
+def _write(pool: ExamplePool, examples: np.ndarray, row_sizes: np.ndarray, folder: str) -> tuple[str, PackedFigures]:
+    """Store the examples in this order, `row_sizes` of them to each row. Returns their digest and their figures."""
+
+    def column(name: str) -> np.ndarray:
+        return pool.index[name][examples]
+
+    starts = {"examples": _starts(column("length")), "rows": _starts(row_sizes)}
+    tokens = int(starts["examples"][-1])
+    chunks = [examples[first : first + EXAMPLES_AT_ONCE] for first in range(0, len(examples), EXAMPLES_AT_ONCE)]
+    writer = ArrayWriter(folder)
+    writer.write_chunks("tokens", pool.form.token.descr, (tokens,), map(pool.token_bytes, chunks))
+    if not pool.form.answers:
+        starts["note_starts"] = _starts(column("note"))
+        writer.write_chunks("notes", "|u1", (int(starts["note_starts"][-1]),), map(pool.note_bytes, chunks))
+    for name, values in starts.items():
+        writer.write(name, values)
+    extras = pool.encoder.write_extras(column, starts["rows"], writer)
+
+    widest = int(np.diff(starts["examples"][starts["rows"]]).max())
+    figures: PackedFigures = {
+        "tokens": tokens,
+        "supervised_tokens": int(column("supervised").sum()),
         "examples": len(examples),
-        "packed_rows": len(sizes),
-        "fill": round(total / len(sizes) / int(np.diff(bounds["examples"][bounds["rows"]]).max()), 4),
+        "packed_rows": len(row_sizes),
+        "fill": round(tokens / len(row_sizes) / widest, 4),
     }
-    store.seal(folder, {"digest": digest.hexdigest()[:16], **figures, **extras}, FORMAT)
-    return digest.hexdigest()[:16], figures
+    store.seal(folder, {"digest": writer.digest, **figures, **extras}, FORMAT)
+    return writer.digest, figures
 
 
-def _notes(pool: Pool, report: dict[str, Any], context: int | None) -> list[str]:
+def _starts(sizes: np.ndarray) -> np.ndarray:
+    """Where each of these lies if they are laid end to end, and then their total."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype="<i8")])
+
+
+def _notes(pool: ExamplePool, has_eval: bool, context: int | None) -> list[str]:
     """What a person should know before paying, beyond the counts."""
-    notes, data, tokenizer = [], pool.data, pool.encoder.tokenizer
-    if pool.form.answers == 1 and any("preference" in reading.layouts for reading in pool.readings):
+    data = pool.data
+    tokenizer = pool.encoder.tokenizer
+    notes = []
+    if pool.form.answers == 1 and any("preference" in tally.layouts for tally in pool.tallies):
         notes.append("the rows are preference pairs, and method sft trains on the chosen answer only")
-    if data.eval is None and not report["eval"]:
+    if data.eval is None and not has_eval:
         notes.append("there are too few different rows to hold any out, so nothing is evaluated")
     if context and min(data.max_length, pool.index["needed"].max()) > context:
         notes.append(f"some rows are longer than the model's context of {context} tokens; lower data.max_length")
-    if chat := vars(pool.encoder).get("chat"):  # Only there if some row was a conversation.
+    if chat := pool.encoder.used_chat:
         notes += [f"{count} {note}" for note, count in chat.notes.items()]
         if chat.end_of_turn not in tokenizer.convert_ids_to_tokens(stop_ids(tokenizer)):
             notes.append(

@@ -37,7 +37,8 @@ def mix(sources: list[np.ndarray], weights: list[float | None], seed: int) -> li
     if not any(weights):
         return sources
     scale = max(len(examples) / (weight or 1) for examples, weight in zip(sources, weights, strict=True))
-    random, mixed = np.random.RandomState(seed), []
+    random = np.random.RandomState(seed)
+    mixed = []
     for i, (examples, weight) in enumerate(zip(sources, weights, strict=True)):
         times, extra = divmod(round(scale * (weight or 1)), len(examples)) if len(examples) else (0, 0)
         if times > MAX_REPEATS:

@@ -23,6 +23,7 @@ class Form:
 
 
 def prompt_alone(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
+    """A prompt, cut so that there is room for the model's answer."""
     (whole,) = sequences
     room = min(data.max_prompt_length or data.max_length, data.max_length - data.completion_length)
     tokens = _cut(whole, room, data, keep_end=data.truncation != "keep_start")
@@ -30,6 +31,7 @@ def prompt_alone(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, b
 
 
 def single(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
+    """A prompt with one answer. Nothing predicts the first token, so that is no label."""
     (whole,) = sequences
     tokens = _cut(whole, data.max_length, data, keep_end=data.truncation == "keep_end")
     tokens["supervised"][:1] = False
@@ -48,9 +50,7 @@ def pair(sequences: list[np.ndarray], data: Data, to_the_end: bool = False) -> t
     shared = int(differs[0]) if len(differs) else shared
     if not shared:
         raise BadRow("empty_prompt", "chosen and rejected share no prompt token")
-    answers = [
-        tokens[shared : None if to_the_end else np.flatnonzero(tokens["supervised"])[-1] + 1] for tokens in sequences
-    ]
+    answers = [tokens[shared:] if to_the_end else _to_last_label(tokens)[shared:] for tokens in sequences]
     full_size = shared + sum(map(len, answers))
 
     answers = [_cut(answer, data.max_completion_length, data) for answer in answers]
@@ -68,6 +68,10 @@ def pair(sequences: list[np.ndarray], data: Data, to_the_end: bool = False) -> t
     tokens = np.concatenate(branches)
     tokens["branches"] = np.repeat(range(len(branches)), [len(branch) for branch in branches])
     return tokens, len(tokens) - 1 < full_size
+
+
+def _to_last_label(tokens: np.ndarray) -> np.ndarray:
+    return tokens[: np.flatnonzero(tokens["supervised"])[-1] + 1]
 
 
 def _cut(tokens: np.ndarray, limit: int | None, data: Data, keep_end: bool = False) -> np.ndarray:

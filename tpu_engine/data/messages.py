@@ -7,7 +7,10 @@ from typing import Any
 
 from tpu_engine.data.record import BadRow
 
-Turn = dict[str, Any]
+Message = dict[str, Any]
+"""One message of a conversation, as chat templates read it."""
+FunctionJson = dict[str, Any]
+"""A tool or a call of one, in OpenAI's form."""
 
 SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -19,16 +22,18 @@ _TRANSCRIPT = re.compile(r"\s*(?:(?:### )?System:.*?\n)?(?:### )?Human:.*?(?:\n|
 
 
 def as_text(value: Any, name: str) -> str:
-    """A number in a text column is the text that it was written as."""
+    """A cell as text. A number is the text that it was written as."""
     if isinstance(value, str):
         return value
     if isinstance(value, list | dict | bytes):
         raise BadRow("not_text", f"{name} is a {type(value).__name__}, not text")
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    if value is None:
+        return ""
+    return json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def unpacked(value: Any, name: str) -> Any:
-    """Tables, and some data sets, hold lists and objects as JSON text."""
+    """The value, parsed if it is JSON text. Tables, and some data sets, hold lists and objects in that way."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -43,26 +48,36 @@ def is_transcript(value: Any) -> bool:
     return isinstance(value, str) and _TRANSCRIPT.match(value) is not None
 
 
-def as_turns(value: Any, name: str) -> list[Turn]:
+def as_messages(value: Any, name: str) -> list[Message]:
     if is_transcript(value):
-        # Where blank lines part the turns, a "Human:" after a single line break is something that was said.
-        gap = "### " if value.lstrip().startswith("### ") else "\n\n" if "\n\nAssistant:" in value else "\n"
-        _, *parts = re.split(rf"(?:^(?:### )?System(?=:)|(?:^|{gap})(Human|Assistant)):", value.strip())
-        value = [
-            {"role": who or "system", "content": said.strip()} for who, said in zip(*[iter(parts)] * 2, strict=True)
-        ]
-    value = unpacked(value, name)
-    listed = value if isinstance(value, list) else [value]
-    return [_turn(unpacked(message, name), f"{name}[{i}]") for i, message in enumerate(listed)]
+        value = _split_transcript(value)
+    listed = _as_list(unpacked(value, name))
+    return [_message(unpacked(message, name), f"{name}[{i}]") for i, message in enumerate(listed)]
 
 
-def as_tools(value: Any) -> list[dict[str, Any]] | None:
-    listed = unpacked(value or None, "tools") or []
-    functions = [_function(tool, "tools") for tool in (listed if isinstance(listed, list) else [listed])]
-    return [{"type": "function", "function": function} for function in functions] or None
+def as_tools(value: Any) -> list[FunctionJson] | None:
+    listed = _as_list(unpacked(value or None, "tools") or [])
+    return [{"type": "function", "function": _function(tool, "tools")} for tool in listed] or None
 
 
-def _turn(message: Any, name: str) -> Turn:
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _split_transcript(text: str) -> list[Message]:
+    if text.lstrip().startswith("### "):
+        gap = "### "
+    elif "\n\nAssistant:" in text:
+        gap = "\n\n"  # Then a "Human:" after a single line break is something that was said.
+    else:
+        gap = "\n"
+    pieces = re.split(rf"(?:^(?:### )?System(?=:)|(?:^|{gap})(Human|Assistant)):", text.strip())
+    speakers = pieces[1::2]
+    texts = pieces[2::2]
+    return [{"role": who or "system", "content": said.strip()} for who, said in zip(speakers, texts, strict=True)]
+
+
+def _message(message: Any, name: str) -> Message:
     if not isinstance(message, dict):
         raise BadRow("bad_messages", f"{name} is not an object with a role and content")
     message = {key.strip().lower(): value for key, value in message.items() if value is not None}
@@ -72,20 +87,20 @@ def _turn(message: Any, name: str) -> Turn:
     content = message.get("content", message.get("value"))
     calls = message.get("tool_calls") or message.get("function_call")
     if speaker == "function_call":
-        content, calls = "", content
+        calls = content
+        content = ""
     elif SPEAKERS[speaker] == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False)
     elif content is None and not calls:
         raise BadRow("bad_messages", f"{name} has no content")
-    turn: Turn = {"role": SPEAKERS[speaker], "content": _content(content, name)}
+    made: Message = {"role": SPEAKERS[speaker], "content": _content(content, name)}
     if calls:
-        calls = unpacked(calls, name)
-        turn["tool_calls"] = [_call(call, name) for call in (calls if isinstance(calls, list) else [calls])]
+        made["tool_calls"] = [_call(call, name) for call in _as_list(unpacked(calls, name))]
     if reasoning := message.get("reasoning_content") or message.get("reasoning") or message.get("thinking"):
-        turn["reasoning_content"] = as_text(reasoning, name)
+        made["reasoning_content"] = as_text(reasoning, name)
     if message.get("weight") == 0:  # OpenAI's way to keep a turn as context only.
-        turn["weight"] = 0
-    return turn | {key: as_text(message[key], name) for key in ("name", "tool_call_id") if key in message}
+        made["weight"] = 0
+    return made | {key: as_text(message[key], name) for key in ("name", "tool_call_id") if key in message}
 
 
 def _content(content: Any, name: str) -> str:
@@ -97,18 +112,20 @@ def _content(content: Any, name: str) -> str:
     return "".join(as_text(part["text"], name) for part in parts)
 
 
-def _function(entry: Any, name: str) -> dict[str, Any]:
+def _function(entry: Any, name: str) -> FunctionJson:
     entry = unpacked(entry, name)
-    function = entry.get("function") or entry if isinstance(entry, dict) else None
+    function = (entry.get("function") or entry) if isinstance(entry, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("bad_messages", f"{name} has a function without a name")
     return function
 
 
-def _call(call: Any, name: str) -> dict[str, Any]:
+def _call(call: Any, name: str) -> FunctionJson:
     call = unpacked(call, name)
     function = _function(call, name)
     # OpenAI's arguments are JSON text, which most templates would quote a second time.
     arguments = unpacked(function.get("arguments") or function.get("parameters") or {}, f"arguments in {name}")
     made = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    return made | ({"id": call["id"]} if call.get("id") else {})
+    if call.get("id"):
+        made["id"] = call["id"]
+    return made

@@ -31,7 +31,9 @@ def _best_fit_decreasing(lengths: np.ndarray, capacity: int) -> np.ndarray:
     for example, length in zip(longest_first.tolist(), lengths[longest_first].tolist(), strict=True):
         at = bisect.bisect_left(rooms, length)
         if at == len(rooms):
-            row, room, opened = opened, capacity, opened + 1
+            row = opened
+            room = capacity
+            opened += 1
         else:
             room = rooms[at]
             row = rows_with[room].pop()

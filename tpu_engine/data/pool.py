@@ -1,28 +1,31 @@
 """Every usable row of every source as an example: its tokens in a scratch file, and a few numbers in memory."""
 
 import json
+import math
 import os
 import struct
 from array import array
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib.recfunctions import require_fields
 
+from tpu_engine.data.audit_records import DroppedRow, FileNote, Place
 from tpu_engine.data.chat import Passage
 from tpu_engine.data.forms import Form
-from tpu_engine.data.layouts import Layouts
-from tpu_engine.data.record import BadRow
-from tpu_engine.data.sources import Located
-from tpu_engine.data.tokenizer import Encoder
+from tpu_engine.data.layouts import RowParser
+from tpu_engine.data.record import BadRow, Record
+from tpu_engine.data.sources import LocatedSource, SourceReader
+from tpu_engine.data.text_encoder import TextEncoder
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import Data
 
-BATCH_ROWS, BATCH_CHARS = 512, 2**20
+BATCH_ROWS = 512
+BATCH_CHARS = 2**20
 PLACES_KEPT = 20  # For each source and reason, how many dropped rows are named. All are counted.
 # `needed` is the max_length that would have kept the example whole. In the scratch file its tokens begin at byte
 # `start`, and `note` bytes of JSON follow them.
@@ -41,144 +44,203 @@ ENTRY = struct.Struct("=" + "".join(FIELDS.values()))
 
 
 @dataclass
-class Reading:
+class SourceTally:
     """What became of one source's rows."""
 
-    located: Located
+    source: LocatedSource
     examples: range = range(0)
     layouts: Counter[str] = field(default_factory=Counter)
     dropped: Counter[str] = field(default_factory=Counter)
-    places: list[dict[str, Any]] = field(default_factory=list)
-    notes: dict[str, list[str]] = field(default_factory=dict)
+    dropped_rows: list[DroppedRow] = field(default_factory=list)
+    notes: list[FileNote] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
     overlong: "array[int]" = field(default_factory=lambda: array("i"))
     """The lengths of the rows that were dropped for their length, which a suggested max_length must count."""
+
+    def own(self, examples: np.ndarray) -> np.ndarray:
+        """Those of the sorted `examples` that are of this source."""
+        first, end = examples.searchsorted([self.examples.start, self.examples.stop])
+        return examples[first:end]
 
     def drop(self, file: str, line: int, error: BadRow) -> None:
         self.dropped[error.reason] += 1
         if self.dropped[error.reason] <= PLACES_KEPT:
             detail = error.detail[:600].encode(errors="replace").decode()
-            self.places.append({"file": file, "line": line, "reason": error.reason, "detail": detail})
+            self.dropped_rows.append({"file": file, "line": line, "reason": error.reason, "detail": detail})
 
     def failure(self, problem: str) -> BadInput:
-        lines = [f"{self.located.key} ({self.located.source.source}): {problem}"]
+        lines = [f"{self.source.key} ({self.source.settings.source}): {problem}"]
         for reason, count in self.dropped.most_common():
-            first = next(place for place in self.places if place["reason"] == reason)
+            first = next(row for row in self.dropped_rows if row["reason"] == reason)
             lines.append(f"  {reason} ({count}), first at {first['file']}, line {first['line']}: {first['detail']}")
         return BadInput("\n".join(lines))
 
+    def check_losses(self, max_dropped: float | None) -> None:
+        """Refuse a source that has lost too many of its rows."""
+        dropped = self.dropped.total()
+        read = dropped + len(self.examples)
+        if not self.examples:
+            raise self.failure(f"none of its {read} rows can be used" if read else "it has no rows")
+        # In a small file, a handful of rows is more than a tenth.
+        limit = max(read / 10, min(5, read / 2)) if max_dropped is None else max_dropped * read
+        allowed = int(limit + 1e-9)
+        if dropped > allowed:
+            raise self.failure(
+                f"{dropped} of its {read} rows cannot be used, and data.max_dropped allows {allowed}; "
+                f"mend them, or set it to {math.ceil(100 * dropped / read) / 100}"
+            )
+
 
 @dataclass(slots=True)
-class _Row:
+class _RenderedRow:
+    """A row as the text to tokenise."""
+
     file: str
     line: int
+    layout: str
     key: int
     passages: list[Passage]
     margin: float
     note: bytes
 
 
-class Pool:
-    def __init__(self, scratch: IO[bytes], encoder: Encoder, form: Form, data: Data, vocab_size: int) -> None:
-        self.encoder, self.form, self.data, self.vocab_size = encoder, form, data, vocab_size
-        self.readings: list[Reading] = []
-        self._scratch, self._entries, self._stored = scratch, bytearray(), 0
-        self._files: dict[str, int] = {}
+class ExamplePool:
+    """The examples of all sources, numbered in the order in which they were read."""
+
+    def __init__(self, scratch: IO[bytes], encoder: TextEncoder, form: Form, data: Data, vocab_size: int) -> None:
+        self.encoder = encoder
+        self.form = form
+        self.data = data
+        self.vocab_size = vocab_size
+        self.tallies: list[SourceTally] = []
+        self._scratch = scratch
+        self._scratch_size = 0
+        self._entries = bytearray()
+        self._file_numbers: dict[str, int] = {}
 
     @property
     def index(self) -> np.ndarray:
         """A record of `FIELDS` for each example."""
         return np.frombuffer(self._entries, np.dtype(list(FIELDS.items())))
 
-    def read(self, start: int, size: int) -> bytes:
+    def token_bytes(self, examples: np.ndarray) -> bytes:
+        entries = self.index[examples][["start", "length"]].tolist()
+        size = self.form.token.itemsize
+        return b"".join(self._read(start, length * size) for start, length in entries)
+
+    def note_bytes(self, examples: np.ndarray) -> bytes:
+        entries = self.index[examples][["start", "length", "note"]].tolist()
+        size = self.form.token.itemsize
+        return b"".join(self._read(start + length * size, note) for start, length, note in entries)
+
+    def place(self, example: int) -> Place:
+        entry = self.index[example]
+        return {"file": list(self._file_numbers)[entry["file"]], "line": int(entry["line"])}
+
+    def first_places(self, examples: np.ndarray) -> list[Place]:
+        return [self.place(example) for example in examples[:PLACES_KEPT]]
+
+    def count_as_dropped(self, examples: np.ndarray, why: BadRow) -> None:
+        """Enter the sorted `examples` in their sources' tallies. They stay in the index."""
+        for tally in self.tallies:
+            own = tally.own(examples)
+            tally.dropped[why.reason] += len(own)
+            for place in self.first_places(own):
+                tally.dropped_rows.append({**place, "reason": why.reason, "detail": why.detail})
+
+    def add(self, source: LocatedSource) -> None:
+        """Read and tokenise a source. One batch is rendered while the one before it is tokenised."""
+        first = len(self.index)
+        tally = SourceTally(source)
+        self.tallies.append(tally)
+        with ThreadPoolExecutor(1) as thread:
+            waiting = []
+            for batch in self._rendered_batches():
+                passages = [passage for row in batch for passage in row.passages]
+                waiting.append((batch, thread.submit(self.encoder.encode, passages)))
+                if len(waiting) > 1:
+                    self._keep(*waiting.pop(0))
+            self._keep(*waiting.pop())
+        self._scratch.flush()
+        tally.examples = range(first, len(self.index))
+        tally.check_losses(self.data.max_dropped)
+
+    def _read(self, start: int, size: int) -> bytes:
         # Not a memory map, whose pages would count as this process's memory.
         return os.pread(self._scratch.fileno(), size, start)
 
-    def place(self, example: int) -> dict[str, Any]:
-        return {"file": list(self._files)[self.index["file"][example]], "line": int(self.index["line"][example])}
-
-    def add(self, located: Located) -> None:
-        reading, first = Reading(located), len(self.index)
-        with ThreadPoolExecutor(1) as thread:
-            waiting = []
-            for batch in self._batches(reading):  # One batch is rendered while the one before is tokenised.
-                waiting.append((batch, thread.submit(self.encoder.encode, [p for row in batch for p in row.passages])))
-                if len(waiting) > 1:
-                    self._keep(reading, *waiting.pop(0))
-            self._keep(reading, *waiting.pop())
-        self._scratch.flush()
-        reading.examples = range(first, len(self.index))
-        self.readings.append(reading)
-        _check_losses(reading, self.data.max_dropped)
-
-    def _batches(self, reading: Reading) -> Iterator[list[_Row]]:
-        layouts = Layouts(reading.located.source, self.encoder.uses_chat, self.form.name)
-        batch, size = [], 0
-        for file, (line, value) in reading.located.records(reading.notes):
+    def _rendered_batches(self) -> Iterator[list[_RenderedRow]]:
+        """The usable rows of the newest source. The last batch may be empty."""
+        tally = self.tallies[-1]
+        reader = SourceReader(tally.source)
+        parser = RowParser(tally.source.settings, self.encoder.uses_chat, self.form.name)
+        batch = []
+        size = 0
+        for file, record in reader.records():
             try:
-                if isinstance(value, BadRow):
-                    raise value
-                layout, sample = self.encoder.read(layouts, value, file)
-                if len(sample.answers) < self.form.answers:
-                    raise BadRow(
-                        "not_a_pair", f"this method needs chosen and rejected answers, and the row is {layout}"
-                    )
-                sample = replace(sample, answers=sample.answers[: self.form.answers])
-                note = json.dumps(sample.note, default=str).encode() if sample.note else b""
-                batch.append(_Row(file, line, sample.key(), self.encoder.passages(sample), sample.margin, note))
+                row = self._render(parser, file, record)
             except BadRow as error:
-                reading.drop(file, line, error)
-                if not reading.layouts and reading.dropped.total() == 10_000 and self.data.max_dropped != 1:
-                    raise reading.failure("none of its first 10,000 rows can be used") from None
+                tally.drop(file, record.line, error)
+                if not tally.layouts and tally.dropped.total() == 10_000 and self.data.max_dropped != 1:
+                    raise tally.failure("none of its first 10,000 rows can be used") from None
                 continue
             except RecursionError:  # JSON text inside a cell, which no reader has looked into.
-                reading.drop(file, line, BadRow("too_deep", "it is nested too deeply"))
+                tally.drop(file, record.line, BadRow("too_deep", "it is nested too deeply"))
                 continue
             except BadInput as error:
-                raise BadInput(f"{file}, line {line}: {error}") from None
-            reading.layouts[layout] += 1
-            size += len(batch[-1].passages[0].text) + len(note)
+                raise BadInput(f"{file}, line {record.line}: {error}") from None
+            tally.layouts[row.layout] += 1
+            batch.append(row)
+            size += len(row.passages[0].text) + len(row.note)
             if len(batch) == BATCH_ROWS or size > BATCH_CHARS:
                 yield batch
-                batch, size = [], 0
-        reading.unused_columns = sorted(layouts.unused)
+                batch = []
+                size = 0
+        tally.notes = reader.notes
+        tally.unused_columns = sorted(parser.unused_columns)
         yield batch
 
-    def _keep(self, reading: Reading, batch: list[_Row], pending: Any) -> None:
+    def _render(self, parser: RowParser, file: str, record: Record) -> _RenderedRow:
+        if isinstance(record.value, BadRow):
+            raise record.value
+        layout, sample = self.encoder.read(parser, record.value, file)
+        if len(sample.answers) < self.form.answers:
+            raise BadRow("not_a_pair", f"this method needs chosen and rejected answers, and the row is {layout}")
+        if len(sample.answers) > self.form.answers:
+            sample = replace(sample, answers=sample.answers[: self.form.answers])
+        note = json.dumps(sample.note, default=str).encode() if sample.note else b""
+        return _RenderedRow(file, record.line, layout, sample.key(), self.encoder.passages(sample), sample.margin, note)
+
+    def _keep(self, batch: list[_RenderedRow], pending: Future[list[Any]]) -> None:
+        """Make an example of each row of the newest source's batch, once it is tokenised."""
+        tally = self.tallies[-1]
         encodings = iter(pending.result())
+        room_to_answer = 0 if self.form.answers else self.data.completion_length
         for row in batch:
             sequences = [self.encoder.tokens(passage, next(encodings)) for passage in row.passages]
-            needed = max(map(len, sequences)) + (0 if self.form.answers else self.data.completion_length)
+            needed = max(map(len, sequences)) + room_to_answer
             try:
                 tokens, is_cut = self.form.example(sequences, self.data)
             except BadRow as error:
-                reading.drop(row.file, row.line, error)
+                tally.drop(row.file, row.line, error)
                 if error.reason in ("no_labels", "too_long"):
-                    reading.overlong.append(needed)
+                    tally.overlong.append(needed)
                 continue
-            if (largest := int(tokens["ids"].max())) >= self.vocab_size:
-                raise BadInput(
-                    f"{row.file}, line {row.line}: the token {self.encoder.tokenizer.decode([largest])!r} has id "
-                    f"{largest}, and the model's vocab_size is {self.vocab_size}; the tokenizer does not fit the model"
-                )
-            if self.form.name == "scored":
-                tokens = require_fields(tokens, self.form.token)
-                tokens["margin"][0] = row.margin
-            sizes = len(tokens), len(row.note), np.count_nonzero(tokens["supervised"]), needed
-            file = self._files.setdefault(row.file, len(self._files))
-            self._entries += ENTRY.pack(row.key, self._stored, *sizes, file, row.line, is_cut)
-            self._stored += self._scratch.write(tokens.tobytes() + row.note)
+            self._store(row, tokens, needed, is_cut)
 
-
-def _check_losses(reading: Reading, max_dropped: float | None) -> None:
-    dropped = reading.dropped.total()
-    read = dropped + len(reading.examples)
-    if not reading.examples:
-        raise reading.failure(f"none of its {read} rows can be used" if read else "it has no rows")
-    # In a small file, a handful of rows is more than a tenth.
-    allowed = max(read / 10, min(5, read / 2)) if max_dropped is None else max_dropped * read
-    if dropped > allowed + 1e-9:
-        raise reading.failure(
-            f"{dropped} of its {read} rows cannot be used, and data.max_dropped allows {int(allowed + 1e-9)}; "
-            f"mend them, or set it to {-(-100 * dropped // read) / 100}"
+    def _store(self, row: _RenderedRow, tokens: np.ndarray, needed: int, is_cut: bool) -> None:
+        largest = int(tokens["ids"].max())
+        if largest >= self.vocab_size:
+            raise BadInput(
+                f"{row.file}, line {row.line}: the token {self.encoder.tokenizer.decode([largest])!r} has id "
+                f"{largest}, and the model's vocab_size is {self.vocab_size}; the tokenizer does not fit the model"
+            )
+        if self.form.name == "scored":
+            tokens = require_fields(tokens, self.form.token)
+            tokens["margin"][0] = row.margin
+        supervised = np.count_nonzero(tokens["supervised"])
+        file = self._file_numbers.setdefault(row.file, len(self._file_numbers))
+        self._entries += ENTRY.pack(
+            row.key, self._scratch_size, len(tokens), len(row.note), supervised, needed, file, row.line, is_cut
         )
+        self._scratch_size += self._scratch.write(tokens.tobytes() + row.note)

@@ -1,5 +1,6 @@
 """The Prepare stage, cached by content. A cache hit loads neither transformers nor datasets."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,15 +8,17 @@ from filelock import FileLock
 
 from tpu_engine import store
 from tpu_engine.data.attachments import image_digests
+from tpu_engine.data.audit_records import Audit
 from tpu_engine.data.build import build
 from tpu_engine.data.forms import FORMS
-from tpu_engine.data.images import takes_images
+from tpu_engine.data.model_facts import takes_images
 from tpu_engine.data.rows import FORMAT
-from tpu_engine.data.sources import Located, locate
+from tpu_engine.data.sources import LocatedSource, locate
 from tpu_engine.data.tokenizer import recipe_template
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import PinnedModel
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.data import DataSource
 
 # Raise this when the same input would give other tokens or another audit, so that cached results are not reused.
 REVISION = 3
@@ -23,12 +26,14 @@ REVISION = 3
 
 @dataclass(frozen=True)
 class Prepared:
+    """Where the packed rows of each side are, and what is known of them."""
+
     train: str | None
     eval: str | None
     train_digest: str
     """Names the packed training rows, wherever and in whatever format they came from."""
     train_rows: int
-    audit: dict[str, Any]
+    audit: Audit
     cached: bool
 
 
@@ -36,41 +41,49 @@ def pin_data(recipe: Recipe) -> Recipe:
     """Check that every source is there, and pin those on the Hub to a commit."""
     sources = _locate(recipe)
     recipe_template(recipe.data)
-    pinned = {side: [s.source for s in sources if s.side == side] for side in {s.side for s in sources}}
+    pinned: dict[str, list[DataSource]] = {}
+    for source in sources:
+        pinned.setdefault(source.side, []).append(source.settings)
     return recipe.model_copy(update={"data": recipe.data.model_copy(update=pinned)})
 
 
 def prepare(recipe: Recipe, model: PinnedModel) -> Prepared:
+    """The recipe's data as packed rows in the store, made now unless they are there."""
     sources = _locate(recipe)
-    settings = recipe.data.model_dump(exclude={"train", "eval"}) | {"chat_template": recipe_template(recipe.data)}
-    inputs = [model.side_digest(), [located.identity() for located in sources], recipe.data.eval is None]
-    inputs += [image_digests(sources)] if takes_images(model.side_folder()) else []
-    key = store.digest([FORMAT, REVISION, FORMS[recipe.method].name, recipe.seed, settings, inputs])
-    folder = store.join(recipe.store, "prepared", key)
-    names = [name for located in sources for name in (located.source.source, *located.files)]
+    folder = store.join(recipe.store, "prepared", _cache_key(recipe, model, sources))
+    names = [name for source in sources for name in (source.settings.source, *source.files)]
 
     # The lock only saves work. Two machines that write at once write the same bytes, each file atomically.
     with FileLock(store.cache_dir("locks") / f"prepare-{store.digest(folder)}"):
-        found = store.sealed(folder, FORMAT)
-        record = found or store.seal(
-            folder, build(recipe, sources, model.side_folder(), folder) | {"names": names}, FORMAT
-        )
+        manifest = store.sealed(folder, FORMAT)
+        cached = manifest is not None
+        if manifest is None:
+            built = build(recipe, sources, model.side_folder(), folder)
+            manifest = store.seal(folder, {"digests": built.digests, "audit": built.audit, "names": names}, FORMAT)
 
-    audit = _renamed(record["audit"], dict(zip(record["names"], names, strict=True)))
+    audit: Audit = _renamed(manifest["audit"], dict(zip(manifest["names"], names, strict=True)))
     if train := audit["train"]:
-        train["steps_per_epoch"] = -(-train["packed_rows"] // recipe.train.batch_size)
+        train["steps_per_epoch"] = math.ceil(train["packed_rows"] / recipe.train.batch_size)
         train["examples_per_step"] = round(train["examples"] / train["steps_per_epoch"], 1)
     return Prepared(
         train=store.join(folder, "train") if train else None,
         eval=store.join(folder, "eval") if audit["eval"] else None,
-        train_digest=record["digests"].get("train", ""),
+        train_digest=manifest["digests"].get("train", ""),
         train_rows=train["packed_rows"] if train else 0,
         audit=audit,
-        cached=found is not None,
+        cached=cached,
     )
 
 
-def _locate(recipe: Recipe) -> list[Located]:
+def _cache_key(recipe: Recipe, model: PinnedModel, sources: list[LocatedSource]) -> str:
+    settings = recipe.data.model_dump(exclude={"train", "eval"}) | {"chat_template": recipe_template(recipe.data)}
+    inputs = [model.side_digest(), [source.identity() for source in sources], recipe.data.eval is None]
+    if takes_images(model.side_folder()):
+        inputs.append(image_digests(sources))
+    return store.digest([FORMAT, REVISION, FORMS[recipe.method].name, recipe.seed, settings, inputs])
+
+
+def _locate(recipe: Recipe) -> list[LocatedSource]:
     data = recipe.data
     if not data.train and not data.eval:
         raise BadInput("data.train is empty; give it a source, as in `data: {train: [{source: chat.jsonl}]}`")

@@ -2,10 +2,16 @@
 
 from typing import Any, NamedTuple
 
+from tpu_engine.errors import BadInput
+
 MAX_ROW_CHARS = 2**24
 MAX_NESTING = 64
 # A compressed file may always expand to the first figure, and beyond it by the second times its own size.
-FREE_EXPANSION, MAX_EXPANSION = 2**26, 200
+FREE_EXPANSION = 2**26
+MAX_EXPANSION = 200
+
+Row = dict[str, Any]
+"""A row of the user's data, by column."""
 
 
 class BadRow(Exception):
@@ -13,7 +19,15 @@ class BadRow(Exception):
 
     def __init__(self, reason: str, detail: str) -> None:
         super().__init__(detail)
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
+
+
+class BadLine(BadInput):
+    """A file cannot be read past a certain line."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
 
 
 class Record(NamedTuple):
@@ -21,3 +35,20 @@ class Record(NamedTuple):
     """Where the row starts, from 1. In a format without lines, the row's number."""
     value: Any
     """The row, or the `BadRow` that says why it could not be read."""
+
+
+class Remark(NamedTuple):
+    """Something that a reader had to work out about its file, for the audit to say."""
+
+    text: str
+
+
+def too_large(line: int) -> BadLine:
+    return BadLine(line, f"the row is larger than the limit of {MAX_ROW_CHARS:,} characters")
+
+
+def check_expansion(expanded: int, compressed: int) -> None:
+    if expanded > max(FREE_EXPANSION, MAX_EXPANSION * compressed):
+        raise BadInput(
+            f"it expands past the limit of {MAX_EXPANSION} times its size; if that is right, unpack it first"
+        )

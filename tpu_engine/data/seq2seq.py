@@ -1,21 +1,21 @@
 """Examples for an encoder-decoder model: the source and EOS, the decoder's start token, then the target and EOS."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tpu_engine.data.array_files import ArrayWriter
 from tpu_engine.data.chat import Passage
 from tpu_engine.data.forms import Form
 from tpu_engine.data.record import BadRow
-from tpu_engine.data.rows import TOKEN
+from tpu_engine.data.rows import TOKEN, ManifestExtras
 from tpu_engine.data.samples import Sample
-from tpu_engine.data.tokenizer import Encoder
+from tpu_engine.data.text_encoder import Column, TextEncoder
 from tpu_engine.recipe.data import Data
 
 
-class SourceAndTarget(Encoder):
+class Seq2SeqEncoder(TextEncoder):
     def form(self, usual: Form) -> Form:
         return replace(usual, example=self._example) if usual.name == "single" else usual
 
@@ -25,9 +25,12 @@ class SourceAndTarget(Encoder):
         return super().passages(sample)
 
     def encode(self, passages: list[Passage]) -> list[Any]:
-        """Each side by itself, as the tokenizer would have it."""
-        sides = [side for p in passages for side in (p.text[: p.spans[0][0]], p.text[p.spans[0][0] :])]
-        encodings = super().encode([Passage(side, []) for side in sides])
+        """Tokenise the source and the target each by itself, as the tokenizer would have it."""
+        sides = []
+        for passage in passages:
+            target_start, _ = passage.spans[0]
+            sides += [Passage(passage.text[:target_start], []), Passage(passage.text[target_start:], [])]
+        encodings = super().encode(sides)
         return list(zip(encodings[::2], encodings[1::2], strict=True))
 
     def tokens(self, passage: Passage, encoding: Any) -> np.ndarray:
@@ -37,19 +40,19 @@ class SourceAndTarget(Encoder):
         tokens["supervised"][-len(target) :] = True
         return tokens
 
-    def write_extras(
-        self, column: Callable[[str], np.ndarray], bounds: np.ndarray, folder: str, digest: Any
-    ) -> dict[str, Any]:
-        """The most tokens that a row gives to each stack."""
+    def write_extras(self, column: Column, row_starts: np.ndarray, writer: ArrayWriter) -> ManifestExtras:
         targets = column("supervised") + 1
         sides = {"source_at": column("length") - targets, "target_at": targets}
-        return {"sides": {name: int(np.add.reduceat(sizes, bounds[:-1]).max()) for name, sizes in sides.items()}}
+        return {"sides": {name: int(np.add.reduceat(sizes, row_starts[:-1]).max()) for name, sizes in sides.items()}}
 
     def _example(self, sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
-        """The longer side gives way first. The source keeps its EOS, and a target that is cut has none."""
-        (whole,), room = sequences, data.max_length - 2
+        """The example within `max_length`. The longer side gives way first, and only the source keeps its EOS."""
+        (whole,) = sequences
+        room = data.max_length - 2
         start = int(whole["supervised"].argmax()) - 1
-        source, joint, target = whole[: start - 1], whole[start - 1 : start + 1], whole[start + 1 :]
+        source = whole[: start - 1]
+        joint = whole[start - 1 : start + 1]  # EOS, and the decoder's start token.
+        target = whole[start + 1 :]
         if self.tokenizer.target_start in source["ids"]:
             raise BadRow("special_token", "the source holds the token with which the decoder starts")
         if len(whole) <= data.max_length:

@@ -6,14 +6,16 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub as hf
 from huggingface_hub import errors
 
 from tpu_engine import store
-from tpu_engine.data.readers.formats import FORMATS, TEXT_FORMATS, format_of, read_batches, read_file
-from tpu_engine.data.record import Record
+from tpu_engine.data.audit_records import FileNote
+from tpu_engine.data.readers.columnar import ROWS_AT_ONCE, read_batches
+from tpu_engine.data.readers.formats import FORMATS, TEXT_FORMATS, format_of, read_file
+from tpu_engine.data.record import BadLine, Record, Remark
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import is_hub_id
 from tpu_engine.recipe.data import DataSource
@@ -24,76 +26,108 @@ _DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "
 _NOT_DATA = re.compile(r"(^|/)([._~]|(readme|license)\.[^/]*$|(dataset_(infos?|dict)|state)\.json$)", re.IGNORECASE)
 
 
+class _Split(NamedTuple):
+    """A source's `split`, such as `train[10:90%]`. What is left out is empty."""
+
+    name: str
+    start: str
+    end: str
+
+
 @dataclass(frozen=True)
-class Located:
+class LocatedSource:
+    """A source of the recipe, with the files that it stands for."""
+
     key: str
     """Where the recipe has it, such as `data.train.0`."""
-    source: DataSource
+    settings: DataSource
     files: tuple[str, ...]
     """Empty for a data set on the Hub."""
 
     @property
     def side(self) -> str:
-        return self.key.split(".")[1]
+        return _side(self.key)
 
-    def identity(self) -> Any:
+    def identity(self) -> list[Any]:
         """What decides its rows, which its path does not."""
-        content = [(format_of(uri), store.file_digest(uri)) for uri in self.files] or self.source.source
-        return [self.side, content, self.source.model_dump(exclude={"source"})]
+        content = [(format_of(uri), store.file_digest(uri)) for uri in self.files] or self.settings.source
+        return [self.side, content, self.settings.model_dump(exclude={"source"})]
 
-    def records(self, notes: dict[str, list[str]]) -> Iterator[tuple[str, Record]]:
-        """Each row with its file. `notes` gains what was worked out about each file."""
-        if not self.files:
-            return ((self.source.source, record) for record in self._from_hub())
-        if store.filesystem(folder := self.source.source).isdir(folder):
-            skipped = [name for name in _data_names(folder) if store.join(folder, name) not in self.files]
-            notes[folder] = [
-                f"{name} is of another split, and was not read" for name in skipped if format_of(name) != "arrow"
-            ]
-        _, *bounds = _parse_split(self.key, self.source.split)
-        if not any(bounds):
-            return self._from_files(notes)
-        total = sum(1 for _ in self._from_files({}))
-        ends = [round(total * int(b[:-1]) / 100) if b and b[-1] == "%" else int(b) if b else None for b in bounds]
-        return itertools.islice(self._from_files(notes), *slice(*ends).indices(total))
 
-    def _from_files(self, notes: dict[str, list[str]]) -> Iterator[tuple[str, Record]]:
-        for uri in self.files:
+class SourceReader:
+    """One pass over a source's rows. As it goes, `notes` gains what was worked out about each file."""
+
+    def __init__(self, source: LocatedSource) -> None:
+        self.source = source
+        self.notes: list[FileNote] = []
+
+    def records(self) -> Iterator[tuple[str, Record]]:
+        """Each row with its file."""
+        if not self.source.files:
+            return ((self.source.settings.source, record) for record in self._from_hub())
+        self._note_other_splits()
+        split = _parse_split(self.source.key, self.source.settings.split)
+        if not (split.start or split.end):
+            return self._from_files()
+        total = sum(1 for _ in SourceReader(self.source)._from_files())
+        wanted = slice(_row_number(split.start, total), _row_number(split.end, total))
+        return itertools.islice(self._from_files(), *wanted.indices(total))
+
+    def _note_other_splits(self) -> None:
+        folder = self.source.settings.source
+        if not store.filesystem(folder).isdir(folder):
+            return
+        for name in _data_names(folder):
+            if store.join(folder, name) not in self.source.files and format_of(name) != "arrow":
+                self.notes.append({"file": folder, "note": f"{name} is of another split, and was not read"})
+
+    def _from_files(self) -> Iterator[tuple[str, Record]]:
+        for uri in self.source.files:
             try:
-                yield from ((uri, record) for record in read_file(uri, self.source, notes.setdefault(uri, [])))
+                for item in read_file(uri, self.source.settings):
+                    if isinstance(item, Remark):
+                        self.notes.append({"file": uri, "note": item.text})
+                    else:
+                        yield uri, item
+            except BadLine as error:
+                raise BadInput(f"{uri}, {error}") from None
             except BadInput as error:
-                raise BadInput(f"{uri}{',' if str(error).startswith('line ') else ':'} {error}") from None
+                raise BadInput(f"{uri}: {error}") from None
 
     def _from_hub(self) -> Iterator[Record]:
         import datasets
 
-        source = self.source
+        key = self.source.key
+        source = self.source.settings
         try:
             rows = datasets.load_dataset(source.source, source.config, split=source.split, revision=source.revision)
         except (ValueError, FileNotFoundError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-            raise BadInput(f"{self.key}: {source.source} cannot be loaded: {error.__cause__ or error}") from None
+            raise BadInput(f"{key}: {source.source} cannot be loaded: {error.__cause__ or error}") from None
         if source.split is None:
-            rows = rows[_pick_split(self.key, "", list(rows))]
-        return read_batches(rows.with_format("arrow").iter(256))
+            rows = rows[_pick_split(key, "", list(rows))]
+        return read_batches(rows.with_format("arrow").iter(ROWS_AT_ONCE))
 
 
-def locate(key: str, source: DataSource) -> Located:
-    """Quick, and reads no rows. A Hub data set comes back pinned to a commit."""
+def locate(key: str, source: DataSource) -> LocatedSource:
+    """Find a source without reading its rows. A Hub data set comes back pinned to a commit."""
     if is_hub_id(source.source) and not format_of(source.source):
-        located = Located(key, source.model_copy(update={"revision": _commit(key, source)}), ())
+        located = LocatedSource(key, source.model_copy(update={"revision": _commit(key, source)}), ())
     else:
-        located = Located(key, source, tuple(_files(key, source)))
-    if locked := [uri for uri in located.files if store.is_local(uri) and not os.access(uri, os.R_OK)]:
-        raise BadInput(f"{key}: {locked[0]} is missing, or you have no permission to read it")
+        located = LocatedSource(key, source, tuple(_files(key, source)))
+    for uri in located.files:
+        if store.is_local(uri) and not os.access(uri, os.R_OK):
+            raise BadInput(f"{key}: {uri} is missing, or you have no permission to read it")
+
+    def misplaced(option: str, what: str) -> BadInput:
+        return BadInput(f"{key}.{option} applies to {what}, and {source.source} is not one")
+
     kinds = set(map(format_of, located.files))
-    applies = {
-        "revision": (not kinds, "Hub data sets"),
-        "config": (kinds <= {"xlsx"}, "Hub data sets, and to the sheets of a workbook"),
-        "encoding": (bool(kinds & set(TEXT_FORMATS)), "text files"),
-    }
-    for option, (fits, what) in applies.items():
-        if getattr(source, option) and not fits:
-            raise BadInput(f"{key}.{option} applies to {what}, and {source.source} is not one")
+    if source.revision and kinds:
+        raise misplaced("revision", "Hub data sets")
+    if source.config and not kinds <= {"xlsx"}:
+        raise misplaced("config", "Hub data sets, and to the sheets of a workbook")
+    if source.encoding and not kinds & set(TEXT_FORMATS):
+        raise misplaced("encoding", "text files")
     return located
 
 
@@ -116,7 +150,8 @@ def _commit(key: str, source: DataSource) -> str | None:
 
 
 def _files(key: str, source: DataSource) -> list[str]:
-    uri, split = source.source, _parse_split(key, source.split)[0]
+    uri = source.source
+    split = _parse_split(key, source.split).name
     filesystem = store.filesystem(uri)
     if is_hub_id(uri):  # A relative name was not on disk beside the recipe, so it must not be found elsewhere.
         found = []
@@ -132,7 +167,7 @@ def _files(key: str, source: DataSource) -> list[str]:
         found = sorted(name if store.is_local(uri) else f"gs://{name}" for name in names)
     if not found:
         raise BadInput(f"{key}: no data file at {uri}")
-    _only_split(key, uri, split)
+    _check_only_split(key, uri, split)
     return found
 
 
@@ -142,7 +177,7 @@ def _in_folder(key: str, folder: str, split: str) -> list[str]:
         splits = store.read_json(store.join(folder, "dataset_dict.json"))["splits"]
         return _in_folder(key, store.join(folder, _pick_split(key, split, splits)), "")
     if "state.json" in names and "dataset_info.json" in names:
-        _only_split(key, folder, split)
+        _check_only_split(key, folder, split)
         shards = store.read_json(store.join(folder, "state.json"))["_data_files"]
         return [store.join(folder, shard["filename"]) for shard in shards]
     by_split: dict[str, list[str]] = {}
@@ -158,19 +193,32 @@ def _data_names(folder: str) -> list[str]:
     return [name for name in store.files(folder) if format_of(name) and not _NOT_DATA.search(name)]
 
 
-def _parse_split(key: str, split: str | None) -> tuple[Any, ...]:
-    if not (match := _SPLIT.fullmatch((split or "").replace(" ", ""))):
+def _side(key: str) -> str:
+    return key.split(".")[1]
+
+
+def _parse_split(key: str, split: str | None) -> _Split:
+    match = _SPLIT.fullmatch((split or "").replace(" ", ""))
+    if not match:
         raise BadInput(f"{key}.split: write a name or a slice, such as train, train[:90%] or train[100:200]")
-    return match.groups()
+    return _Split(*match.groups(default=""))
 
 
-def _only_split(key: str, uri: str, split: str) -> None:
+def _row_number(bound: str, total: int) -> int | None:
+    if bound.endswith("%"):
+        return round(total * int(bound.removesuffix("%")) / 100)
+    return int(bound) if bound else None
+
+
+def _check_only_split(key: str, uri: str, split: str) -> None:
     if split not in ("", "train") and split not in os.path.basename(uri):
         raise BadInput(f"{key}.split: {uri} has no split '{split}'; its rows are all in 'train'")
 
 
 def _pick_split(key: str, asked: str, splits: list[str]) -> str:
-    usual = [*_DEFAULT_SPLITS[key.split(".")[1]], *(splits if len(splits) == 1 else ())]
+    usual = list(_DEFAULT_SPLITS[_side(key)])
+    if len(splits) == 1:
+        usual += splits
     for name in [asked] if asked else usual:
         if name in splits:
             return name

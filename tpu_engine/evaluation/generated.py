@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tpu_engine import graders
-from tpu_engine.data.rows import Rows
+from tpu_engine.data.rows import PromptNote, Rows
 from tpu_engine.data.tokenizer import generation_stop_ids
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.evaluation.intervals import Counts, corpus_metric
@@ -49,7 +49,7 @@ def generation_counts(job: Job, model: Model, weights: Weights, tokenizer: Any, 
     return counts
 
 
-def _cases(rows: Rows, tokenizer: Any, method: str) -> Iterator[tuple[list[int], dict[str, Any]]]:
+def _cases(rows: Rows, tokenizer: Any, method: str) -> Iterator[tuple[list[int], PromptNote]]:
     """A prompt and its note for each example: all before the last supervised turn, of the chosen side in a pair."""
     for index, length in enumerate(rows.lengths):
         row = {name: column[0] for name, column in rows.take([index], length).items()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from tpu_engine import graders
+from tpu_engine.data.rows import PromptNote
 from tpu_engine.data.tokenizer import encode_answered
 from tpu_engine.errors import PodtuneError
 from tpu_engine.job import Job
@@ -22,7 +22,7 @@ from tpu_engine.recipe.method_sections import RewardSource
 from tpu_engine.sharding import constrain, shards
 from tpu_engine.training.batches import row_width
 
-Notes = list[dict[str, Any]]
+Notes = list[PromptNote]
 """For each completion, its row's `Rows.note`."""
 
 

@@ -4,23 +4,26 @@ import math
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from tpu_engine.errors import BadInput
-from tpu_engine.recipe.section import Auto, Duration, Location, Section
+from tpu_engine.recipe.section import Auto, Duration, Listed, Location, Section
 
-Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 CloudName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.:_-]*$")]
 Destination = Annotated[str, Field(pattern=r"^[^\s-]\S*$")]
 
 
 class Mesh(Section):
-    """Devices along each axis; one axis may be -1, which takes the devices that are left."""
+    """Devices along each axis. One axis may be -1, which takes the devices that are left."""
 
     dp: int = 1
+    """Data parallelism: each has a copy of the weights."""
     fsdp: int = -1
+    """Data parallelism with sharded weights. Left out, it is 1 if another axis is -1."""
     tp: int = 1
+    """Tensor parallelism."""
     sp: int = 1
+    """Sequence parallelism."""
 
     @model_validator(mode="before")
     @classmethod
@@ -47,16 +50,30 @@ class Tpu(Section):
     """A Cloud TPU slice: one to create, or, by `name`, one that exists."""
 
     project: CloudName
+    """The Google Cloud project."""
     zone: Annotated[list[CloudName], Listed, Field(min_length=1)]
+    """One zone, or a list to try in order."""
     name: CloudName | None = None
+    """For `target: ssh`: the TPU that exists."""
     type: Annotated[str, Field(pattern=r"^v\d[a-z]*-\d+$")] | None = None
+    """For `target: tpu` and `pod up`: such as `v4-32`, `v5e-16` or `v6e-8`. With it, a job that does not fit is refused
+    before a slice is requested."""
     capacity: Literal["spot", "on-demand", "reserved"] = "spot"
+    """The kind of capacity to ask for."""
     reservation: CloudName | None = None
+    """With `capacity: reserved`, a reservation's name; absent, any."""
     runtime: str | None = None
+    """The VM image. Absent, `v2-alpha-tpuv5-lite` for v5e, `v2-alpha-tpuv5` for v5p, `v2-alpha-tpuv6e` for v6e, else
+    `tpu-ubuntu2204-base`."""
     wait: Duration = 3600
+    """How long to queue for each slice, shared equally among the zones. A slice that is being provisioned gets up to 30
+    minutes more."""
     network: str | None = None
+    """For the slice's hosts; absent, the project's."""
     subnetwork: str | None = None
+    """For the slice's hosts; absent, the project's."""
     service_account: str | None = None
+    """For the slice's hosts; absent, the project's."""
 
     @model_validator(mode="after")
     def _reserved(self) -> "Tpu":
@@ -65,58 +82,106 @@ class Tpu(Section):
         return self
 
     def devices(self) -> int | None:
-        """As JAX counts them. The names of v4 and v5p slices count cores, and a chip's two cores are one device."""
+        """The slice's devices as JAX counts them. The names of v4 and v5p slices count cores, two to a device."""
         generation, _, size = (self.type or "").partition("-")
         return int(size) // (2 if generation in ("v4", "v5p") else 1) if size else None
 
 
 class Ssh(Section):
+    """How the hosts are reached. What is absent is left to ssh."""
+
     via: Literal["direct", "internal", "gcloud", "iap"] = "direct"
+    """See [tpu.md](tpu.md#reaching-the-hosts)."""
     user: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    """The login. For a TPU, it defaults to your local name."""
     key: Location | None = None
+    """A private key file."""
     config: Location | None = None
+    """A file to read in place of `~/.ssh/config`."""
 
 
 class Compute(Section):
+    """No key here changes the weights or a run's fingerprint, so a run can stop on one target and resume on another.
+
+    Keys that belong to another target are checked and left unused, so `--set compute.target=local` rehearses a TPU
+    recipe.
+    """
+
     target: Literal["local", "ssh", "tpu"] = "local"
+    """This machine, hosts that exist, or a slice that is created for the run: see [tpu.md](tpu.md)."""
     mesh: Annotated[Mesh | None, Auto] = None
+    """Absent or `auto`, it is chosen by [the plan](planning.md), or without one puts all devices on `fsdp`."""
     platform: Literal["auto", "tpu", "cuda", "cpu"] = "auto"
+    """`tpu`, `cuda` or `cpu` makes anything else an error. `auto` means `tpu` for a Cloud TPU, and otherwise what the
+    machine has."""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default={})
+    """Variables for the job, such as `LIBTPU_INIT_ARGS`. They are stored with the run, so names that end in TOKEN, KEY,
+    SECRET or PASSWORD are refused."""
     max_silence: Duration = 3600
+    """A job that prints nothing for this long is started again. Raise it if `train.log_every` steps take longer."""
     processes: PositiveInt = 1
+    """For `local`: CPU processes that stand for the hosts of a pod."""
     devices_per_process: PositiveInt | None = None
+    """For `local`: virtual CPU devices in each process."""
     hosts: Annotated[list[Destination], Listed] = Field(default=[])
+    """For `ssh`: destinations, as ssh takes them."""
     tpu: Tpu | None = None
+    """For `ssh` and `tpu`: the Cloud TPU."""
     ssh: Ssh = Ssh()
+    """For `ssh` and `tpu`: how to log in."""
     python: str | None = None
+    """For `ssh` and `tpu`: a Python on the hosts that has the libraries, so that none are installed."""
     coordinator: Destination | None = None
+    """For `ssh` and `tpu`: the first host's address as the others see it, with or without a port. Absent, the address
+    on which its sshd was reached, and a free port."""
     restarts: NonNegativeInt = 8
+    """For `ssh` and `tpu`: how many restarts in a row may reach no new step."""
     orphan_timeout: Duration = 1800
+    """For `ssh` and `tpu`: how long a job goes on without an orchestrator."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Compute":
-        is_rehearsal = self.processes > 1 or self.devices_per_process
-        secret = next((name for name in self.env if re.search("(TOKEN|KEY|SECRET|PASSWORD)$", name.upper())), None)
-        creates, tpu = self.target == "tpu", self.tpu
-        problems = {
-            "processes and devices_per_process are for target: local": is_rehearsal and self.target != "local",
-            "processes and devices_per_process rehearse on the CPU": is_rehearsal and self.platform in ("tpu", "cuda"),
-            f"env.{secret} would be stored with the run; set tokens in the environment or in a Secret block": secret,
-            "hosts lists a host twice": len(set(self.hosts)) < len(self.hosts),
-            "give hosts or tpu, not both": self.hosts and self.tpu,
-            f"ssh.via: {self.ssh.via} is for a TPU, not for listed hosts": self.hosts and self.ssh.via != "direct",
-            # Left at its default, the target would put a run that is meant for a TPU on this machine.
-            "hosts and tpu need a target: ssh or tpu": (self.hosts or tpu) and "target" not in self.model_fields_set,
-            "target: tpu needs tpu.project, tpu.zone and tpu.type": creates and not (tpu and tpu.type),
-            "target: tpu names its own slice; for one that exists, use target: ssh": creates and tpu and tpu.name,
-            "target: ssh needs tpu.name": self.target == "ssh" and self.tpu and not self.tpu.name,
-        }
-        if found := [problem for problem, applies in problems.items() if applies]:
-            raise ValueError(found[0])
+    def _rehearsal_is_local(self) -> "Compute":
+        if self.is_rehearsal and self.target != "local":
+            raise ValueError("processes and devices_per_process are for target: local")
+        if self.is_rehearsal and self.platform in ("tpu", "cuda"):
+            raise ValueError("processes and devices_per_process rehearse on the CPU")
         return self
+
+    @model_validator(mode="after")
+    def _env_holds_no_secret(self) -> "Compute":
+        for name in self.env:
+            if re.search("(TOKEN|KEY|SECRET|PASSWORD)$", name.upper()):
+                raise ValueError(
+                    f"env.{name} would be stored with the run; set tokens in the environment or in a Secret block"
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _hosts_fit_the_target(self) -> "Compute":
+        if len(set(self.hosts)) < len(self.hosts):
+            raise ValueError("hosts lists a host twice")
+        if self.hosts and self.tpu:
+            raise ValueError("give hosts or tpu, not both")
+        if self.hosts and self.ssh.via != "direct":
+            raise ValueError(f"ssh.via: {self.ssh.via} is for a TPU, not for listed hosts")
+        # Left at its default, the target would put a run that is meant for a TPU on this machine.
+        if (self.hosts or self.tpu) and "target" not in self.model_fields_set:
+            raise ValueError("hosts and tpu need a target: ssh or tpu")
+        if self.target == "tpu" and not (self.tpu and self.tpu.type):
+            raise ValueError("target: tpu needs tpu.project, tpu.zone and tpu.type")
+        if self.target == "tpu" and self.tpu and self.tpu.name:
+            raise ValueError("target: tpu names its own slice; for one that exists, use target: ssh")
+        if self.target == "ssh" and self.tpu and not self.tpu.name:
+            raise ValueError("target: ssh needs tpu.name")
+        return self
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether CPU processes or virtual devices stand in for a pod."""
+        return self.processes > 1 or self.devices_per_process is not None
 
     def wanted_platform(self) -> str:
         """What the job must run on; `auto` is whatever the machine has."""
-        if self.processes > 1 or self.devices_per_process:
+        if self.is_rehearsal:
             return "cpu"
         return "tpu" if self.platform == "auto" and self.tpu and self.target != "local" else self.platform

@@ -1,4 +1,4 @@
-"""The recipe's `data` section. docs/data.md says what each key does."""
+"""The recipe's `data` section."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -21,6 +21,7 @@ ROLES = {
     "text": ("text", "transcript"),
 }
 ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
+RESERVED_CHAT_OPTIONS = {"conversation", "messages", "tools", "tokenize", "add_generation_prompt"}
 
 Template = Annotated[
     dict[str, str], BeforeValidator(lambda value: {"text": value} if isinstance(value, str) else value)
@@ -28,15 +29,29 @@ Template = Annotated[
 
 
 class DataSource(Section):
+    """One source of rows. [data.md](data.md#sources) describes the formats, and how sources are mixed."""
+
     source: Source
+    """A file, folder, glob or `save_to_disk` folder, local or on `gs://`; or a Hub data set."""
     config: str | None = None
+    """A Hub data set's configuration, or a workbook's sheet."""
     split: str | None = None
+    """A name, a slice or both: `test`, `train[:90%]`, `train[100:200]`. A lone file has one split, `train`. Absent, it
+    is `train`; under `eval` it is `validation`, else `test`."""
     revision: str | None = None
+    """A Hub data set's branch, tag or commit. A run pins it to a commit."""
     columns: dict[str, str] = Field(default={})
+    """Which column holds which [part of a row](data.md#layouts): `{prompt: ask, completion: reply.text}`. A dot reaches
+    inside a column."""
     template: Template = Field(default={})
+    """Builds a `text` row: `"{quote} by {author}"`. Or builds any part: `{prompt: "Translate: {en}"}`. `{name}` is the
+    column's value, `{{name}}` is a literal `{name}`, and all else is kept."""
     languages: tuple[str, str] | None = None
+    """`[en, fr]`: from and to, for `translation` rows or for columns of those names."""
     encoding: str | None = None
+    """For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252, such as `shift_jis`."""
     weight: PositiveFloat | None = None
+    """The source's relative share of an epoch's examples. Not for `eval`."""
 
     @field_validator("columns", "template")
     @classmethod
@@ -52,10 +67,13 @@ class DataSource(Section):
     @classmethod
     def _either_way_round(cls, mapping: Any) -> Any:
         """`{body: text}`, written as a renaming, can only mean `{text: body}`."""
-        if isinstance(mapping, dict) and not set(mapping) <= set(ROLES):
-            roles = list(map(str, mapping.values()))
-            if set(roles) <= set(ROLES if set(mapping) <= set(ROLE_OF) else ROLE_OF) and len(set(roles)) == len(roles):
-                return dict(zip(roles, mapping, strict=True))
+        if not isinstance(mapping, dict) or set(mapping) <= set(ROLES):
+            return mapping
+        roles = [str(value) for value in mapping.values()]
+        # If the keys could be parts of a row too, only the parts' main names turn the mapping round.
+        known = ROLES if set(mapping) <= set(ROLE_OF) else ROLE_OF
+        if set(roles) <= set(known) and len(set(roles)) == len(roles):
+            return dict(zip(roles, mapping, strict=True))
         return mapping
 
     @field_validator("encoding")
@@ -76,8 +94,11 @@ class DataSource(Section):
 
 def _sources(value: Any) -> Any:
     """One source need not be in a list, and a bare path is a source."""
-    listed = [value] if isinstance(value, str | dict) else value
-    return [{"source": s} if isinstance(s, str) else s for s in listed] if isinstance(listed, list) else listed
+    if isinstance(value, str | dict):
+        value = [value]
+    if not isinstance(value, list):
+        return value
+    return [{"source": source} if isinstance(source, str) else source for source in value]
 
 
 def _share(value: Any) -> Any:
@@ -91,28 +112,52 @@ Jinja = Annotated[str, Field(pattern=r"\{[{%]")]
 
 
 class Holdout(Section):
-    """The slice of `train` that is evaluated on when `eval` is absent."""
+    """The [slice of `train`](data.md#the-held-out-slice) that is evaluated on when `eval` is absent."""
 
     share: Annotated[Share, Field(gt=0, lt=1)] = 0.05
+    """Its share of the rows: `0.05` or `5%`."""
     max_rows: PositiveInt = 1000
+    """The most rows that it takes."""
 
 
 class Data(Section):
+    """[data.md](data.md) describes the layouts of rows, what is trained on, and the audit."""
+
     train: Sources = Field(default=[])
+    """A list of sources to train on. One source, or a bare path, will do."""
     eval: Sources | None = None
+    """Sources to evaluate on. Absent: a slice of `train` is held out. `[]`: no evaluation."""
     holdout: Holdout = Holdout()
+    """The size of the held-out slice."""
     max_length: int = Field(default=2048, ge=2)
+    """Tokens in one example: the prompt and one answer."""
     max_prompt_length: PositiveInt | None = None
+    """A further limit on the prompt, for every method but `sft`."""
     max_completion_length: PositiveInt | None = None
+    """A further limit on the answer, for every method but `sft`. Absent, GRPO takes 256, or half of `max_length` if
+    that is less."""
     max_image_tokens: PositiveInt | None = None
+    """For [a model that takes images](models.md#qwen25-vl): larger ones are scaled down to this. Absent, half of
+    `max_length`. The model's own limit applies too."""
     truncation: Literal["auto", "keep_start", "keep_end", "drop"] = "auto"
+    """What becomes of a row that is too long. `auto` keeps the start of an example, and the end of the prompt of a pair
+    or of GRPO."""
     packing: bool = True
+    """Several examples share a row. They never see each other. GRPO's prompts are never packed."""
     chat: bool = True
+    """A prompt and an answer given as strings become a user's and an assistant's turn, if there is a chat template.
+    `false` joins them as they are."""
     chat_template: Annotated[Jinja | Location, Field(union_mode="left_to_right")] | None = None
+    """A Jinja template, or a file that holds one. Absent, the model's."""
     chat_options: dict[str, Annotated[StrictInt | bool | str, Field(union_mode="left_to_right")]] = Field(default={})
+    """Variables for the template, such as `{enable_thinking: false}`."""
     max_dropped: Share | None = None
+    """The share of a source's rows that may be unusable: `0.02` or `2%`. Absent, a tenth, or five rows if that is at
+    most half."""
     remove_duplicates: bool = False
+    """Drop rows that equal an earlier one."""
     remove_overlap: bool = False
+    """Drop training rows that are in the evaluation data."""
 
     @property
     def completion_length(self) -> int:
@@ -123,13 +168,7 @@ class Data(Section):
     def _consistent(self) -> "Data":
         if any(source.weight for source in self.eval or ()):
             raise ValueError("an eval source has no weight: each of its rows counts once")
-        if taken := self.chat_options.keys() & {
-            "conversation",
-            "messages",
-            "tools",
-            "tokenize",
-            "add_generation_prompt",
-        }:
+        if taken := self.chat_options.keys() & RESERVED_CHAT_OPTIONS:
             raise ValueError(f"chat_options cannot set {min(taken)}")
         if self.eval is not None and self.holdout != Holdout():
             raise ValueError("holdout applies only when eval is absent")

@@ -1,4 +1,4 @@
-"""The recipe's sections for the alignment methods. docs/alignment.md says what each key does."""
+"""The recipe's sections for the alignment methods."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -28,7 +28,10 @@ Function = Annotated[str, AfterValidator(_function)]
 
 
 class Dpo(Section):
+    """[Direct preference optimisation](alignment.md#dpo)."""
+
     beta: PositiveFloat = 0.1
+    """How closely the model is held to the reference."""
     loss: Literal[
         "sigmoid",
         "hinge",
@@ -42,10 +45,16 @@ class Dpo(Section):
         "apo_down",
         "discopop",
     ] = "sigmoid"
+    """As TRL defines them."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+    """For `robust`, `exo_pair` (where 0 means 0.001) and `sigmoid` (conservative DPO, which TRL does not have)."""
     reference: Source | None = None
+    """Any model with the same vocabulary, of any size that fits the mesh alone. Absent, the start model."""
     reference_revision: str | None = None
+    """The reference's Hub branch, tag or commit."""
     reference_sync_every: PositiveInt | None = None
+    """The reference becomes a copy of the policy every so many steps. The copy takes memory and is checkpointed.
+    Evaluation still uses the start model."""
 
     @model_validator(mode="after")
     def _consistent(self) -> "Dpo":
@@ -59,28 +68,43 @@ class Dpo(Section):
 
 
 class Orpo(Section):
+    """[Odds-ratio preference optimisation](alignment.md#orpo)."""
+
     beta: NonNegativeFloat = 0.1
+    """The weight of the odds-ratio term beside the chosen answer's negative log-likelihood."""
     nll_on_prompt: bool = False
+    """`true` also trains on the prompt's tokens, as TRL does."""
 
 
 class Reward(Section):
+    """Training a [reward model](alignment.md#reward-models)."""
+
     margin: NonNegativeFloat = 0.0
+    """The lead that the chosen answer should have. A `margin` column adds to it."""
     center: NonNegativeFloat = 0.0
+    """The weight of (chosen + rejected)², which keeps rewards near zero."""
 
 
 class RewardSource(Section):
-    """One of `builtin`, `function` and `model`. A bare string is a built-in's name or a function."""
+    """One reward: give one of `builtin`, `function` and `model`. A bare string is a built-in's name or a function."""
 
     builtin: Literal["gsm8k", "xml_format", "xml_tags", "exact_match"] | None = None
+    """[alignment.md](alignment.md#grpo) says what each one gives."""
     function: Function | None = None
+    """Your own, as `FILE.py:FUNCTION`."""
     model: Source | None = None
+    """A reward model: a run, a folder or a Hub id. It stays on the devices, and uses its own tokenizer."""
     revision: str | None = None
+    """The reward model's Hub branch, tag or commit."""
     weight: float = 1.0
+    """Its weight in the sum of the rewards."""
 
     @model_validator(mode="before")
     @classmethod
     def _bare(cls, value: Any) -> Any:
-        return {"function" if ".py" in value else "builtin": value} if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return {"function": value} if ".py" in value else {"builtin": value}
 
     @model_validator(mode="after")
     def _one_kind(self) -> "RewardSource":
@@ -94,15 +118,30 @@ class RewardSource(Section):
 
 
 class Grpo(Section):
+    """[Group relative policy optimisation](alignment.md#grpo)."""
+
     rewards: list[RewardSource] = []
+    """A list of at least one, summed by `weight`."""
     group_size: int = Field(default=4, ge=2, le=256)
+    """Answers sampled for each prompt."""
     loss: Literal["grpo", "dr_grpo", "dapo"] = "dapo"
+    """Divide by the step's tokens (`dapo`), by each answer's own (`grpo`), or by `max_completion_length`
+    (`dr_grpo`)."""
     beta: NonNegativeFloat = 0.0
+    """The weight of the KL term to the start model. Without LoRA it keeps a copy of that model on the devices."""
     epsilon: float = Field(default=0.2, gt=0, le=1)
+    """The clipping range of the ratio to the sampler's probability."""
     epsilon_high: PositiveFloat | None = None
+    """The upper side of that range; absent, `epsilon`."""
     iterations: PositiveInt = 1
+    """Updates on each step's answers. With 1, the ratio is 1 but for rounding."""
     scale_rewards: bool = True
+    """Divide advantages by the group's standard deviation."""
     temperature: PositiveFloat = 1.0
+    """Of the sampler. The loss uses the same temperature."""
     top_k: PositiveInt | None = None
+    """Sample among so many of the likeliest tokens."""
     top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that together have this probability."""
     int8_cache: bool = False
+    """Holds keys and values in 8 bits, with a scale for each vector."""

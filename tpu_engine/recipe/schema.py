@@ -1,9 +1,8 @@
-"""The recipe's keys, types and defaults. docs/recipe.md says what each one does."""
+"""The recipe's keys, types, defaults and meanings. `make docs` writes docs/recipe.md from them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import (
-    BeforeValidator,
     Field,
     JsonValue,
     NonNegativeFloat,
@@ -17,31 +16,47 @@ from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
 from tpu_engine.recipe.method_sections import Dpo, Grpo, Orpo, Reward
 from tpu_engine.recipe.scoring import Evaluate, Gate
-from tpu_engine.recipe.section import Auto, Duration, Location, Section, Source
+from tpu_engine.recipe.section import Auto, Duration, Listed, Location, Section, Source
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
 class Lora(Section):
+    """Low-rank adapters, as in PEFT."""
+
     rank: PositiveInt = 16
+    """The rank of each adapter."""
     alpha: PositiveFloat = 32.0
+    """An adapter's output is scaled by `alpha / rank`."""
     dropout: Beta = 0.0
-    targets: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)] = ["all-linear"]
+    """The dropout rate of an adapter's input."""
+    targets: Annotated[list[str], Listed, Field(min_length=1)] = ["all-linear"]
+    """The model's own layer names, such as `[q_proj, v_proj]`. `all-linear` is every linear layer of the blocks, except
+    experts and routers."""
 
 
 class Model(Section):
+    """[models.md](models.md) lists the families that can be loaded."""
+
     source: Source
+    """A Hub id, a folder, a `gs://` prefix, a run's folder, or `STORE/runs/NAME` for that name's champion. Gated models
+    use `HF_TOKEN` or `hf auth login`."""
     revision: str | None = None
+    """A Hub branch, tag or commit; absent, the default branch. The run records the commit."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The compute type. `auto` is float32 on a CPU and bfloat16 elsewhere. Trained weights and optimizer state are
+    always float32."""
     attention: Literal["auto", "vanilla", "sdpa", "flash", "splash", "blockwise"] = "auto"
+    """The [kernel](models.md#attention-kernels). `flash` is the device's fused one: splash on a TPU, cuDNN on a GPU,
+    sdpa on a CPU. `auto` is `flash`, but vanilla on a CPU. Off a TPU, splash is interpreted, which is slow."""
     lora: Lora | None = None
+    """Absent, every weight trains. Present, the base is frozen and held in the compute type."""
     config: dict[str, JsonValue] = Field(default={})
+    """Changes to `config.json`, which the export keeps: `{attn_pdrop: 0}`. An unknown key is an error."""
     from_scratch: bool = False
+    """Start from [random weights](models.md#from-scratch), drawn from `seed`."""
     vision: Literal["frozen", "trained"] = "frozen"
+    """`trained` trains the vision tower too or, with LoRA, adapts its blocks."""
 
     @model_validator(mode="after")
     def _consistent(self) -> "Model":
@@ -53,25 +68,53 @@ class Model(Section):
 
 
 class Train(Section):
+    """A loss, gradient or weight that is not finite ends the run with exit code 1. The checkpoints
+    before it are kept."""
+
     batch_size: PositiveInt = 16
+    """Rows in one optimizer step, over all devices and all accumulation. With packing, a row holds several examples."""
     accumulation: Annotated[PositiveInt | None, Auto] = 1
+    """Splits the batch into passes. `batch_size / accumulation` must be a multiple of `dp x fsdp`. `auto` leaves it to
+    [the plan](planning.md)."""
     epochs: PositiveInt = 1
+    """Passes over the data. A step never mixes epochs, and an epoch's short last batch is trained."""
     steps: PositiveInt | None = None
+    """Optimizer steps. It wins over `epochs`."""
     shuffle: bool = True
+    """`false` takes the rows in order in every epoch: the sources' order, unless packing has regrouped them."""
     profile: bool = False
+    """Writes a trace of a few steps, from a job's third, to the run's `profile/`, for XProf or Perfetto."""
     optimizer: Literal["adamw", "lion", "adafactor"] = "adamw"
+    """Adafactor is transformers', with `scale_parameter` and `relative_step` off; it factors tensors of at least 128 by
+    128."""
     betas: tuple[Beta, Beta] | None = None
+    """Absent, `[0.9, 0.999]` for AdamW and `[0.9, 0.99]` for Lion. Adafactor has none."""
     learning_rate: NonNegativeFloat = 2e-5
+    """The peak rate, which the warm-up reaches."""
     learning_rate_end: NonNegativeFloat = 0.0
+    """The rate towards which a linear or cosine schedule falls."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    """How the rate changes after the warm-up."""
     warmup_steps: NonNegativeInt = 0
+    """Steps in which the rate rises. As in transformers, it starts at 0."""
     weight_decay: NonNegativeFloat = 0.0
+    """Decoupled. Norms and biases do not decay."""
     max_grad_norm: PositiveFloat | None = 1.0
+    """The norm to which the gradient is clipped. `null` turns clipping off."""
     remat: Literal["auto", "none", "full", "dots"] = "auto"
+    """What is computed again for the gradient: `none` redoes only norms and activation functions, `dots` keeps matrix
+    products, and `full` keeps each layer's input. Without [a plan](planning.md), `auto` takes `none` if a rough count
+    says that it fits easily, else `full`."""
     save_every: PositiveInt = 500
+    """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints stay. With one there is none to fall back to."""
     log_every: PositiveInt = 1
+    """Steps between logged rows. A row describes its own step; it is no average, except for the time of [queued
+    steps](performance.md#the-tpu-program)."""
     time_limit: Duration | None = None
+    """Such as `7h` or `1h30m`, counted from the start of the training job. It saves and exits 75; the same command
+    resumes."""
 
     @model_validator(mode="after")
     def _consistent(self) -> "Train":
@@ -85,45 +128,93 @@ class Train(Section):
 
     @property
     def passes(self) -> int:
-        """Only a plan makes more than one of `auto`."""
+        """The number of passes in a step. `auto` is one until a plan has replaced it."""
         return self.accumulation or 1
 
 
 class Export(Section):
+    """Every export is read back the way any checkpoint is.
+
+    Its bits must match what was written, and its loss is compared with the trainer's in float32, on 16 held-out rows or
+    one batch, whichever is more; without held-out rows, on training rows. So a float32 export needs room for 4 bytes a
+    weight on the devices, also after LoRA.
+    """
+
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` keeps the source's type if that keeps at least 90% of what training changed, and else writes float32 and
+    says why."""
     shard_gb: PositiveFloat = 4.0
+    """The size of a safetensors file. The exporting host holds one in memory."""
 
 
 class Wandb(Section):
+    """Logging to Weights & Biases.
+
+    The key comes from `WANDB_API_KEY` or `wandb login`, and is checked for before training. A run keeps one W&B run
+    across resumes; steps that a resume repeats are logged twice there, with equal values.
+    """
+
     project: str = "podtune"
+    """The W&B project."""
     entity: str | None = None
+    """The team or user; absent, your own."""
     tags: list[str] = []
+    """The W&B run's tags."""
 
 
 class Publish(Section):
+    """Publishing to the Hugging Face Hub.
+
+    The token is checked before training. The model, the adapter (in `adapter/`) and a card go up in one commit, which
+    also deletes an earlier model's weight files. The card has the settings and the scores, and no rows or paths.
+    """
+
     repo: str = Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")
+    """`owner/name` on the Hub."""
     private: bool = True
+    """Of a new repository. An existing public one is refused unless this is `false`."""
     license: str | None = None
+    """For the card's metadata. The source's licence files are copied in any case."""
 
 
 class Recipe(Section):
+    """A recipe is one YAML file. Only `model.source` and `data.train` are required."""
+
     name: str = Field("run", min_length=1, max_length=100)
+    """Runs of one name share a folder and a champion. Neither `name` nor `store` can hold `[`, `]`, `*` or `?`: Orbax
+    reads those as a pattern, and writes checkpoints that it cannot load."""
     method: Literal["sft", "dpo", "orpo", "reward", "grpo"] = "sft"
+    """How to train. Each method but `sft` has a section of its name."""
     store: Location = Field("podtune-store", validate_default=True)
+    """A folder or a `gs://` prefix. A bundled recipe's store is in the working folder."""
     seed: int = Field(0, ge=0, lt=2**31)
+    """Drives the held-out slice, packing, the row order, new weights, dropout and sampling."""
     model: Model
+    """The model to start from, and which of its weights train."""
     data: Data = Data()
+    """What to train and evaluate on."""
     train: Train = Train()
+    """The optimizer, the schedule and checkpoints."""
     dpo: Dpo = Dpo()
+    """For `method: dpo`."""
     orpo: Orpo = Orpo()
+    """For `method: orpo`."""
     reward: Reward = Reward()
+    """For `method: reward`."""
     grpo: Grpo = Grpo()
+    """For `method: grpo`."""
     compute: Compute = Compute()
+    """Where the work runs."""
     evaluate: Evaluate = Evaluate()
+    """What is measured beyond the held-out loss, and when."""
     gate: Gate | None = None
+    """The scores that a run needs to become the champion."""
     export: Export = Export()
+    """The files of the tuned model."""
     wandb: Wandb | None = None
+    """Turns Weights & Biases on; `wandb: {}` will do."""
     publish: Publish | None = None
+    """Where on the Hub the model goes. Without this section nothing is uploaded."""
 
     @model_validator(mode="after")
     def _method_is_not_forgotten(self) -> "Recipe":

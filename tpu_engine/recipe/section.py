@@ -7,11 +7,15 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
-from tpu_engine import store
+from tpu_engine.recipe import paths
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+    """A part of the recipe. Its docstring, and the one under each key, are the text of docs/recipe.md."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -26,26 +30,27 @@ class Section(BaseModel):
 
 def anchored(path: str, info: ValidationInfo) -> str:
     """The path as seen from the recipe's own folder."""
-    if not store.is_local(path):
+    if not paths.is_local(path):
         return path.rstrip("/")
     folder = (info.context or {}).get("folder") or os.getcwd()
     path = os.path.expanduser(path)
-    if os.path.isabs(path) or store.is_local(folder):
+    if os.path.isabs(path) or paths.is_local(folder):
         return os.path.normpath(os.path.join(folder, path))
-    return store.join(folder, os.path.normpath(path))
+    return paths.join(folder, os.path.normpath(path))
 
 
 def _path_or_hub_id(source: str, info: ValidationInfo) -> str:
     path = anchored(source, info)
     could_be_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
-    return source if could_be_id and not store.exists(path) else path
+    return source if could_be_id and not paths.exists(path) else path
 
 
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     part = r"(\d+(?:\.\d+)?)\s*([dhms]|$)\s*"
-    if not re.fullmatch(f"(?:{part})+", text := value.strip().lower()):
+    text = value.strip().lower()
+    if not re.fullmatch(f"(?:{part})+", text):
         raise ValueError("write a duration such as 90s, 45m, 7h or 1h30m")
     unit = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
     return sum(float(amount) * unit[letter] for amount, letter in re.findall(part, text))
@@ -59,6 +64,9 @@ Source = Annotated[str, Field(min_length=1), AfterValidator(_path_or_hub_id)]
 
 Auto = BeforeValidator(lambda value: None if value == "auto" else value)
 """`auto` is held as None."""
+
+Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+"""One string will do for a list of one."""
 
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
 """Seconds, written as a number or as `1h30m`."""

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from tests.tpu_engine.data.workshop import SHARED, WITH_TOOLS, assistant, numbered, user
 from tpu_engine.data.readers.jsonfiles import read_json
 from tpu_engine.data.readers.tables import read_delimited
+from tpu_engine.data.record import Record
 from tpu_engine.errors import BadInput
 
 PAIRS = [
@@ -190,6 +191,13 @@ def test_a_bad_row_is_dropped_with_its_file_and_line(shop, reason):
     assert (audit["dropped_rows"][0]["file"], audit["dropped_rows"][0]["line"]) == (path, 3)
 
 
+def test_one_damaged_row_does_not_change_how_the_others_are_decoded(shop):
+    path = shop.write(JSONL.encode() + '{"text": "café"}\n'.encode("cp1252"))
+    found = shop.prepare(path)
+    assert found.audit["train"]["dropped"] == {"bad_encoding": 1}
+    assert found.train_digest == shop.prepare(ROWS).train_digest
+
+
 def test_lines_are_counted_through_quoted_newlines_and_arrays(shop):
     def dropped(content, name):
         rows = shop.prepare(shop.write(content, name), max_dropped=1).audit["train"]["dropped_rows"]
@@ -259,7 +267,7 @@ cells = st.text('ab,;|\t"\n []{}\\', min_size=1, max_size=8).filter(str.strip)
 def test_any_cells_come_back_as_written(pairs, delimiter, indent):
     rows = [dict(zip(HEADER, pair, strict=True)) for pair in pairs]
     text = io.StringIO(table([HEADER, *pairs], delimiter=delimiter))
-    assert [record.value for record in read_delimited(text, set(HEADER), [])] == rows
+    assert [item.value for item in read_delimited(text, set(HEADER)) if isinstance(item, Record)] == rows
     assert [record.value for record in read_json(io.StringIO(json.dumps(rows, indent=indent)))] == rows
 
 

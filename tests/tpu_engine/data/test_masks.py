@@ -16,8 +16,9 @@ from tests.tpu_engine.data.workshop import (
     runs,
     user,
 )
-from tpu_engine.data.layouts import Layouts
-from tpu_engine.data.tokenizer import Encoder, encode_prompt, load_tokenizer, stop_ids
+from tpu_engine.data.layouts import RowParser
+from tpu_engine.data.text_encoder import TextEncoder
+from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import pin_model
 from tpu_engine.recipe.data import Data, DataSource
@@ -39,11 +40,11 @@ TOOL_ROW = {
 
 @functools.cache
 def encoder_for(template, **options):
-    return Encoder(make_tokenizer(template, **options), Data())
+    return TextEncoder(make_tokenizer(template, **options), Data())
 
 
 def encode(encoder, row):
-    (passage,) = encoder.passages(Layouts(DataSource(source="a/b"), chat=True).read(row)[1])
+    (passage,) = encoder.passages(RowParser(DataSource(source="a/b"), chat=True).read(row)[1])
     return encoder.tokens(passage, encoder.encode([passage])[0])
 
 
@@ -69,7 +70,7 @@ def test_a_text_row_has_one_bos_and_one_eos(shop, text):
 def test_without_bos_the_first_token_is_not_a_label():
     tokenizer = make_tokenizer()
     tokenizer.backend_tokenizer.post_processor = None
-    tokens = encode(Encoder(tokenizer, Data()), {"text": "question answer"})
+    tokens = encode(TextEncoder(tokenizer, Data()), {"text": "question answer"})
     assert tokens["supervised"].tolist() == [False, True, True]
 
 

@@ -10,11 +10,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from pydantic import TypeAdapter
 from rich.console import Console
 
 from tests.tpu_engine.data.workshop import PLAIN, examples, numbered, runs
 from tpu_engine import store
 from tpu_engine.data import audit_report, example_selection, packing
+from tpu_engine.data.audit_records import Audit
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.recipe.data import Holdout
@@ -92,6 +94,13 @@ def test_a_cache_hit_imports_nothing_heavy(shop):
     """
     command = [sys.executable, "-c", code, shop.recipe(numbered(3)).model_dump_json()]
     assert subprocess.check_output(command, text=True) == "True 3 set()\n"
+
+
+def test_the_audit_is_what_its_types_say(shop):
+    path = shop.write("prompt;completion\n" + "".join(f"q{i};a\n" for i in range(40)) + "q0;a\nq;\n", "a.csv")
+    audit = shop.prepare(path, eval=None).audit
+    assert audit["train"]["dropped_rows"] and audit["train"]["sources"][0]["notes"] and audit["eval"]
+    assert TypeAdapter(Audit).validate_python(audit, strict=True) == audit  # It would leave out an unknown key.
 
 
 def test_two_runs_at_once_prepare_once(shop):

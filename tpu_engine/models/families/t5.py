@@ -1,5 +1,6 @@
 """T5 v1.0, and v1.1 with Flan-T5."""
 
+from tpu_engine.data.model_facts import start_id
 from tpu_engine.models.architecture import ENCODER, STACKED, Architecture, Dropout, Encoder
 from tpu_engine.models.families.base import Config, Family, Modules, activation, in_layers
 
@@ -26,10 +27,6 @@ def t5(config: Config) -> Architecture:
         dropout=Dropout(rate, rate, rate, rate, rate),
         encoder=Encoder(config["num_layers"], start_id(config), *buckets),
     )
-
-
-def start_id(config: Config) -> int:
-    return config.get("decoder_start_token_id") or 0
 
 
 def modules(arch: Architecture) -> Modules:

@@ -1,0 +1,63 @@
+"""What data preparation needs to know of a model, read from its config.json."""
+
+import os
+from typing import Any
+
+from tpu_engine import store
+from tpu_engine.errors import BadInput
+
+ModelConfig = dict[str, Any]
+"""A model's config.json."""
+
+LEARNED_POSITIONS = ("gpt2", "opt")
+
+
+def model_config(folder: str | os.PathLike[str]) -> ModelConfig:
+    """The config as it is written. It is not checked, since data can be audited for a model that cannot be trained."""
+    try:
+        return store.read_json(os.path.join(folder, "config.json"))
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise BadInput(f"model.source: config.json is not valid JSON: {error}") from None
+
+
+def config_with_defaults(folder: str | os.PathLike[str]) -> Any:
+    """The config as transformers reads it."""
+    from transformers import AutoConfig
+
+    written = model_config(folder)
+    try:
+        return AutoConfig.for_model(**written)
+    except Exception as error:  # Its validators raise many types.
+        raise BadInput(f"{os.path.join(folder, 'config.json')}: {error}") from None
+
+
+def takes_images(folder: str | os.PathLike[str]) -> bool:
+    return model_config(folder).get("model_type") == "qwen2_5_vl"
+
+
+def start_id(config: ModelConfig) -> int:
+    """The token with which the decoder of an encoder-decoder model starts."""
+    return config.get("decoder_start_token_id") or 0
+
+
+def learned_positions(folder: str | os.PathLike[str]) -> int | None:
+    """How many positions the model has, if they are learned. Other models only get worse past their context."""
+    if model_config(folder).get("model_type") not in LEARNED_POSITIONS:
+        return None
+    return config_with_defaults(folder).max_position_embeddings
+
+
+def context_length(folder: str | os.PathLike[str]) -> int | None:
+    config = _text_config(folder)
+    return config.get("max_position_embeddings") or config.get("n_positions") or config.get("max_seq_len")
+
+
+def vocab_size(folder: str | os.PathLike[str]) -> int | None:
+    return _text_config(folder).get("vocab_size")
+
+
+def _text_config(folder: str | os.PathLike[str]) -> ModelConfig:
+    config = model_config(folder)
+    return config | (config.get("text_config") or {})

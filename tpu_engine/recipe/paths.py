@@ -1,0 +1,32 @@
+"""Locations: plain strings that name a path on this machine or a gs:// URI."""
+
+import os
+from typing import Any
+
+import fsspec
+
+from tpu_engine.errors import BadInput
+
+
+def is_local(uri: str) -> bool:
+    return "://" not in uri
+
+
+def absolute(uri: str) -> str:
+    return os.path.abspath(os.path.expanduser(uri)) if is_local(uri) else uri.rstrip("/")
+
+
+def join(uri: str, *parts: str) -> str:
+    return "/".join([uri.rstrip("/"), *parts])
+
+
+def filesystem(uri: str) -> Any:
+    if is_local(uri):
+        return fsspec.filesystem("file", auto_mkdir=True)
+    if not uri.startswith("gs://"):
+        raise BadInput(f"{uri}: a location is a path on this machine or a gs:// URI")
+    return fsspec.filesystem("gs", use_listings_cache=False)  # Other processes write here too.
+
+
+def exists(uri: str) -> bool:
+    return filesystem(uri).exists(uri)
