@@ -12,7 +12,7 @@ from throughput import SHAPES, recipe_for
 
 from tpu_engine.planning.compiler import peak_gib
 from tpu_engine.planning.estimate import Layout, Work
-from tpu_engine.planning.slices import Slice
+from tpu_engine.planning.slice_types import Slice
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shape", choices=SHAPES)

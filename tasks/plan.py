@@ -17,7 +17,7 @@ from tpu_engine.job import Job
 from tpu_engine.markdown import table
 from tpu_engine.models.config import read_config
 from tpu_engine.pinning import Pinned
-from tpu_engine.planning.slices import Slice, plan_table
+from tpu_engine.planning.slice_types import Slice, plan_table
 from tpu_engine.recipe.compute import Mesh
 
 

@@ -11,7 +11,7 @@ from tpu_engine.objectives import objective_for
 from tpu_engine.pinning import pin_recipe
 from tpu_engine.recipe import load_recipe
 from tpu_engine.training.step import gradients
-from tpu_engine.weights.files import read_header
+from tpu_engine.weights.tensor_files import read_header
 
 
 class Engine:

@@ -15,7 +15,7 @@ from tpu_engine.model import Model
 from tpu_engine.models.architecture import weight_specs
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
-from tpu_engine.models.layers import Setup, Weights
+from tpu_engine.models.modules import Setup, Weights
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.sampler import Sampling, generate

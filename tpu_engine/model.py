@@ -15,12 +15,12 @@ from jax.sharding import Mesh
 from tpu_engine import preflight, runs, store
 from tpu_engine.data.tokenizer import load_tokenizer
 from tpu_engine.hub import pin_model
-from tpu_engine.models import reward
+from tpu_engine.models import reward_head
 from tpu_engine.models.architecture import Spec, is_vision, weight_specs
 from tpu_engine.models.families import Config, architecture
-from tpu_engine.models.kernels import choose_kernel
-from tpu_engine.models.layers import Setup, Weights
+from tpu_engine.models.kernel_choice import choose_kernel
 from tpu_engine.models.lora import adapter_specs
+from tpu_engine.models.modules import Setup, Weights
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.sharding import make_mesh, platform, shards
@@ -38,7 +38,7 @@ class Model:
     @classmethod
     def on(cls, mesh: Mesh, recipe: Recipe, config: Config) -> "Model":
         new_head = recipe.method == "reward" and not architecture(config).scores
-        config = config | reward.head_settings(config) if new_head else config
+        config = config | reward_head.head_settings(config) if new_head else config
         asked, device = recipe.model, platform(mesh)
         dtype = asked.dtype if asked.dtype != "auto" else "float32" if device == "cpu" else "bfloat16"
         dropout = recipe.method == "sft"  # The others compare log-probabilities, which dropout would blur.

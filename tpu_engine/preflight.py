@@ -12,7 +12,7 @@ from tpu_engine.models import lora
 from tpu_engine.models.architecture import Architecture
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import Config, architecture
-from tpu_engine.models.kernels import choose_kernel
+from tpu_engine.models.kernel_choice import choose_kernel
 from tpu_engine.pinning import Pinned
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Mesh

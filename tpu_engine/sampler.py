@@ -12,10 +12,10 @@ from jax import Array
 
 from tpu_engine.errors import BadInput
 from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.attention import SPLASH_TILE, Tokens
+from tpu_engine.models.attention_kernels import SPLASH_TILE, Tokens
 from tpu_engine.models.cache import empty_cache
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.layers import Setup, Weights
+from tpu_engine.models.modules import Setup, Weights
 from tpu_engine.recipe import Recipe
 from tpu_engine.sharding import constrain, shards
 

@@ -15,7 +15,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from tpu_engine.models.decoder import Decoder, Head
-from tpu_engine.models.layers import soft_cap, take
+from tpu_engine.models.modules import soft_cap, take
 from tpu_engine.sharding import constrain, platform, shards
 
 # Logits that one device holds at once: enough to keep its matrix unit busy.

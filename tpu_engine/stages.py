@@ -13,14 +13,14 @@ from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.scorecard import evaluate
 from tpu_engine.job import Job
 from tpu_engine.model import Model
-from tpu_engine.models.layers import Weights
+from tpu_engine.models.modules import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.planning.search import plan
 from tpu_engine.sharding import any_process, on_first_process
 from tpu_engine.source import pin_source
 from tpu_engine.training.checkpoints import DamagedCheckpoint, read_item
 from tpu_engine.training.loop import fit
-from tpu_engine.weights.convert import convert
+from tpu_engine.weights.conversion import convert
 from tpu_engine.weights.export import export
 
 

@@ -49,14 +49,14 @@ def serve(
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(store.cache_dir("compiled")))
 
     from tpu_engine.inference import load
-    from tpu_engine.serving import api, batcher, guard, page
+    from tpu_engine.serving import api, batcher, chat_page, guard
 
     loaded, name = (
         load(model, dtype=dtype),
         model if not store.exists(model) else "/".join(store.absolute(model).split("/")[-2:]),
     )
     running = batcher.Batcher(replace(loaded, context=min(loaded.context, max_length)), slots, queue)
-    page.mount_page(app := api.make_api(running, name), running, name)
+    chat_page.mount_page(app := api.make_api(running, name), running, name)
     print(f"Serving {name} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr)
     guarded = guard.Guard(app, os.environ.get("PODTUNE_API_KEY"))
     uvicorn.Server(uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=3)).run([listener])

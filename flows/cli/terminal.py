@@ -61,7 +61,7 @@ def _summarise(result: Result, console: Console) -> None:
     if "message" in result:
         return console.print(printable(result["message"]), soft_wrap=True)
     if "fits" in result:
-        from tpu_engine.planning.slices import plan_table
+        from tpu_engine.planning.slice_types import plan_table
 
         return console.print("\n".join(f"{label:<10} {text}" for label, text in plan_table(result)), soft_wrap=True)
     if list(result["stages"]) == ["prepare"]:

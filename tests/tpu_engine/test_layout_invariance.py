@@ -8,7 +8,7 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
-from tpu_engine.models.attention import Branches, Rules, Tokens, attend
+from tpu_engine.models.attention_kernels import Branches, Rules, Tokens, attend
 from tpu_engine.models.decoder import Decoder
 
 LORA = {"model.lora": {"rank": 4, "dropout": 0.3}}

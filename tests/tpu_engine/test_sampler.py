@@ -5,7 +5,7 @@ import pytest
 from tests import tiny
 from tests.engine import Engine
 from tpu_engine import sampler
-from tpu_engine.models.attention import Tokens
+from tpu_engine.models.attention_kernels import Tokens
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.sampler import Sampling, generate, pick
 

@@ -7,14 +7,14 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.attention import Rules, Tokens
-from tpu_engine.models.blocks import Block, Context, State, View, run_stack
+from tpu_engine.models.attention_kernels import Rules, Tokens
 from tpu_engine.models.cache import Cache
 from tpu_engine.models.dropout import dropout, token_seeds
 from tpu_engine.models.encoder import SourceEncoder, put_back
-from tpu_engine.models.experts import imbalance
-from tpu_engine.models.layers import Embedding, Linear, Norm, Setup, Weights, optional, soft_cap
+from tpu_engine.models.layers.experts import imbalance
+from tpu_engine.models.modules import Embedding, Linear, Norm, Setup, Weights, optional, soft_cap
 from tpu_engine.models.positions import alibi_bias, rotation
+from tpu_engine.models.stack import Block, Context, State, View, run_stack
 from tpu_engine.models.vision import Tower
 from tpu_engine.sharding import constrain
 

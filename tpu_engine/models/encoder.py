@@ -10,12 +10,12 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.models.architecture import ENCODER
-from tpu_engine.models.attention import Rules, Tokens
-from tpu_engine.models.blocks import Block, Context, State, View, run_stack
+from tpu_engine.models.attention_kernels import Rules, Tokens
 from tpu_engine.models.cache import Cache
 from tpu_engine.models.dropout import dropout
-from tpu_engine.models.layers import Norm, Setup, Weights, take
+from tpu_engine.models.modules import Norm, Setup, Weights, take
 from tpu_engine.models.positions import bucket_bias, count_within
+from tpu_engine.models.stack import Block, Context, State, View, run_stack
 
 
 class SourceEncoder(nnx.Module):

@@ -6,11 +6,11 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.models.architecture import TOWER
-from tpu_engine.models.attention import Images, Rules, Tokens
-from tpu_engine.models.blocks import Block, Context, State, View, run_stack
+from tpu_engine.models.attention_kernels import Images, Rules, Tokens
 from tpu_engine.models.dropout import token_seeds
-from tpu_engine.models.layers import ACTIVATIONS, Linear, Norm, Setup, Weights, project, take
+from tpu_engine.models.modules import ACTIVATIONS, Linear, Norm, Setup, Weights, project, take
 from tpu_engine.models.positions import count_within, rotation
+from tpu_engine.models.stack import Block, Context, State, View, run_stack
 
 
 class Tower(nnx.Module):

@@ -12,9 +12,9 @@ from jax import Array
 from tpu_engine.data.rows import Rows
 from tpu_engine.job import Job
 from tpu_engine.model import Model
-from tpu_engine.models.attention import Branches, Images, Tokens
+from tpu_engine.models.attention_kernels import Branches, Images, Tokens
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.layers import Setup, Weights
+from tpu_engine.models.modules import Setup, Weights
 from tpu_engine.sharding import constrain
 from tpu_engine.training.batches import Batch, load_batch, pass_shape
 

@@ -14,7 +14,7 @@ from tpu_engine.data.rows import Rows
 from tpu_engine.model import Model
 from tpu_engine.objectives import objective_for
 from tpu_engine.planning.estimate import GIB, Layout, Work
-from tpu_engine.planning.slices import Slice
+from tpu_engine.planning.slice_types import Slice
 from tpu_engine.sharding import make_mesh, sharding, shards
 from tpu_engine.training.batches import pass_shape
 from tpu_engine.training.step import abstract_state, train_step

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tpu_engine.models.architecture import STACKED, Architecture, weight_specs
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.models.lora import adapter_specs
-from tpu_engine.planning.slices import Slice
+from tpu_engine.planning.slice_types import Slice
 from tpu_engine.recipe import Recipe
 
 GIB = 2**30

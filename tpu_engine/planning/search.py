@@ -12,7 +12,7 @@ from tpu_engine.models.families import architecture
 from tpu_engine.objectives.grpo import full_row
 from tpu_engine.planning.compiler import peak_gib
 from tpu_engine.planning.estimate import Layout, Work
-from tpu_engine.planning.slices import Slice
+from tpu_engine.planning.slice_types import Slice
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.schema import Lora

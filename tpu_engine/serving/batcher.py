@@ -15,7 +15,7 @@ from jax import Array
 
 from tpu_engine.inference import LoadedModel
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.layers import Setup, Weights
+from tpu_engine.models.modules import Setup, Weights
 from tpu_engine.sampler import advance, pick, prefill
 from tpu_engine.sharding import constrain
 

@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeVar
 import jax
 import numpy as np
 
-from tpu_engine.models.attention import SPLASH_TILE
-from tpu_engine.models.layers import Setup
+from tpu_engine.models.attention_kernels import SPLASH_TILE
+from tpu_engine.models.modules import Setup
 from tpu_engine.recipe.schema import Train
 from tpu_engine.sharding import sharding, shards
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.layers import Weights
+from tpu_engine.models.modules import Weights
 from tpu_engine.recipe.schema import Train
 from tpu_engine.sharding import sharding
 

@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from tpu_engine.generations import generation
+from tpu_engine.hardware.specs import generation
 from tpu_engine.model import Model
 from tpu_engine.models.architecture import ENCODER, STACKED, Architecture, linears, mlp_linears, stacks
 

@@ -9,7 +9,7 @@ from tpu_engine.errors import BadInput
 from tpu_engine.hub import PinnedModel
 from tpu_engine.models.architecture import weight_specs
 from tpu_engine.models.families import Config, architecture, family, loaded_name, module_names, tensor_table
-from tpu_engine.weights.files import DTYPES, Stored, read_header, read_pickle
+from tpu_engine.weights.tensor_files import DTYPES, Stored, read_header, read_pickle
 
 
 class Weight(NamedTuple):

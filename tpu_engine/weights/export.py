@@ -13,7 +13,7 @@ from tpu_engine.evaluation.held_out import measure
 from tpu_engine.events import LogEvent, emit
 from tpu_engine.model import Model, manifest
 from tpu_engine.models.architecture import weight_specs
-from tpu_engine.models.layers import Weights
+from tpu_engine.models.modules import Weights
 from tpu_engine.objectives.base import Feed, Mean
 from tpu_engine.sharding import any_process, on_first_process
 from tpu_engine.weights import merging, reloading, saving

@@ -10,12 +10,12 @@ from tpu_engine.model import Model
 from tpu_engine.models.architecture import weight_specs
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
-from tpu_engine.models.layers import Weights
+from tpu_engine.models.modules import Weights
 from tpu_engine.sharding import sharding
 from tpu_engine.weights import saving
 from tpu_engine.weights.checkpoint import Weight, main_dtype, open_checkpoint
-from tpu_engine.weights.files import read_header
 from tpu_engine.weights.loading import read_weight
+from tpu_engine.weights.tensor_files import read_header
 
 
 def read_model(model: Model, folder: str) -> Weights:

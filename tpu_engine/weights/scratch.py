@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from tpu_engine.models.architecture import Spec
 from tpu_engine.models.families import Config, architecture
-from tpu_engine.models.layers import Weights
+from tpu_engine.models.modules import Weights
 
 
 def random_weights(config: Config, specs: dict[str, Spec], seed: int) -> Weights:

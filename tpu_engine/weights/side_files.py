@@ -11,7 +11,7 @@ from tpu_engine import store
 from tpu_engine.data.tokenizer import generation_stop_ids, listed_stop_ids, load_tokenizer
 from tpu_engine.hub import pin_model
 from tpu_engine.model import Model
-from tpu_engine.models import reward
+from tpu_engine.models import reward_head
 from tpu_engine.recipe.data import Data
 
 Files = dict[str, bytes]
@@ -82,8 +82,8 @@ def _with_stop_ids(files: Files, tokenizer: Any) -> Files:
 
 
 def _as_classifier(files: Files, model: Model, tokenizer: Any) -> Files:
-    config_changes, tokenizer_changes = reward.padding(tokenizer, model.recipe.data)
-    files = _patched(files, "config.json", reward.head_settings(model.config) | config_changes)
+    config_changes, tokenizer_changes = reward_head.padding(tokenizer, model.recipe.data)
+    files = _patched(files, "config.json", reward_head.head_settings(model.config) | config_changes)
     for name in {"tokenizer_config.json", "special_tokens_map.json"} & files.keys():
         files = _patched(files, name, tokenizer_changes)
     return files

@@ -8,11 +8,11 @@ import numpy as np
 from tests import tiny
 from tpu_engine.hub import pin_model
 from tpu_engine.models.architecture import weight_specs
-from tpu_engine.models.attention import Tokens
+from tpu_engine.models.attention_kernels import Tokens
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.families import architecture
-from tpu_engine.models.layers import Setup
+from tpu_engine.models.modules import Setup
 from tpu_engine.sharding import make_mesh
 from tpu_engine.weights.checkpoint import open_checkpoint
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from tests.tpu_engine.models import cases
-from tpu_engine.models import attention, families
+from tpu_engine.models import attention_kernels, families
 from tpu_engine.models.architecture import weight_specs
-from tpu_engine.models.attention import Branches, Tokens
+from tpu_engine.models.attention_kernels import Branches, Tokens
 from tpu_engine.models.cache import empty_cache
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.sharding import sharding
@@ -111,7 +111,7 @@ def training_signal(setup, weights, tokens, counted):
     ],
 )
 def test_a_shared_prompt_on_a_mesh_trains_as_plain_rows_do(name, kernel, monkeypatch):
-    monkeypatch.setattr(attention, "QUERIES_A_BLOCK", 48)
+    monkeypatch.setattr(attention_kernels, "QUERIES_A_BLOCK", 48)
     setup, weights = cases.random_model(cases.FAMILIES[name])
     prompt, first, second = (cases.example(size, seed=size) for size in (20, 13, 30))
     plain = rows(64, [np.r_[prompt, first]], [np.r_[prompt, second]])

@@ -12,7 +12,7 @@ from tpu_engine.models.config import read_config
 from tpu_engine.planning import compiler
 from tpu_engine.planning.estimate import Layout
 from tpu_engine.planning.search import describe
-from tpu_engine.planning.slices import Slice
+from tpu_engine.planning.slice_types import Slice
 from tpu_engine.recipe import load_recipe
 
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is for x86-64 Linux")

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.engine import Engine, assert_same, tensors
 from tpu_engine import done, runs
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
-from tpu_engine.generations import GENERATIONS, Generation
+from tpu_engine.hardware.specs import GENERATIONS, Generation
 from tpu_engine.objectives.sft import Sft
 from tpu_engine.training import loop
 from tpu_engine.training.batches import step_rows

@@ -15,7 +15,7 @@ def test_memory_follows_the_largest_tensor(tmp_path):
     program = """
 import sys
 from tpu_engine.hub import pin_model
-from tpu_engine.weights.convert import convert
+from tpu_engine.weights.conversion import convert
 def peak():
     return int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024
 convert(pin_model(sys.argv[1]), sys.argv[3] + "0")

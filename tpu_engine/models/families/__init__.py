@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tpu_engine.errors import BadInput
 from tpu_engine.models.architecture import STACKED, Architecture, Spec, weight_specs
 from tpu_engine.models.families import falcon, gpt, llama, mpt, presets, qwen_vl, t5
-from tpu_engine.models.families.base import Config, Family, Modules, require
+from tpu_engine.models.families.definition import Config, Family, Modules, require
 
 FAMILIES = {
     name: entry for file in (llama, gpt, falcon, mpt, presets, t5, qwen_vl) for name, entry in file.FAMILIES.items()

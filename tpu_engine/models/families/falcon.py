@@ -1,7 +1,7 @@
 """Falcon, in the layouts of its 7B, 40B, 11B and RefinedWeb models."""
 
 from tpu_engine.models.architecture import Alibi, Architecture
-from tpu_engine.models.families.base import (
+from tpu_engine.models.families.definition import (
     EVERY_LINEAR,
     HEADS,
     Config,

@@ -3,7 +3,16 @@
 from dataclasses import replace
 
 from tpu_engine.models.architecture import Architecture, Dropout
-from tpu_engine.models.families.base import EVERY_LINEAR, HEADS, Config, Family, activation, in_layers, require, sizes
+from tpu_engine.models.families.definition import (
+    EVERY_LINEAR,
+    HEADS,
+    Config,
+    Family,
+    activation,
+    in_layers,
+    require,
+    sizes,
+)
 from tpu_engine.models.rope import plain_rope, read_rope
 
 

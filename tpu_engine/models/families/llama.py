@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tpu_engine.errors import BadInput
 from tpu_engine.models.architecture import Architecture, Dropout, Experts
-from tpu_engine.models.families.base import HEADS, Config, Family, Modules, activation, in_layers, require
+from tpu_engine.models.families.definition import HEADS, Config, Family, Modules, activation, in_layers, require
 from tpu_engine.models.rope import read_rope
 
 

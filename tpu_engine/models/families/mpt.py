@@ -1,7 +1,7 @@
 """MPT."""
 
 from tpu_engine.models.architecture import Alibi, Architecture
-from tpu_engine.models.families.base import HEADS, Config, Family, in_layers, require, sizes
+from tpu_engine.models.families.definition import HEADS, Config, Family, in_layers, require, sizes
 from tpu_engine.models.rope import alibi_slopes
 
 

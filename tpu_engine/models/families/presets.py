@@ -1,7 +1,7 @@
 """Architectures to train from scratch. transformers has no class for them; their tensors are named as Llama's."""
 
 from tpu_engine.models.architecture import Alibi, Architecture
-from tpu_engine.models.families.base import Config, Family, sizes
+from tpu_engine.models.families.definition import Config, Family, sizes
 from tpu_engine.models.families.llama import MODULES
 from tpu_engine.models.rope import alibi_slopes, plain_rope
 

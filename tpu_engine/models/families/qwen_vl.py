@@ -5,7 +5,7 @@ from dataclasses import replace
 from tpu_engine.errors import BadInput
 from tpu_engine.models.architecture import TOWER, Architecture, Vision
 from tpu_engine.models.families import llama
-from tpu_engine.models.families.base import EVERY_LINEAR, Config, Family, activation, in_layers, sizes
+from tpu_engine.models.families.definition import EVERY_LINEAR, Config, Family, activation, in_layers, sizes
 from tpu_engine.models.rope import Rope, plain_rope
 
 

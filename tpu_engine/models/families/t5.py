@@ -2,7 +2,7 @@
 
 from tpu_engine.data.model_facts import start_id
 from tpu_engine.models.architecture import ENCODER, STACKED, Architecture, Dropout, Encoder
-from tpu_engine.models.families.base import Config, Family, Modules, activation, in_layers
+from tpu_engine.models.families.definition import Config, Family, Modules, activation, in_layers
 
 
 def t5(config: Config) -> Architecture:

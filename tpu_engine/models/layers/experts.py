@@ -6,8 +6,8 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.attention import Tokens
-from tpu_engine.models.layers import ACTIVATIONS, Setup, Weights, take
+from tpu_engine.models.attention_kernels import Tokens
+from tpu_engine.models.modules import ACTIVATIONS, Setup, Weights, take
 from tpu_engine.sharding import sharding
 
 

@@ -9,11 +9,11 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.models.architecture import Dropout, linears, norms, stacks
-from tpu_engine.models.attention import Rules, Tokens, attend, vanilla
+from tpu_engine.models.attention_kernels import Rules, Tokens, attend, vanilla
 from tpu_engine.models.cache import Cache
 from tpu_engine.models.dropout import dropout, fold
-from tpu_engine.models.experts import Mixture
-from tpu_engine.models.layers import ACTIVATIONS, Linear, Norm, Setup, Weights
+from tpu_engine.models.layers.experts import Mixture
+from tpu_engine.models.modules import ACTIVATIONS, Linear, Norm, Setup, Weights
 from tpu_engine.models.positions import Turn, rotate
 from tpu_engine.sharding import constrain
 

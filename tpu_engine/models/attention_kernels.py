@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from tpu_engine.generations import generation
+from tpu_engine.hardware.specs import generation
 from tpu_engine.models import cpu
 from tpu_engine.models.dropout import drop, fold
-from tpu_engine.models.layers import soft_cap
+from tpu_engine.models.modules import soft_cap
 from tpu_engine.sharding import constrain, platform, sharding, shards
 
 SPLASH_TILE = 128
