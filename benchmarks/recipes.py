@@ -15,6 +15,7 @@ from throughput import KEYS, llama
 
 from tpu_engine.job import Job
 from tpu_engine.models.config import read_config
+from tpu_engine.planning.plans import PlanRequest
 from tpu_engine.planning.search import plan
 from tpu_engine.recipe.reader import bundled, load_recipe
 
@@ -33,10 +34,11 @@ CONFIGS = {
 }
 
 for name in sys.argv[1:] or bundled().keys() - {"quickstart"}:
-    recipe, tpu = load_recipe(name), re.search(r"sized for a (v\w+-\d+)", Path(bundled()[name]).read_text())[1]
+    recipe = load_recipe(name)
+    tpu = re.search(r"sized for a (v\w+-\d+)", Path(bundled()[name]).read_text())[1]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIGS[recipe.model.source]))
         config = read_config(f"{folder}/config.json")
-    mesh = recipe.compute.mesh and recipe.compute.mesh.model_dump()
-    asked = {"tpu": tpu, "config": config, "resident": [], "mesh": mesh, "compile": True}
-    print(json.dumps({"recipe": name, **plan(Job(stage="plan", recipe=recipe, plan=asked))}), flush=True)
+    request = PlanRequest(tpu=tpu, config=config, mesh=recipe.compute.mesh)
+    found = plan(Job(stage="plan", recipe=recipe, plan=request.model_dump()))
+    print(json.dumps({"recipe": name, **found.model_dump()}), flush=True)

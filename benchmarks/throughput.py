@@ -58,7 +58,8 @@ def recipe_for(shape: str, overrides: dict[str, object]) -> tuple[Recipe, Config
 def random_like(weights: dict[str, jax.ShapeDtypeStruct]) -> dict[str, jax.Array]:
     def draw() -> dict[str, jax.Array]:
         keys = dict(zip(weights, jax.random.split(jax.random.key(0), len(weights)), strict=True))
-        return {n: 0.02 * jax.random.normal(keys[n], x.shape, x.dtype) + ("norm" in n) for n, x in weights.items()}
+        noise = {name: 0.02 * jax.random.normal(keys[name], x.shape, x.dtype) for name, x in weights.items()}
+        return {name: x + 1 if "norm" in name else x for name, x in noise.items()}
 
     return jax.jit(draw, out_shardings=step.shardings(weights))()
 
@@ -80,10 +81,13 @@ def main() -> None:
     model = Model.on(mesh, recipe, config)
     passes = model.recipe.train.passes
     model = model.with_remat(asked.rows // passes, asked.length)
-    state, frozen = step.first_state(model, Sft(), random_like(model.trained())), random_like(model.frozen())
+    state = step.first_state(model, Sft(), random_like(model.trained()))
+    frozen = random_like(model.frozen())
     shape = (passes, asked.rows // passes, asked.length)
     batch = batches.load_batch(FullRows(), np.arange(asked.rows), shape, model.setup)
-    run, seconds, losses = step.train_step(model, Sft()), [], []
+    run = step.train_step(model, Sft())
+    seconds = []
+    losses = []
     for number in range(asked.steps + 1):
         start = time.perf_counter()
         state, found = run(state, frozen, batch, np.float32(1e-4), np.int32(0), np.int32(number))

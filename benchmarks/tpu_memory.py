@@ -11,8 +11,8 @@ import jax
 from throughput import SHAPES, recipe_for
 
 from tpu_engine.planning.compiler import peak_gib
-from tpu_engine.planning.estimate import Layout, Work
-from tpu_engine.planning.slice_types import Slice
+from tpu_engine.planning.estimate import StepLayout, Workload
+from tpu_engine.planning.slice_types import SliceType
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shape", choices=SHAPES)
@@ -22,11 +22,9 @@ parser.add_argument("--length", type=int, required=True)
 parser.add_argument("--sp", type=int, default=1)
 asked = parser.parse_args()
 
-tpu = Slice.named(asked.tpu)
+tpu = SliceType.named(asked.tpu)
 recipe, config = recipe_for(asked.shape, {"train.batch_size": asked.rows, "data.max_length": asked.length})
-work, layout = (
-    Work(recipe, config, tpu, asked.rows, asked.length, 0),
-    Layout(1, tpu.chips // asked.sp, 1, asked.sp, 1, "full"),
-)
-figures = {"peak_gib": peak_gib(work, layout, None), "by_arithmetic": sum(work.memory(layout).values())}
+work = Workload(recipe, config, tpu, asked.rows, asked.length, resident=0)
+layout = StepLayout(dp=1, fsdp=tpu.chips // asked.sp, tp=1, sp=asked.sp, accumulation=1, remat="full")
+figures = {"peak_gib": peak_gib(work, layout, None), "by_arithmetic": work.memory(layout).total}
 print(json.dumps({**vars(asked), **figures, "cpu_seconds": time.process_time(), "jax": jax.__version__}))

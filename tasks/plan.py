@@ -2,7 +2,6 @@
 
 import importlib.util
 from importlib import metadata
-from typing import Any
 
 from prefect import get_run_logger
 
@@ -17,7 +16,8 @@ from tpu_engine.job import Job
 from tpu_engine.markdown import table
 from tpu_engine.models.config import read_config
 from tpu_engine.pinning import Pinned
-from tpu_engine.planning.slice_types import Slice, plan_table
+from tpu_engine.planning.plans import Plan, PlanRequest, plan_table
+from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.recipe.compute import Mesh
 
 
@@ -26,14 +26,15 @@ def plan(pinned: Pinned, tpu: str, train_data: str | None) -> Outcome:
     recipe, config = pinned.recipe, read_config(pinned.model.uri("config.json"))
     preflight.check_model(recipe, config)
     judges = pinned.others.values() if recipe.method == "grpo" else ()
-    asked = {
-        "tpu": Slice.named(tpu).name,
-        "config": config,
-        "resident": [read_config(judge.uri("config.json")) for judge in judges],
-        "mesh": recipe.compute.mesh and recipe.compute.mesh.model_dump(),
-        "compile": bool(importlib.util.find_spec("libtpu")),
-    }
-    if not asked["compile"]:
+    request = PlanRequest(
+        tpu=SliceType.named(tpu).name,
+        config=config,
+        resident=[read_config(judge.uri("config.json")) for judge in judges],
+        mesh=recipe.compute.mesh,
+        compile=bool(importlib.util.find_spec("libtpu")),
+    )
+    asked = request.model_dump()
+    if not request.compile:
         warn("The TPU compiler is not installed (the tpu extra), so this plan is arithmetic alone.", get_run_logger())
     settings = recipe.model_dump(mode="json", include={"method", "model", "data", "train", recipe.method})
     versions = [metadata.version(name) for name in ("podtune", "jax")]
@@ -43,7 +44,7 @@ def plan(pinned: Pinned, tpu: str, train_data: str | None) -> Outcome:
             str(memo), run_here(Job(stage="plan", recipe=recipe, train_data=train_data, plan=asked), Relay())
         )
     found = store.read_json(str(memo))
-    show_markdown(table(["plan", ""], plan_table(found)), key="plan")
+    show_markdown(table(["plan", ""], plan_table(Plan.model_validate(found))), key="plan")
     return Outcome(found, cached)
 
 
@@ -55,20 +56,20 @@ def fit_to_slice(run: Run, pinned: Pinned) -> None:
     if all(done.finished(job) for job in map(run.job, ("train", "export", "evaluate")) if job.has_work):
         return
     try:
-        Slice.named(compute.tpu.type)
+        SliceType.named(compute.tpu.type)
     except BadInput as error:
         return warn(f"Memory is not checked: {error}.", get_run_logger())
     run.outcomes["plan"] = plan(pinned, compute.tpu.type, run.data.train)
-    found: dict[str, Any] = run.outcomes["plan"].result
-    if not found["fits"]:
+    found = Plan.model_validate(run.outcomes["plan"].result)
+    if not found.fits:
         problem = "; ".join(
             f"{label}: {text}" for label, text in plan_table(found) if label in ("Peak HBM", "Would fit")
         )
-        if found["compiled"] or found["peak_hbm_gib"] > 1.5 * found["usable_hbm_gib"]:
-            raise BadInput(f"this job does not fit {found['tpu']}. {problem}")
-        warn(f"This job may not fit {found['tpu']}. {problem}", get_run_logger())
+        if found.compiled or found.peak_hbm_gib > 1.5 * found.usable_hbm_gib:
+            raise BadInput(f"this job does not fit {found.tpu}. {problem}")
+        warn(f"This job may not fit {found.tpu}. {problem}", get_run_logger())
     chosen = {
-        "compute": compute.model_copy(update={"mesh": Mesh(**found["mesh"])}),
-        "train": recipe.train.model_copy(update={key: found[key] for key in ("accumulation", "remat")}),
+        "compute": compute.model_copy(update={"mesh": Mesh(**found.mesh)}),
+        "train": recipe.train.model_copy(update={"accumulation": found.accumulation, "remat": found.remat}),
     }
     run.train_job = run.train_job.model_copy(update={"recipe": recipe.model_copy(update=chosen)})

@@ -10,14 +10,21 @@ TPU_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x00
 
 
 def count() -> int:
-    devices = Path("/sys/bus/pci/devices").glob("*")
-    ids = [[(device / name).read_text().strip() for name in ("vendor", "device")] for device in devices]
-    return sum(vendor == GOOGLE and device in TPU_DEVICES for vendor, device in ids)
+    return len([device for device in Path("/sys/bus/pci/devices").glob("*") if _is_tpu(device)])
+
+
+def _is_tpu(pci_device: Path) -> bool:
+    vendor = (pci_device / "vendor").read_text().strip()
+    model = (pci_device / "device").read_text().strip()
+    return vendor == GOOGLE and model in TPU_DEVICES
 
 
 def platform_for(wanted: str) -> str:
-    """`auto` takes a TPU that is there, unless JAX_PLATFORMS rules it out."""
-    return "tpu" if wanted == "auto" and "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu") and count() else wanted
+    """The platform to ask JAX for. `auto` takes a TPU that is there, unless JAX_PLATFORMS rules it out."""
+    tpu_is_allowed = "tpu" in (os.environ.get("JAX_PLATFORMS") or "tpu")
+    if wanted == "auto" and tpu_is_allowed and count():
+        return "tpu"
+    return wanted
 
 
 def holders() -> dict[int, str]:

@@ -12,10 +12,10 @@ from tpu_engine.data.tokenizer import encode_prompt, generation_stop_ids, load_t
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import pin_model
 from tpu_engine.model import Model
-from tpu_engine.models.architecture import weight_specs
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.weight_specs import weight_specs
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.sampler import Sampling, generate

@@ -1,23 +1,25 @@
-"""The one `generate`."""
+"""Generating text: a prefill, then a token at a time from the cache. Evaluation, GRPO and the server all use it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.attention_kernels import SPLASH_TILE, Tokens
-from tpu_engine.models.cache import empty_cache
+from tpu_engine.models.attention_kernels import SPLASH_TILE
+from tpu_engine.models.cache import Cache, empty_cache, repeat_rows
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.weight_specs import layer_axes
 from tpu_engine.recipe import Recipe
-from tpu_engine.sharding import constrain, shards
+from tpu_engine.sharding import constrain, round_up, shards
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,24 @@ class Completion:
     log_probs: list[float]  # At the sampling temperature, before top-k and top-p.
 
 
+class NewTokens(NamedTuple):
+    """What has been sampled, with a row for each completion."""
+
+    ids: Array  # [rows, max_new_tokens]
+    log_probs: Array  # [rows, max_new_tokens]
+    counts: Array  # [rows]: how many of them belong to the completion.
+
+
+class _Progress(NamedTuple):
+    """What the sampling loop carries from token to token."""
+
+    step: Array
+    hidden: Array  # [rows, hidden]: of each row's last token.
+    cache: Cache
+    running: Array  # [rows]
+    new: NewTokens
+
+
 def generate(
     setup: Setup,
     weights: Weights,
@@ -56,81 +76,119 @@ def generate(
     Calls within one `shape` (prompts, and the longest one's length) share a compiled program. A prompt's draws
     depend on `key` and on its number in `names`, by default its place, and not on the prompts beside it.
     """
-    if 0 < (limit := setup.arch.max_positions) < max(map(len, prompts)):
-        raise BadInput(f"a prompt has {max(map(len, prompts))} tokens, and this model has {limit} positions")
-    width = prompt_width(max(shape[1], *map(len, prompts)), setup)
-    rows = max(shape[0], len(prompts))
-    rows += -rows % shards(setup.mesh, "batch")
-    ids, lengths, numbers = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32), np.zeros(rows, np.uint32)
+    longest = max(map(len, prompts))
+    limit = setup.arch.max_positions
+    if limit and longest > limit:
+        raise BadInput(f"a prompt has {longest} tokens, and this model has {limit} positions")
+    least_rows, least_width = shape
+    rows = round_up(max(least_rows, len(prompts)), shards(setup.mesh, "batch"))
+    ids = np.zeros((rows, prompt_width(max(least_width, longest), setup)), np.int32)
+    lengths = np.zeros(rows, np.int32)
+    numbers = np.zeros(rows, np.uint32)
     for row, prompt in enumerate(prompts):
-        ids[row, : len(prompt)], lengths[row], numbers[row] = prompt, len(prompt), row if names is None else names[row]
+        ids[row, : len(prompt)] = prompt
+        lengths[row] = len(prompt)
+        numbers[row] = row if names is None else names[row]
     seed = np.asarray(jax.random.key_data(jax.random.key(0) if key is None else key))
-    draws = (numbers[:, None] * sampling.group + np.arange(sampling.group, dtype=np.uint32)).ravel()
-    new, log_probs, counts = jax.device_get(sample(setup, sampling, weights, ids, lengths, seed, draws))
+    streams = (numbers[:, None] * sampling.group + np.arange(sampling.group, dtype=np.uint32)).ravel()
+
+    new = jax.device_get(sample(setup, sampling, weights, ids, lengths, seed, streams))
+
+    counts = new.counts
     if limit:  # Learned positions end, and so does what can be predicted from them.
         counts = np.minimum(counts, limit + 1 - lengths.repeat(sampling.group))
     wanted = range(len(prompts) * sampling.group)
-    return [Completion(new[i, : counts[i]].tolist(), log_probs[i, : counts[i]].tolist()) for i in wanted]
+    return [Completion(new.ids[i, : counts[i]].tolist(), new.log_probs[i, : counts[i]].tolist()) for i in wanted]
 
 
 def prompt_width(tokens: int, setup: Setup) -> int:
-    return tokens + -tokens % ((SPLASH_TILE if setup.attention == "splash" else 64) * shards(setup.mesh, "length"))
+    """The padded width for prompts of this many tokens. Few widths mean few compiled programs."""
+    tile = SPLASH_TILE if setup.attention == "splash" else 64
+    return round_up(tokens, tile * shards(setup.mesh, "length"))
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def sample(
-    setup: Setup, sampling: Sampling, weights: Weights, ids: Array, lengths: Array, seed: Array, draws: Array
-) -> Any:
+    setup: Setup, sampling: Sampling, weights: Weights, ids: Array, lengths: Array, seed: Array, streams: Array
+) -> NewTokens:
+    """The compiled part of `generate`. `streams` has a number for each completion, which picks its random draws."""
     # Cast once, not for each token.
-    matrices = {name: x.astype(setup.dtype) for name, x in weights.items() if x.ndim - name.startswith(STACKED) > 1}
-    model, most = Decoder(setup, weights | matrices), sampling.max_new_tokens
-    keys = jax.vmap(partial(jax.random.fold_in, jax.random.wrap_key_data(seed)))(draws)
-    last, filled = prefill(model, ids, lengths, ids.shape[1] + most, sampling.int8_cache)
-    last, lengths = (jnp.repeat(x, sampling.group, axis=0) for x in (last, lengths))
-    filled = jax.tree.map(lambda x: jnp.repeat(x, sampling.group, axis=1), filled)
+    matrices = {name: x.astype(setup.dtype) for name, x in weights.items() if len(layer_axes(name, x.ndim)) > 1}
+    model = Decoder(setup, weights | matrices)
+    keys = jax.vmap(partial(jax.random.fold_in, jax.random.wrap_key_data(seed)))(streams)
+    hidden, cache = prefill(model, ids, lengths, ids.shape[1] + sampling.max_new_tokens, sampling.int8_cache)
+    lengths = jnp.repeat(lengths, sampling.group)
 
-    def step(state: Any) -> Any:
-        i, last, cache, running, new, log_probs, counts = state
-        drawn = jax.vmap(jax.random.fold_in, (0, None))(keys, i)
-        token, log_prob = pick(model.head(last), drawn, sampling.temperature, sampling.top_k or 0, sampling.top_p)
-        new, log_probs, counts = new.at[:, i].set(token), log_probs.at[:, i].set(log_prob), counts + running
-        running &= ~jnp.isin(token, jnp.array(sampling.stop_ids, jnp.int32))
-        return i + 1, *advance(model, token, lengths + i, cache), running, new, log_probs, counts
+    def unfinished(now: _Progress) -> Array:
+        return (now.step < sampling.max_new_tokens) & now.running.any()
 
-    blank = jnp.zeros((len(lengths), most), jnp.int32)
-    start = (0, last, filled, lengths > 0, blank, blank.astype(jnp.float32), jnp.zeros_like(lengths))
-    end = jax.lax.while_loop(lambda state: (state[0] < most) & state[3].any(), step, start)
-    return [constrain(x, setup.mesh) for x in end[4:]]  # Every host gets all of it.
+    def next_token(now: _Progress) -> _Progress:
+        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, now.step)
+        logits = model.head(now.hidden)
+        token, log_prob = pick(logits, step_keys, sampling.temperature, sampling.top_k or 0, sampling.top_p)
+        new = NewTokens(
+            ids=now.new.ids.at[:, now.step].set(token),
+            log_probs=now.new.log_probs.at[:, now.step].set(log_prob),
+            counts=now.new.counts + now.running.astype(jnp.int32),
+        )
+        stopped = jnp.isin(token, jnp.array(sampling.stop_ids, jnp.int32))
+        hidden, cache = advance(model, token, lengths + now.step, now.cache)
+        return _Progress(now.step + 1, hidden, cache, now.running & ~stopped, new)
+
+    shape = (len(lengths), sampling.max_new_tokens)
+    start = _Progress(
+        step=jnp.int32(0),
+        hidden=jnp.repeat(hidden, sampling.group, axis=0),
+        cache=repeat_rows(cache, sampling.group),
+        running=lengths > 0,
+        new=NewTokens(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), jnp.zeros_like(lengths)),
+    )
+    end = jax.lax.while_loop(unfinished, next_token, start)
+    return jax.tree.map(lambda x: constrain(x, setup.mesh), end.new)  # Every host gets all of it.
 
 
-def prefill(model: Decoder, ids: Array, lengths: Array, slots: int, int8: bool = False) -> tuple[Array, Any]:
-    """Each prompt's last hidden state, and a new cache that holds the prompts."""
-    setup, positions = model.setup, jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
-    empty = empty_cache(setup.arch, setup.mesh, len(ids), slots, jnp.int8 if int8 else setup.dtype)
-    hidden, cache = model.forward(Tokens(ids, positions, (positions < lengths[:, None]).astype(jnp.int32)), None, empty)
+def prefill(model: Decoder, ids: Array, lengths: Array, slots: int, int8: bool = False) -> tuple[Array, Cache]:
+    """Each prompt's last hidden state, and a new cache that holds the prompts. Prompts are padded on the right."""
+    positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+    segments = (positions < lengths[:, None]).astype(jnp.int32)
+    hidden, cache = model.with_cache(Tokens(ids, positions, segments), empty_cache(model.setup, len(ids), slots, int8))
     return hidden[jnp.arange(len(ids)), lengths - 1], cache
 
 
-def advance(model: Decoder, token: Array, position: Array, cache: Any) -> tuple[Array, Any]:
-    hidden, cache = model.forward(Tokens(token[:, None], position[:, None], jnp.ones_like(token[:, None])), None, cache)
+def advance(model: Decoder, token: Array, position: Array, cache: Cache) -> tuple[Array, Cache]:
+    """The hidden state of one more token in each row, and the cache with that token."""
+    ids = token[:, None]
+    hidden, cache = model.with_cache(Tokens(ids, position[:, None], jnp.ones_like(ids)), cache)
     return hidden[:, 0], cache
 
 
-def pick(logits: Array, keys: Array, temperature: Any, top_k: Any, top_p: Any) -> tuple[Array, Array]:
+def pick(logits: Array, keys: Array, temperature: ArrayLike, top_k: ArrayLike, top_p: ArrayLike) -> tuple[Array, Array]:
     """Each row's next token and its log-probability. A setting is one number or one a row; a top_k of 0 is off."""
-    temperature, top_k, top_p = (jnp.reshape(x, (-1, 1)) for x in (temperature, top_k, top_p))
-    log_probs = jax.nn.log_softmax(logits / jnp.where(temperature > 0, jnp.maximum(temperature, 1e-6), 1))
+    temperatures = jnp.reshape(temperature, (-1, 1))
+    top_ks = jnp.reshape(top_k, (-1, 1))
+    top_ps = jnp.reshape(top_p, (-1, 1))
+    is_random = temperatures > 0
+    log_probs = jax.nn.log_softmax(logits / jnp.where(is_random, jnp.maximum(temperatures, 1e-6), 1))
 
-    def filtered() -> Array:
-        best, rank = -jnp.sort(-log_probs), jnp.arange(logits.shape[-1])
-        best = jnp.where((top_k == 0) | (rank < top_k), best, -jnp.inf)
-        shares = jax.nn.softmax(best)
-        inside = (best > -jnp.inf) & ((shares.cumsum(-1) - shares < top_p) | (top_p >= 1) | (rank == 0))
-        return jnp.where(log_probs >= jnp.where(inside, best, jnp.inf).min(-1, keepdims=True), log_probs, -jnp.inf)
+    def greedy() -> Array:
+        return logits.argmax(-1)
 
     def draw() -> Array:
-        allowed = jax.lax.cond(((top_k > 0) | (top_p < 1)).any(), filtered, lambda: log_probs)
-        return jnp.where(temperature[:, 0] > 0, jax.vmap(jax.random.categorical)(keys, allowed), logits.argmax(-1))
+        any_filter = ((top_ks > 0) | (top_ps < 1)).any()
+        allowed = jax.lax.cond(any_filter, lambda: _keep_top(log_probs, top_ks, top_ps), lambda: log_probs)
+        return jnp.where(is_random[:, 0], jax.vmap(jax.random.categorical)(keys, allowed), greedy())
 
-    token = jax.lax.cond((temperature > 0).any(), draw, lambda: logits.argmax(-1))
+    token = jax.lax.cond(is_random.any(), draw, greedy)
     return token, jnp.take_along_axis(log_probs, token[:, None], axis=-1)[:, 0]
+
+
+def _keep_top(log_probs: Array, top_k: Array, top_p: Array) -> Array:
+    """Applies top-k and then top-p: the other tokens get minus infinity."""
+    descending = -jnp.sort(-log_probs)
+    rank = jnp.arange(log_probs.shape[-1])
+    descending = jnp.where((top_k == 0) | (rank < top_k), descending, -jnp.inf)
+    shares = jax.nn.softmax(descending)
+    within_top_p = (shares.cumsum(-1) - shares < top_p) | (top_p >= 1) | (rank == 0)
+    kept = (descending > -jnp.inf) & within_top_p
+    threshold = jnp.where(kept, descending, jnp.inf).min(-1, keepdims=True)
+    return jnp.where(log_probs >= threshold, log_probs, -jnp.inf)

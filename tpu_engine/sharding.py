@@ -9,6 +9,8 @@ import numpy as np
 from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from tpu_engine.hardware.specs import Chip, chip_named
+
 AXES = {
     "batch": ("dp", "fsdp"),
     "length": ("sp",),
@@ -30,12 +32,21 @@ def platform(mesh: Mesh) -> str:
     return mesh.devices.flat[0].platform
 
 
+def chip_of(mesh: Mesh) -> Chip:
+    return chip_named(mesh.devices.flat[0].device_kind)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return math.ceil(size / multiple) * multiple
+
+
 def shards(mesh: Mesh, axis: str) -> int:
+    """Into how many parts the mesh splits a logical axis."""
     return math.prod(mesh.shape[name] for name in AXES[axis])
 
 
 def sharding(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[str | None] = ()) -> NamedSharding:
-    """A mesh axis that does not divide its dimension is left out, which replicates over it."""
+    """An array's sharding, from its logical axes. A mesh axis that does not divide its dimension is left out."""
     spec = []
     for size, axis in zip(shape, axes, strict=False):
         used = []
@@ -53,7 +64,9 @@ def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:
 
 def any_process(flag: bool) -> bool:
     """Whether the flag is set anywhere. Every process must call this, so it is a barrier too."""
-    return flag if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.bool_(flag)).any())
+    if jax.process_count() == 1:
+        return flag
+    return bool(multihost_utils.process_allgather(np.bool_(flag)).any())
 
 
 def on_first_process(action: Callable[[], None]) -> None:

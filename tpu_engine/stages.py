@@ -13,7 +13,7 @@ from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.scorecard import evaluate
 from tpu_engine.job import Job
 from tpu_engine.model import Model
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.planning.search import plan
 from tpu_engine.sharding import any_process, on_first_process
@@ -31,7 +31,7 @@ def run(job: Job, devices: Sequence[Any] | None = None) -> dict[str, Any]:
     if job.stage == "convert":
         return {"dtype": convert(pin_source(job.recipe.model), job.converted)["dtype"]}
     if job.stage == "plan":
-        return plan(job)
+        return plan(job).model_dump(mode="json")
     if (result := done.finished(job)) is not None:
         return result
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

@@ -61,9 +61,10 @@ def _summarise(result: Result, console: Console) -> None:
     if "message" in result:
         return console.print(printable(result["message"]), soft_wrap=True)
     if "fits" in result:
-        from tpu_engine.planning.slice_types import plan_table
+        from tpu_engine.planning.plans import Plan, plan_table
 
-        return console.print("\n".join(f"{label:<10} {text}" for label, text in plan_table(result)), soft_wrap=True)
+        plan = plan_table(Plan.model_validate(result))
+        return console.print("\n".join(f"{label:<10} {text}" for label, text in plan), soft_wrap=True)
     if list(result["stages"]) == ["prepare"]:
         from tpu_engine.data.audit_report import show
 

@@ -8,8 +8,9 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
-from tpu_engine.models.attention_kernels import Branches, Rules, Tokens, attend
+from tpu_engine.models.attention_kernels import attend
 from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.inputs import AttentionOptions, Branches, Tokens
 
 LORA = {"model.lora": {"rank": 4, "dropout": 0.3}}
 PLAIN = {"data.packing": False, "model.attention": "vanilla", "train.remat": "none"}
@@ -82,7 +83,7 @@ def test_long_rows_in_steps_give_what_sdpa_gives(project, window):
     q, slope, k, v = (rng.standard_normal((1, 270, heads, 8), np.float32) for heads in (4, 4, 2, 2))
 
     def with_gradient(kernel):
-        out, back = jax.vjp(lambda *x: attend(*x, tokens, kernel, devices, Rules(window=window)), q, k, v)
+        out, back = jax.vjp(lambda *x: attend(*x, tokens, kernel, devices, AttentionOptions(window=window)), q, k, v)
         return out, *back(slope)
 
     found, expected = (jax.jit(with_gradient, static_argnums=0)(kernel) for kernel in ("vanilla", "sdpa"))

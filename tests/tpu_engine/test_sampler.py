@@ -5,8 +5,8 @@ import pytest
 from tests import tiny
 from tests.engine import Engine
 from tpu_engine import sampler
-from tpu_engine.models.attention_kernels import Tokens
 from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.inputs import Tokens
 from tpu_engine.sampler import Sampling, generate, pick
 
 PROMPTS = [[1, 50, 60], [1], list(range(3, 40))]

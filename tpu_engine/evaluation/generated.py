@@ -14,7 +14,7 @@ from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.evaluation.intervals import Counts, corpus_metric
 from tpu_engine.job import Job
 from tpu_engine.model import Model
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.sampler import Sampling, generate
 
 PROMPTS_AT_ONCE = 32

@@ -16,9 +16,9 @@ from tpu_engine.errors import BadInput
 from tpu_engine.evaluation.generated import answer
 from tpu_engine.evaluation.intervals import Counts
 from tpu_engine.model import Model
-from tpu_engine.models.attention_kernels import Tokens
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.scorer import score
 from tpu_engine.sharding import constrain, shards
 from tpu_engine.training.batches import row_width

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from tpu_engine.errors import PodtuneError
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.objectives.base import Feed, Means
 from tpu_engine.training.batches import prefetched
 

@@ -16,7 +16,7 @@ from tpu_engine.evaluation.held_out import measure
 from tpu_engine.events import LogEvent, emit
 from tpu_engine.job import Job
 from tpu_engine.model import Model, tokenizer_of
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.objectives.base import Feed
 from tpu_engine.sharding import any_process, platform

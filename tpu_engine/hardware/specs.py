@@ -1,28 +1,37 @@
-"""What differs between accelerators. The block sizes have not been timed on a TPU."""
+"""The one table of accelerators and their published figures. It loads no JAX."""
 
 from dataclasses import dataclass
 
-from jax.sharding import Mesh
+
+@dataclass(frozen=True, kw_only=True)
+class Chip:
+    tflops: float | None = None  # In dense bfloat16. None for a chip that we do not know.
+    splash_block: int = 512  # The attention kernel's block of queries. It has not been timed on a TPU.
 
 
-@dataclass(frozen=True)
-class Generation:
-    tflops: float | None = None  # Of one chip, in dense bfloat16.
-    splash_block: int = 512
+@dataclass(frozen=True, kw_only=True)
+class TpuChip(Chip):
+    generation: str  # As in the names of its slices.
+    tflops: float
+    usable_gib: float  # Of HBM.
+    link_gb: float  # A second, that a chip can gather from its neighbours. Only estimates of time use it.
+    dimensions: int  # Of its slices. The names of three-dimensional ones count cores, two to a chip.
 
 
 # By the start of JAX's `device_kind`; the first match counts.
-GENERATIONS = {
-    "TPU v4": Generation(275),
-    "TPU v5 lite": Generation(197),
-    "TPU v5": Generation(459),
-    "TPU v6 lite": Generation(918, 1024),
-    "NVIDIA A100": Generation(312),
-    "NVIDIA H100 80GB HBM3": Generation(989),
-    "NVIDIA H200": Generation(989),
+CHIPS = {
+    "TPU v4": TpuChip(generation="v4", tflops=275, usable_gib=30.75, link_gb=270, dimensions=3),
+    "TPU v5 lite": TpuChip(generation="v5e", tflops=197, usable_gib=15.75, link_gb=90, dimensions=2),
+    "TPU v5": TpuChip(generation="v5p", tflops=459, usable_gib=95, link_gb=540, dimensions=3),
+    "TPU v6 lite": TpuChip(
+        generation="v6e", tflops=918, usable_gib=31.25, link_gb=180, dimensions=2, splash_block=1024
+    ),
+    "NVIDIA A100": Chip(tflops=312),
+    "NVIDIA H100 80GB HBM3": Chip(tflops=989),
+    "NVIDIA H200": Chip(tflops=989),
 }
+TPU_CHIPS = {chip.generation: chip for chip in CHIPS.values() if isinstance(chip, TpuChip)}
 
 
-def generation(mesh: Mesh) -> Generation:
-    kind = mesh.devices.flat[0].device_kind
-    return next((found for name, found in GENERATIONS.items() if kind.startswith(name)), Generation())
+def chip_named(device_kind: str) -> Chip:
+    return next((chip for start, chip in CHIPS.items() if device_kind.startswith(start)), Chip())

@@ -1,1 +1,5 @@
-"""What a model computes. `architecture`, `families` and `config` load no JAX."""
+"""What a model computes.
+
+Describing a model loads no JAX, so that the orchestrator can check a recipe: `config`, `families`, `architecture`,
+`layers`, `weight_specs`, `cost`, `lora` and `kernel_choice` import none.
+"""

@@ -3,187 +3,183 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from tpu_engine.hardware.specs import generation
 from tpu_engine.models import cpu
 from tpu_engine.models.dropout import drop, fold
+from tpu_engine.models.inputs import CAUSAL, AttentionOptions, Tokens
 from tpu_engine.models.modules import soft_cap
-from tpu_engine.sharding import constrain, platform, sharding, shards
+from tpu_engine.sharding import chip_of, constrain, platform, round_up, sharding, shards
 
 SPLASH_TILE = 128
 QUERIES_A_BLOCK = 256
 
-
-class Tokens(NamedTuple):
-    """The decoder's input; each is [batch, length]."""
-
-    ids: Array
-    positions: Array
-    segments: Array  # A number for each example of the row; 0 is padding.
-    branches: "Branches | None" = None
-    images: "Images | None" = None
-    sides: tuple[Array, Array] | None = None  # With an encoder: where its tokens are, and the decoder's; -1 is padding.
+QuerySelector = Callable[[Array], Array]
+"""From an array [batch, length, ...], the part that belongs to some of the queries."""
 
 
-class Branches(NamedTuple):
-    """Examples that hold a prompt once and several answers to it. An answer sees the prompt and itself."""
-
-    numbers: Array  # 0 in a prompt, then 1, 2, ... for its answers.
-    answers: int
-    span: int  # At most this many tokens of a row are in a prompt or have any one number.
+def _all_queries(x: Array) -> Array:
+    return x
 
 
-class Images(NamedTuple):
-    """What a row's image tokens stand for, in their order."""
-
-    patches: Array  # [batch, image tokens, patches a token, values]
-    places: Array  # [batch, image tokens, 3]: the image's number (0 is padding), and the token's row and column in it.
-
-
-class Rules(NamedTuple):
-    """How a layer's attention differs from the plain causal kind. `kernels.py` says which kernel can do what."""
-
-    causal: bool = True
-    keys: Tokens | None = None  # The keys' positions and segments, if they are not the queries'.
-    window: int | None = None
-    full: Array | None = None  # Whether this layer ignores the window, where layers differ.
-    cap: float | None = None
-    bias: Callable[[Array, Array], Array] | None = None  # Query and key positions to [batch, heads, queries, keys].
-    dropout: float = 0.0
-    seeds: Array | None = None
-    key_seeds: Array | None = None  # If they are not the queries'.
-
-
-PLAIN = Rules()
-
-
-def attend(q: Array, k: Array, v: Array, tokens: Tokens, kernel: str, mesh: Mesh, rules: Rules = PLAIN) -> Array:
-    """q is [batch, length, heads, dim] and already scaled; k and v may have fewer heads."""
-    if rules.window and rules.window >= k.shape[1]:
-        rules = rules._replace(window=None)
-    if kernel in ("splash", "cudnn"):
-        fused = partial(_splash, mesh=mesh, cap=rules.cap) if kernel == "splash" else _cudnn
-
-        def within(window: int | None) -> Array:
-            return _on_each_device(partial(fused, causal=rules.causal, window=window), q, k, v, tokens, mesh)
-
-        if rules.window and rules.full is not None:  # A kernel's window is compiled in.
-            return jax.lax.cond(rules.full, partial(within, None), partial(within, rules.window))
-        return within(rules.window)
+def attend(
+    q: Array, k: Array, v: Array, tokens: Tokens, kernel: str, mesh: Mesh, options: AttentionOptions = CAUSAL
+) -> Array:
+    """Attention by the named kernel. q is [batch, length, heads, dim] and scaled; k and v may have fewer heads."""
+    if options.window and options.window >= k.shape[1]:
+        options = options._replace(window=None)
+    if kernel == "splash":
+        return _fused(partial(_splash, mesh=mesh, cap=options.soft_cap), q, k, v, tokens, options, mesh)
+    if kernel == "cudnn":
+        return _fused(_cudnn, q, k, v, tokens, options, mesh)
     if kernel == "sdpa":
-        visible, bias = _mask_and_bias(tokens, rules, lambda x: x)
+        visible, bias = _mask_and_bias(tokens, options)
         return jax.nn.dot_product_attention(q, k, v, bias=bias, mask=visible, scale=1.0)
     if kernel == "blockwise":
-        return _blockwise(q, k, v, tokens, rules, mesh)
-    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
-    is_plain = rules.causal and not (rules.keys or rules.cap or rules.bias or rules.dropout)
+        return _blockwise(q, k, v, tokens, options, mesh)
+    k = k.swapaxes(1, 2)
+    v = v.swapaxes(1, 2)
+    is_plain = options.causal and not (options.keys or options.soft_cap or options.bias or options.dropout)
     if is_plain and platform(mesh) == "cpu" and shards(mesh, "length") == 1:
-        visible, _ = _mask_and_bias(tokens, rules, lambda x: x)
-        return _ungrouped(cpu.causal_attention(_grouped(q, k), k, v, visible))
-    return vanilla(q, k, v, tokens, rules)
+        visible, _ = _mask_and_bias(tokens, options)
+        return _ungroup_heads(cpu.causal_attention(_group_heads(q, k.shape[1]), k, v, visible))
+    return vanilla(q, k, v, tokens, options)
 
 
-def _grouped(q: Array, k: Array) -> Array:
-    """[batch, kv heads, queries of each, length, dim]."""
-    return q.reshape(*q.shape[:2], k.shape[1], -1, q.shape[3]).transpose(0, 2, 3, 1, 4)
+def _group_heads(q: Array, kv_heads: int) -> Array:
+    """[batch, length, heads, dim] to [batch, kv heads, heads of each, length, dim]."""
+    batch, length, _, dim = q.shape
+    return q.reshape(batch, length, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)
 
 
-def _ungrouped(out: Array) -> Array:
-    return out.transpose(0, 3, 1, 2, 4).reshape(len(out), out.shape[3], -1, out.shape[4])
+def _ungroup_heads(out: Array) -> Array:
+    batch, _, _, length, dim = out.shape
+    return out.transpose(0, 3, 1, 2, 4).reshape(batch, length, -1, dim)
 
 
 def vanilla(
-    q: Array, k: Array, v: Array, tokens: Tokens, rules: Rules, part: Callable[[Array], Array] = lambda x: x
+    q: Array, k: Array, v: Array, tokens: Tokens, options: AttentionOptions, select: QuerySelector = _all_queries
 ) -> Array:
-    """k and v are [batch, kv heads, keys, dim], as the cache holds them. `part` picks the queries that q holds."""
-    heads, grouped = q.shape[2], _grouped(q, k)
-    groups = grouped.shape[1:3]
-    scores = soft_cap(jnp.einsum("bkgtd,bksd->bkgts", grouped, k, preferred_element_type=jnp.float32), rules.cap)
-    visible, bias = _mask_and_bias(tokens, rules, part)
+    """Attention by its formula. k and v are [batch, kv heads, keys, dim], as the cache holds them."""
+    grouped = _group_heads(q, k.shape[1])
+    head_shape = grouped.shape[1:3]
+    scores = jnp.einsum("bkgtd,bksd->bkgts", grouped, k, preferred_element_type=jnp.float32)
+    scores = soft_cap(scores, options.soft_cap)
+    visible, bias = _mask_and_bias(tokens, options, select)
     if bias is not None:
-        scores += bias.reshape(len(bias), *groups, *bias.shape[2:])
+        scores += bias.reshape(len(bias), *head_shape, *bias.shape[2:])
     weights = jax.nn.softmax(jnp.where(visible[:, None], scores, -1e30)).astype(v.dtype)
-    if rules.dropout and rules.seeds is not None:
-        by_head = fold(part(rules.seeds)[:, None, None, :, None], jnp.arange(heads).reshape(*groups, 1, 1))
-        of_keys = rules.seeds if rules.key_seeds is None else rules.key_seeds
-        weights = drop(weights, rules.dropout, fold(by_head, of_keys[:, None, None, None]))
-    return _ungrouped(jnp.einsum("bkgts,bksd->bkgtd", weights, v))
+    if options.dropout and options.seeds is not None:
+        head_numbers = jnp.arange(q.shape[2]).reshape(*head_shape, 1, 1)
+        query_seeds = fold(select(options.seeds)[:, None, None, :, None], head_numbers)
+        key_seeds = options.seeds if options.key_seeds is None else options.key_seeds
+        weights = drop(weights, options.dropout, fold(query_seeds, key_seeds[:, None, None, None]))
+    return _ungroup_heads(jnp.einsum("bkgts,bksd->bkgtd", weights, v))
 
 
-def _mask_and_bias(tokens: Tokens, rules: Rules, part: Callable[[Array], Array]) -> tuple[Array, Array | None]:
-    """By positions, not by places in the row, so that an answer is as near its prompt as if it stood alone."""
+def _mask_and_bias(
+    tokens: Tokens, options: AttentionOptions, select: QuerySelector = _all_queries
+) -> tuple[Array, Array | None]:
+    """Which keys each query sees, [batch, 1, queries, keys], and the bias on its scores.
+
+    Both go by positions, not by places in the row, so that an answer is as near its prompt as if it stood alone.
+    """
 
     def paired(of_queries: Array, of_keys: Array) -> tuple[Array, Array]:
-        return part(of_queries)[:, None, :, None], of_keys[:, None, None, :]
+        return select(of_queries)[:, None, :, None], of_keys[:, None, None, :]
 
-    keys = rules.keys or tokens
-    here, there = paired(tokens.positions, keys.positions)
+    keys = options.keys or tokens
+    query_position, key_position = paired(tokens.positions, keys.positions)
     visible = jnp.equal(*paired(tokens.segments, keys.segments))
-    if rules.causal:
-        visible &= there <= here
-    if rules.window:
-        near = jnp.abs(here - there) < rules.window
-        visible &= near if rules.full is None else near | rules.full
+    if options.causal:
+        visible &= key_position <= query_position
+    if options.window:
+        near = jnp.abs(query_position - key_position) < options.window
+        visible &= near if options.ignores_window is None else near | options.ignores_window
     if tokens.branches and keys.branches:
-        mine, theirs = paired(tokens.branches.numbers, keys.branches.numbers)
-        visible &= (theirs == 0) | (mine == theirs)
-    return visible, rules.bias(here, there) if rules.bias else None
+        query_branch, key_branch = paired(tokens.branches.numbers, keys.branches.numbers)
+        visible &= (key_branch == 0) | (query_branch == key_branch)
+    return visible, options.bias(query_position, key_position) if options.bias else None
 
 
-def _blockwise(q: Array, k: Array, v: Array, tokens: Tokens, rules: Rules, mesh: Mesh) -> Array:
+def _blockwise(q: Array, k: Array, v: Array, tokens: Tokens, options: AttentionOptions, mesh: Mesh) -> Array:
     """A block of queries at a time, and again for the gradient: memory grows with the length, not its square."""
     q, k, v = (constrain(x, mesh, "batch", None, "kernel_heads") for x in (q, k, v))
-    k, v, length = k.swapaxes(1, 2), v.swapaxes(1, 2), q.shape[1]
+    k = k.swapaxes(1, 2)
+    v = v.swapaxes(1, 2)
+    length = q.shape[1]
     count = math.ceil(length / QUERIES_A_BLOCK)
     size = math.ceil(length / count)
 
     def block(index: Array) -> Array:
-        def part(x: Array) -> Array:
+        def select(x: Array) -> Array:
             padded = jnp.pad(x, [(0, 0), (0, count * size - length)] + [(0, 0)] * (x.ndim - 2))
             return jax.lax.dynamic_slice_in_dim(padded, index * size, size, axis=1)
 
-        return vanilla(part(q), k, v, tokens, rules, part)
+        return vanilla(select(q), k, v, tokens, options, select)
 
     # Tied to k, or JAX would see that every layer has the same masks and biases, and compute them all beforehand.
-    indices = jax.lax.optimization_barrier((jnp.arange(count), jax.lax.stop_gradient(k)))[0]
+    indices, _ = jax.lax.optimization_barrier((jnp.arange(count), jax.lax.stop_gradient(k)))
     blocks = jax.lax.map(jax.checkpoint(block, prevent_cse=False), indices)
     out = blocks.swapaxes(0, 1).reshape(len(q), -1, *q.shape[2:])[:, :length]
     return constrain(out, mesh, "batch", "length", "heads", None)
+
+
+def _fused(
+    kernel: Callable[..., Array], q: Array, k: Array, v: Array, tokens: Tokens, options: AttentionOptions, mesh: Mesh
+) -> Array:
+    """Runs a fused kernel. Its window is compiled in, so layers that differ in it choose between two kernels."""
+
+    def with_window(window: int | None) -> Array:
+        return _on_each_device(partial(kernel, causal=options.causal, window=window), q, k, v, tokens, mesh)
+
+    if options.window and options.ignores_window is not None:
+        return jax.lax.cond(options.ignores_window, partial(with_window, None), partial(with_window, options.window))
+    return with_window(options.window)
 
 
 def _on_each_device(kernel: Callable[..., Array], q: Array, k: Array, v: Array, tokens: Tokens, mesh: Mesh) -> Array:
     """The compiler cannot split a fused kernel, so each device runs it on its own rows and heads."""
     axes = ("batch", None, "kernel_heads", None)
     spec = sharding(mesh, q.shape, axes).spec
-    if sharding(mesh, k.shape, axes).spec != spec:
-        k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
+    if sharding(mesh, k.shape, axes).spec != spec:  # Too few key heads to split as the queries' are.
+        heads_a_key = q.shape[2] // k.shape[2]
+        k = jnp.repeat(k, heads_a_key, axis=2)
+        v = jnp.repeat(v, heads_a_key, axis=2)
     labels = [tokens.segments]
     if tokens.branches:
         labels.append(tokens.branches.numbers)
         kernel = partial(_answer_by_answer, kernel, tokens.branches.answers, tokens.branches.span)
-    specs = (spec, spec, spec, *[sharding(mesh, tokens.segments.shape, axes).spec] * len(labels))
-    result = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)(q, k, v, *labels)
-    return constrain(result, mesh, "batch", "length", "heads", None)
+    label_specs = [sharding(mesh, x.shape, axes).spec for x in labels]
+    on_mesh = jax.shard_map(
+        kernel, mesh=mesh, in_specs=(spec, spec, spec, *label_specs), out_specs=spec, check_vma=False
+    )
+    return constrain(on_mesh(q, k, v, *labels), mesh, "batch", "length", "heads", None)
 
 
 def _answer_by_answer(
-    kernel: Callable[..., Array], count: int, span: int, q: Array, k: Array, v: Array, segments: Array, numbers: Array
+    kernel: Callable[..., Array], answers: int, span: int, q: Array, k: Array, v: Array, segments: Array, numbers: Array
 ) -> Array:
     """For a kernel that knows only segments: gather a plain row for each answer number, and scatter the results."""
-    span = min(span + -span % SPLASH_TILE, segments.shape[1])
-    kept = (segments[:, None] > 0) & ((numbers[:, None] == 0) | (numbers[:, None] == jnp.arange(1, count + 1)[:, None]))
-    order, rows = jnp.argsort(~kept, stable=True)[..., :span], jnp.arange(len(q))[:, None]
-    plain = jnp.take_along_axis(kept * segments[:, None], order, axis=-1)
-    out = kernel(*(x.reshape(-1, *x.shape[2:]) for x in (*(x[rows[..., None], order] for x in (q, k, v)), plain)))
-    copy = jnp.maximum(numbers - 1, 0)
+    span = min(round_up(span, SPLASH_TILE), segments.shape[1])
+    in_prompt = numbers[:, None] == 0
+    in_answer = numbers[:, None] == jnp.arange(1, answers + 1)[:, None]
+    kept = (segments[:, None] > 0) & (in_prompt | in_answer)  # [batch, answers, length]
+    order = jnp.argsort(~kept, stable=True)[..., :span]
+    rows = jnp.arange(len(q))[:, None]
+
+    def plain_rows(x: Array) -> Array:
+        return x[rows[..., None], order].reshape(-1, span, *x.shape[2:])  # [batch x answers, span, heads, dim]
+
+    plain_segments = jnp.take_along_axis(jnp.where(kept, segments[:, None], 0), order, axis=-1)
+    out = kernel(plain_rows(q), plain_rows(k), plain_rows(v), plain_segments.reshape(-1, span))
+    copy = jnp.maximum(numbers - 1, 0)  # A prompt's results come from its first copy.
     place = jnp.take_along_axis(kept.cumsum(-1) - 1, copy[:, None], axis=1)[:, 0]
-    return out[rows * count + copy, place]
+    return out[rows * answers + copy, place]
 
 
 def _cudnn(q: Array, k: Array, v: Array, segments: Array, causal: bool, window: int | None) -> Array:
@@ -200,7 +196,7 @@ def _splash(
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     _, length, heads, _ = q.shape
-    block = math.gcd(length, generation(mesh).splash_block)
+    block = math.gcd(length, chip_of(mesh).splash_block)
     inner = min(block, 512)  # Keys that are multiplied at once.
     mask: splash.Mask = (splash.CausalMask if causal else splash.FullMask)((length, length))
     if window:

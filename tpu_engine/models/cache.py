@@ -1,47 +1,68 @@
-"""The sampler's keys and values. A token's slot is its position, so rows may be at different lengths."""
+"""What a model keeps between tokens while sampling: an entry for each kind of layer that has a state.
 
-from typing import NamedTuple
+Every array is [layers of the kind, rows, ...], and nothing here knows more about it than its kind's `state_specs`.
+"""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from tpu_engine.models.architecture import Architecture
+from tpu_engine.models.setup import Setup
+from tpu_engine.models.shapes import CacheSize, StateSpec
 from tpu_engine.sharding import constrain
 
+CacheEntry = dict[str, Array]
+Cache = dict[str, CacheEntry]
 
-class Buffer(NamedTuple):
-    values: Array  # [layers, batch, kv heads, slots, dim]
-    scales: Array | None  # With int8 values: one for each vector.
-
-    def write(self, layer: Array, positions: Array, x: Array) -> "Buffer":
-        where = (layer, jnp.arange(len(x))[:, None], slice(None), positions)
-        if self.scales is None:
-            return Buffer(self.values.at[where].set(x), None)
-        scale = jnp.maximum(jnp.abs(x).max(-1, keepdims=True).astype(jnp.float32), 1e-8) / 127
-        return Buffer(
-            self.values.at[where].set(jnp.round(x / scale).astype(jnp.int8)), self.scales.at[where].set(scale)
-        )
-
-    def read(self, layer: Array, dtype: DTypeLike) -> Array:
-        return self.values[layer] if self.scales is None else (self.values[layer] * self.scales[layer]).astype(dtype)
+ENCODER_ENTRY = "encoder"
+"""With an encoder, the entry that says which slots hold the source."""
 
 
-class Cache(NamedTuple):
-    keys: Buffer
-    values: Buffer
-    # With an encoder: which slots hold the source's keys and values for cross-attention. It is shaped like a buffer.
-    source: Array | None = None
+def empty_cache(setup: Setup, rows: int, slots: int, int8: bool = False) -> Cache:
+    def zeros(spec: StateSpec) -> Array:
+        return constrain(jnp.zeros(spec.shape, spec.dtype), setup.mesh, *spec.axes)
 
-    def write(self, layer: Array, positions: Array, k: Array, v: Array) -> "Cache":
-        """A position past the last slot writes nothing."""
-        return self._replace(keys=self.keys.write(layer, positions, k), values=self.values.write(layer, positions, v))
+    specs = _cache_specs(setup.arch, CacheSize(rows, slots, setup.dtype, int8))
+    return jax.tree.map(zeros, specs, is_leaf=lambda node: isinstance(node, StateSpec))
 
 
-def empty_cache(arch: Architecture, mesh: Mesh, rows: int, slots: int, dtype: DTypeLike) -> Cache:
-    def zeros(dim: int, dtype: DTypeLike) -> Array:
-        return constrain(jnp.zeros((arch.layers, rows, arch.kv_heads, slots, dim), dtype), mesh, None, "batch", "heads")
+def grow_cache(setup: Setup, cache: Cache, rows: int, slots: int, int8: bool = False) -> Cache:
+    """The same state, with room for this many rows and slots."""
 
-    buffer = Buffer(zeros(arch.head_dim, dtype), zeros(1, jnp.float32) if dtype == jnp.int8 else None)
-    return Cache(buffer, buffer, jnp.zeros((1, rows, 1, slots, 1), bool) if arch.encoder else None)
+    def grown(x: Array, spec: StateSpec) -> Array:
+        return constrain(_pad_to(x, spec.shape), setup.mesh, *spec.axes)
+
+    return jax.tree.map(grown, cache, _cache_specs(setup.arch, CacheSize(rows, slots, setup.dtype, int8)))
+
+
+def repeat_rows(cache: Cache, times: int) -> Cache:
+    return jax.tree.map(lambda x: jnp.repeat(x, times, axis=1), cache)
+
+
+def replace_row(cache: Cache, row: Array, single: Cache) -> Cache:
+    """Puts a cache of one row, which may have fewer slots, in the place of `row`. Nothing of the old row stays."""
+
+    def replaced(x: Array, new: Array) -> Array:
+        whole_row = _pad_to(new, (len(x), 1, *x.shape[2:]))
+        return jax.lax.dynamic_update_slice_in_dim(x, whole_row, row, axis=1)
+
+    return jax.tree.map(replaced, cache, single)
+
+
+def _cache_specs(arch: Architecture, size: CacheSize) -> dict[str, dict[str, StateSpec]]:
+    specs = {}
+    for kind, depths in arch.depths.items():
+        if state := kind.state_specs(size):
+            specs[kind.name] = {name: _stacked(spec, len(depths)) for name, spec in state.items()}
+    if arch.encoder:
+        specs[ENCODER_ENTRY] = {"is_source": _stacked(StateSpec((size.rows, size.slots), ("batch", None), "bool"), 1)}
+    return specs
+
+
+def _stacked(spec: StateSpec, layers: int) -> StateSpec:
+    return StateSpec((layers, *spec.shape), (None, *spec.axes), spec.dtype)
+
+
+def _pad_to(x: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.pad(x, [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)])

@@ -13,13 +13,14 @@ COMMON = {"model_type", "architectures", "dtype", "id2label", "label2id"}
 
 
 def read_config(path: str) -> Config:
-    """Refuses, by name, what we do not implement."""
+    """A config.json with its defaults. What we do not implement is refused by name."""
     config = with_defaults(read_written(path), path)
     architecture(config)
     return config
 
 
 def read_written(path: str) -> Config:
+    """A config.json as it is in its file."""
     try:
         written = store.read_json(path)
     except ValueError as error:
@@ -51,7 +52,9 @@ def _preset(defaults: Config, written: Config, where: str) -> Config:
             continue
         if key not in defaults:
             raise BadInput(f"{where}: {written['model_type']} has no setting {key}; it has {', '.join(defaults)}")
-        is_float = isinstance(defaults[key], float)
-        if not isinstance(value, int | float if is_float else int) or value <= 0:
-            raise BadInput(f"{where}: {key} must be a positive {'number' if is_float else 'integer'}")
+        if isinstance(defaults[key], float):
+            if not isinstance(value, int | float) or value <= 0:
+                raise BadInput(f"{where}: {key} must be a positive number")
+        elif not isinstance(value, int) or value <= 0:
+            raise BadInput(f"{where}: {key} must be a positive integer")
     return defaults | written

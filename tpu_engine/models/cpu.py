@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-LEAST_QUERIES, MOST_STEPS = 64, 4
+LEAST_QUERIES = 64
+MOST_STEPS = 4
 
 
-def _flipped(formula: str, small: Array, large: Array) -> Array:
+def _transposed_product(formula: str, small: Array, large: Array) -> Array:
     return jax.lax.optimization_barrier(jnp.einsum(formula, small, large)).swapaxes(-1, -2)
 
 
@@ -23,38 +24,53 @@ def widen(x: Array, weight: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, weight)
 
 
-widen.defvjp(
-    lambda x, weight: (widen(x, weight), (x, weight)),
-    lambda kept, dy: (dy @ kept[1], _flipped("...i,...o->io", kept[0], dy)),
-)
+def _widen_forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return widen(x, weight), (x, weight)
+
+
+def _widen_backward(kept: tuple[Array, Array], d_y: Array) -> tuple[Array, Array]:
+    x, weight = kept
+    return d_y @ weight, _transposed_product("...i,...o->io", x, d_y)
+
+
+widen.defvjp(_widen_forward, _widen_backward)
 
 
 def causal_attention(q: Array, k: Array, v: Array, visible: Array) -> Array:
-    """q is [batch, kv heads, group, length, dim]. Queries go in a few steps, each without the keys that follow it."""
-    length, mask = q.shape[3], jnp.where(visible[:, None], 0, -1e30)
-    size = math.ceil(length / max(1, min(MOST_STEPS, length // LEAST_QUERIES)))
-    steps = [(slice(start, start + size), slice(start + size)) for start in range(0, length, size)]
-    parts = [_attention(q[..., own, :], k[:, :, seen], v[:, :, seen], mask[..., own, seen]) for own, seen in steps]
+    """Attention in a few steps of queries, each without the keys that follow it.
+
+    q is [batch, kv heads, heads of each, length, dim], and k and v are [batch, kv heads, length, dim].
+    """
+    length = q.shape[3]
+    mask = jnp.where(visible[:, None], 0, -1e30)
+    steps = max(1, min(MOST_STEPS, length // LEAST_QUERIES))
+    size = math.ceil(length / steps)
+    parts = []
+    for start in range(0, length, size):
+        end = start + size
+        parts.append(_attention(q[..., start:end, :], k[:, :, :end], v[:, :, :end], mask[..., start:end, :end]))
     return jnp.concatenate(parts, axis=3)
 
 
-def _forward(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, tuple[Array, ...]]:
+def _attention_forward(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, tuple[Array, ...]]:
     scores = jnp.einsum("bkgtd,bksd->bkgts", q, k, preferred_element_type=jnp.float32)
     weights = jax.nn.softmax(scores + mask).astype(v.dtype)
     out = jnp.einsum("bkgts,bksd->bkgtd", weights, v)
     return out, (q, k, v, weights, out)
 
 
-def _backward(kept: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ...]:
+def _attention_backward(kept: tuple[Array, ...], d_out: Array) -> tuple[Array | None, ...]:
     q, k, v, weights, out = kept
     d_scores = weights * (jnp.einsum("bkgtd,bksd->bkgts", d_out, v) - (d_out * out).sum(-1, keepdims=True))
-    d_k, d_v = (_flipped("bkgtd,bkgts->bkds", *pair) for pair in ((q, d_scores), (d_out, weights)))
+    d_k = _transposed_product("bkgtd,bkgts->bkds", q, d_scores)
+    d_v = _transposed_product("bkgtd,bkgts->bkds", d_out, weights)
     return jnp.einsum("bkgts,bksd->bkgtd", d_scores, k), d_k, d_v, None
 
 
 @jax.custom_vjp
 def _attention(q: Array, k: Array, v: Array, mask: Array) -> Array:
-    return _forward(q, k, v, mask)[0]
+    out, _ = _attention_forward(q, k, v, mask)
+    return out
 
 
-_attention.defvjp(_forward, _backward)
+_attention.defvjp(_attention_forward, _attention_backward)

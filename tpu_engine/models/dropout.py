@@ -12,15 +12,17 @@ from jax.typing import ArrayLike
 
 
 def token_seeds(key: Array | None, ids: Array, positions: Array) -> Array | None:
+    """A seed for each token, or None without a key, which is outside training."""
     return None if key is None else fold(fold(jax.random.bits(key, dtype=jnp.uint32), ids), positions)
 
 
 def fold(seeds: Array, value: ArrayLike) -> Array:
+    """New seeds that depend on `value` too."""
     return _mix(seeds ^ _mix(jnp.asarray(value).astype(jnp.uint32) + jnp.uint32(0x9E3779B9)))
 
 
 def dropout(x: Array, rate: float, seeds: Array | None, site: str) -> Array:
-    """x is [batch, length, features]. `seeds` has one for each token, and is None outside training."""
+    """Dropout of x, [batch, length, features], with a seed for each token. `site` names the place in the model."""
     if seeds is None or not rate:
         return x
     seeds = fold(seeds, jnp.uint32(zlib.crc32(site.encode())))
@@ -28,6 +30,7 @@ def dropout(x: Array, rate: float, seeds: Array | None, site: str) -> Array:
 
 
 def drop(x: Array, rate: float, hashes: Array) -> Array:
+    """Dropout with a hash for each value."""
     return jnp.where(hashes < jnp.uint32(int(rate * 2**32)), 0, x / (1 - rate))
 
 

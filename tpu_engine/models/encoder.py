@@ -10,59 +10,77 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.models.architecture import ENCODER
-from tpu_engine.models.attention_kernels import Rules, Tokens
-from tpu_engine.models.cache import Cache
+from tpu_engine.models.cache import ENCODER_ENTRY, Cache
 from tpu_engine.models.dropout import dropout
-from tpu_engine.models.modules import Norm, Setup, Weights, take
+from tpu_engine.models.inputs import AttentionOptions, Context, EncodedSource, Tokens
+from tpu_engine.models.kv_cache import every_slot
+from tpu_engine.models.modules import Norm, dropout_rates, take
 from tpu_engine.models.positions import bucket_bias, count_within
-from tpu_engine.models.stack import Block, Context, State, View, run_stack
+from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.stack import Carry, LayerStack
 
 
 class SourceEncoder(nnx.Module):
     def __init__(self, setup: Setup, weights: Weights) -> None:
         assert setup.arch.encoder
         self.settings = setup.arch.encoder
-        self.blocks, self.norm = Block(setup, weights, ENCODER), Norm(setup.arch, weights, "encoder.norm")
+        self.rates = dropout_rates(setup, self.settings.stack)
+        self.layers = LayerStack(setup, weights, ENCODER)
+        self.norm = Norm(self.settings.stack, weights, "encoder.norm")
         self.distances = nnx.Param(weights["encoder.distances.weight"])
         self.decoder_distances = nnx.Param(weights["distances.weight"])
 
     def __call__(self, x: Array, context: Context, cache: Cache | None) -> tuple[Array, Context, Cache | None]:
-        """The decoder's input, and its context with the source to attend to."""
-        (tokens, rules, _), seeds, encoded, source_seeds = context.view, context.seeds, None, None
-        if cache is not None and cache.source is not None and (slots := rules.keys):  # One more token of the target.
-            source, target = (slots._replace(segments=cache.source[0, :, 0, :, 0] == side) for side in (True, False))
-        else:
-            sides = tokens.sides or self._in_place(tokens)
-            if cache is not None and cache.source is not None:
-                cache = cache._replace(source=cache.source.at[0, :, 0, : x.shape[1], 0].set(sides[0] >= 0))
-            (read, source, source_seeds), (x, target, seeds) = (_side(x, tokens, seeds, places) for places in sides)
-            tokens, encoded = target, self.encode(read, source, source_seeds)
-        bias = partial(bucket_bias, self.settings, self.decoder_distances[...], True)
-        cross = View(tokens, Rules(causal=False, keys=source, key_seeds=source_seeds))
-        return x, Context(View(tokens, Rules(keys=target, bias=bias)), seeds, None, cross, encoded), cache
+        """From whole rows: the decoder's input, and its context with the source to attend to."""
+        if cache is not None and x.shape[1] == 1:
+            return x, self._context_from_cache(context, cache), cache
+        source_places, target_places = context.tokens.sides or self._sides_in_place(context.tokens)
+        if cache is not None:
+            is_source = cache[ENCODER_ENTRY]["is_source"].at[0, :, : x.shape[1]].set(source_places >= 0)
+            cache = cache | {ENCODER_ENTRY: {"is_source": is_source}}
+        source = self._encode(take(x, source_places), _side(context, source_places))
+        target = _side(context, target_places)
+        target = target._replace(attention=self._decoder_options(target.tokens), source=source)
+        return take(x, target_places), target, cache
 
-    def _in_place(self, tokens: Tokens) -> tuple[Array, Array]:
+    def _context_from_cache(self, context: Context, cache: Cache) -> Context:
+        """The context for one more token of the target."""
+        is_source = cache[ENCODER_ENTRY]["is_source"][0]  # [batch, slots]
+        slots = every_slot(is_source.shape[1])
+        source = EncodedSource(slots._replace(segments=is_source))
+        return context._replace(attention=self._decoder_options(slots._replace(segments=~is_source)), source=source)
+
+    def _decoder_options(self, target: Tokens) -> AttentionOptions:
+        bias = partial(bucket_bias, self.settings, self.decoder_distances[...], causal=True)
+        return AttentionOptions(keys=target, bias=bias)
+
+    def _sides_in_place(self, tokens: Tokens) -> tuple[Array, Array]:
         """Without `Tokens.sides`, both stacks pass over the whole row, each with gaps where the other's tokens are."""
         in_source = count_within(tokens.ids == self.settings.start_id, tokens.positions) == 0
         places = jnp.arange(tokens.ids.shape[1])
         return jnp.where(in_source, places, -1), jnp.where(in_source, -1, places)
 
-    def encode(self, x: Array, source: Tokens, seeds: Array | None) -> Array:
-        rules = Rules(causal=False, bias=partial(bucket_bias, self.settings, self.distances[...], False))
-        x = run_stack(self.blocks, State(x), Context(View(source, rules), seeds)).x
-        return dropout(self.norm(x), self.blocks.rates.final, seeds, "encoder")
+    def _encode(self, x: Array, context: Context) -> EncodedSource:
+        bias = partial(bucket_bias, self.settings, self.distances[...], causal=False)
+        x = self.layers(Carry(x), context._replace(attention=AttentionOptions(causal=False, bias=bias))).x
+        x = dropout(self.norm(x), self.rates.final, context.seeds, "encoder")
+        return EncodedSource(context.tokens, x, context.seeds)
 
 
-def _side(x: Array, tokens: Tokens, seeds: Array | None, places: Array) -> tuple[Array, Tokens, Array | None]:
-    # Only distances count, so one row of positions serves all rows, and so does its bias.
-    positions, segments = jnp.arange(places.shape[1])[None], take(tokens.segments, places) * (places >= 0)
-    return take(x, places), Tokens(places, positions, segments), None if seeds is None else take(seeds, places)
+def _side(whole: Context, places: Array) -> Context:
+    """The context of the tokens at `places` alone."""
+    positions = jnp.arange(places.shape[1])[None]  # Only distances count, so one row serves all, and so does its bias.
+    segments = jnp.where(places >= 0, take(whole.tokens.segments, places), 0)
+    seeds = None if whole.seeds is None else take(whole.seeds, places)
+    return Context(Tokens(places, positions, segments), seeds)
 
 
 def put_back(hidden: Array, tokens: Tokens) -> Array:
     """The decoder's output, in its tokens' places in the row."""
     if not tokens.sides:
         return hidden
-    places, (batch, length) = tokens.sides[1], tokens.ids.shape
-    where = jnp.arange(batch)[:, None], jnp.where(places < 0, length, places)
-    return jnp.zeros((batch, length, hidden.shape[2]), hidden.dtype).at[where].set(hidden, mode="drop")
+    _, target_places = tokens.sides
+    batch, length = tokens.ids.shape
+    rows = jnp.arange(batch)[:, None]
+    columns = jnp.where(target_places < 0, length, target_places)
+    return jnp.zeros((batch, length, hidden.shape[2]), hidden.dtype).at[rows, columns].set(hidden, mode="drop")

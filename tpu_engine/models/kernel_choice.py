@@ -1,20 +1,42 @@
 """Which attention kernel serves a model. `vanilla` and `blockwise` can do everything."""
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import Architecture, stacks
+from tpu_engine.models.architecture import Architecture
+from tpu_engine.models.layers.kind import KernelNeeds
+
+LACKS = {
+    "splash": ("position bias", "attention dropout"),
+    "cudnn": ("position bias", "soft cap on scores", "attention dropout"),
+    "sdpa": ("soft cap on scores", "attention dropout"),
+}
 
 
 def choose_kernel(arch: Architecture, asked: str, device: str, dtype: str, dropout: bool) -> str:
-    """`auto` and `flash` fall back to `blockwise`. A kernel that was asked for by name is used or refused."""
-    fits_cudnn = dtype == "bfloat16" and all(s.head_dim % 8 == 0 and s.head_dim <= 128 for s in stacks(arch).values())
-    fused = {"tpu": "splash", "gpu": "cudnn" if fits_cudnn else "sdpa", "cpu": "sdpa"}[device]
-    kernel = {"auto": "vanilla" if device == "cpu" else fused, "flash": fused}.get(asked, asked)
-    needs = {
-        "position bias": (arch.alibi or arch.encoder, ("splash", "cudnn")),
-        "soft cap on scores": (arch.score_cap, ("sdpa", "cudnn")),
-        "attention dropout": (dropout and arch.dropout.attention, ("sdpa", "splash", "cudnn")),
+    """The kernel to use. `auto` and `flash` fall back to `blockwise`; one asked for by name is used or refused."""
+    needs = _kernel_needs(arch)
+    kernel = asked
+    if asked == "auto" and device == "cpu":
+        kernel = "vanilla"
+    elif asked in ("auto", "flash"):
+        kernel = _fused_kernel(needs, device, dtype)
+    uses = {
+        "position bias": arch.encoder is not None or any(each.position_bias for each in needs),
+        "soft cap on scores": any(each.soft_cap for each in needs),
+        "attention dropout": dropout and arch.dropout.attention > 0,
     }
-    lacked = [name for name, (needed, unable) in needs.items() if needed and kernel in unable]
+    lacked = [feature for feature in LACKS.get(kernel, ()) if uses[feature]]
     if lacked and asked == kernel:
         raise BadInput(f"model.attention: {asked} has no {lacked[0]}, which this model uses; use auto or blockwise")
     return "blockwise" if lacked else kernel
+
+
+def _kernel_needs(arch: Architecture) -> list[KernelNeeds]:
+    needs = (kind.kernel_needs() for stack in arch.stacks.values() for kind in stack.depths)
+    return [each for each in needs if each is not None]
+
+
+def _fused_kernel(needs: list[KernelNeeds], device: str, dtype: str) -> str:
+    if device == "tpu":
+        return "splash"
+    fits_cudnn = dtype == "bfloat16" and all(each.head_dim % 8 == 0 and each.head_dim <= 128 for each in needs)
+    return "cudnn" if device == "gpu" and fits_cudnn else "sdpa"

@@ -1,21 +1,19 @@
-"""The decoder's small parts. Each takes its weights by name from a flat dictionary."""
+"""The parts that models are built from. Each takes its weights by name from a flat dictionary."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.sharding import Mesh
 
 from tpu_engine.models import cpu
-from tpu_engine.models.architecture import Architecture
+from tpu_engine.models.architecture import Dropout, Stack
 from tpu_engine.models.dropout import dropout
+from tpu_engine.models.layers.kind import LayerKind
+from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.sharding import constrain, platform
-
-Weights = dict[str, Array]
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -24,20 +22,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), partial(jax.nn.gelu, approximate=True)),
 }
-
-
-@dataclass(frozen=True)
-class Setup:
-    """Everything about a model but its weights. It is hashable, so compiled functions take it as static."""
-
-    arch: Architecture
-    mesh: Mesh
-    dtype: str = "float32"
-    attention: str = "vanilla"
-    remat: str = "none"
-    lora_scale: float = 1.0
-    lora_dropout: float = 0.0
-    dropout: bool = True  # Whether the rates in `arch.dropout` apply in training.
 
 
 def optional(weights: Weights, name: str) -> nnx.Param | None:
@@ -53,17 +37,30 @@ def project(x: Array, weight: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
 
 
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(x / cap) if cap else x
+
+
+def dropout_rates(setup: Setup, stack: Stack) -> Dropout:
+    return stack.dropout if setup.dropout else Dropout()
+
+
 class Linear(nnx.Module):
+    """A linear layer, with its bias and its LoRA pair if the weights have them."""
+
     def __init__(self, setup: Setup, weights: Weights, name: str) -> None:
-        self.setup, self.name = setup, name
+        self.setup = setup
+        self.name = name
         # Cast before the scan, so that the layers' gradients are stacked in the compute type too.
         self.weight = nnx.Param(weights[f"{name}.weight"].astype(setup.dtype))
         self.bias = optional(weights, f"{name}.bias")
-        self.lora_a, self.lora_b = optional(weights, f"{name}.lora_A"), optional(weights, f"{name}.lora_B")
+        self.lora_a = optional(weights, f"{name}.lora_A")
+        self.lora_b = optional(weights, f"{name}.lora_B")
 
     def __call__(self, x: Array, seeds: Array | None = None) -> Array:
-        weight = self.weight[...].astype(x.dtype)
-        y = (cpu.widen if platform(self.setup.mesh) == "cpu" and len(weight) > x.shape[-1] else project)(x, weight)
+        weight = self.weight[...].astype(x.dtype)  # [out, in]
+        widens_on_cpu = platform(self.setup.mesh) == "cpu" and len(weight) > x.shape[-1]
+        y = cpu.widen(x, weight) if widens_on_cpu else project(x, weight)
         if self.lora_a is not None and self.lora_b is not None:
             x = dropout(x, self.setup.lora_dropout, seeds, self.name)
             y += project(project(x, self.lora_a[...]) * self.setup.lora_scale, self.lora_b[...])
@@ -76,29 +73,65 @@ class Embedding(nnx.Module):
         self.weight = nnx.Param(weights[f"{name}.weight"])
 
     def __call__(self, ids: Array) -> Array:
-        table, mesh, dtype = self.weight[...], self.setup.mesh, self.setup.dtype
+        table = self.weight[...]
+        mesh = self.setup.mesh
+        dtype = self.setup.dtype
         if mesh.size == 1:
             return table[ids].astype(dtype)
         # The compiler shards a product well, and a gather from a sharded table only by replicating its result.
-        chosen = constrain(jax.nn.one_hot(ids, len(table), dtype=dtype), mesh, "batch", "length", "vocab")
-        exact = "highest" if dtype == "float32" else None
-        return constrain(jnp.matmul(chosen, table.astype(dtype), precision=exact), mesh, "batch", "length", None)
+        one_hot = constrain(jax.nn.one_hot(ids, len(table), dtype=dtype), mesh, "batch", "length", "vocab")
+        precision = "highest" if dtype == "float32" else None
+        return constrain(jnp.matmul(one_hot, table.astype(dtype), precision=precision), mesh, "batch", "length", None)
 
 
 class Norm(nnx.Module):
-    def __init__(self, arch: Architecture, weights: Weights, name: str) -> None:
-        self.kind, self.eps = arch.norm, arch.norm_eps
-        self.weight, self.bias = optional(weights, f"{name}.weight"), optional(weights, f"{name}.bias")
+    """RMSNorm or LayerNorm, as the stack says, computed in float32."""
+
+    def __init__(self, stack: Stack, weights: Weights, name: str) -> None:
+        self.centred = stack.norm.startswith("layer")
+        self.plus_one = stack.norm == "rms_plus_one"
+        self.eps = stack.norm_eps
+        self.weight = optional(weights, f"{name}.weight")
+        self.bias = optional(weights, f"{name}.bias")
 
     def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        if self.kind.startswith("layer"):
-            wide -= wide.mean(-1, keepdims=True)
-        wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        y = x.astype(jnp.float32)
+        if self.centred:
+            y -= y.mean(-1, keepdims=True)
+        y *= jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps)
         if self.weight is not None:
-            wide *= self.weight[...].astype(jnp.float32) + 1 if self.kind == "rms_plus_one" else self.weight[...]
-        return (wide if self.bias is None else wide + self.bias[...]).astype(x.dtype)
+            y *= self.weight[...].astype(jnp.float32) + 1 if self.plus_one else self.weight[...]
+        if self.bias is not None:
+            y += self.bias[...]
+        return y.astype(x.dtype)
 
 
-def soft_cap(x: Array, cap: float | None) -> Array:
-    return cap * jnp.tanh(x / cap) if cap else x
+class LayerModule(nnx.Module):
+    """A layer kind's weights, by the names that the kind gave them, and the tools that its function needs.
+
+    It is built with the weights of all the kind's layers stacked, and the scan slices it to one layer's.
+    """
+
+    def __init__(self, setup: Setup, weights: Weights, stack_prefix: str, kind: LayerKind) -> None:
+        stack = setup.arch.stacks[stack_prefix]
+        prefix = stack_prefix + kind.prefix
+        self.setup = setup
+        self.prefix = prefix
+        self.rates = dropout_rates(setup, stack)
+        self.linear = nnx.Dict({name: Linear(setup, weights, prefix + name) for name in kind.linears(stack.hidden)})
+        self.norm = nnx.Dict({name: Norm(stack, weights, prefix + name) for name in stack.norms(kind)})
+        self.other = nnx.Dict({name: nnx.Param(weights[prefix + name]) for name in kind.parameters(stack.hidden)})
+
+    def parameter(self, name: str) -> Array:
+        """One of the kind's `parameters`, in the type in which it is held."""
+        return self.other[name][...]
+
+    def constrain(self, x: Array, *axes: str | None) -> Array:
+        return constrain(x, self.setup.mesh, *axes)
+
+    def dropout(self, x: Array, rate: float, seeds: Array | None, site: str) -> Array:
+        return dropout(x, rate, seeds, self.prefix + site)
+
+    def recomputed(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """Keeps only the function's inputs for the gradient, as a fused kernel would: the rest is quicker to redo."""
+        return jax.checkpoint(function, prevent_cse=False) if self.setup.remat == "none" else function

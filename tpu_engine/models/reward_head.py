@@ -12,7 +12,7 @@ def head_settings(config: Config) -> Config:
 
 
 def padding(tokenizer: Any, data: Data) -> tuple[Config, Config]:
-    """Changes to the config and to the tokenizer's.
+    """The changes to the config, and to the tokenizer's, that give a reward model its pad token.
 
     We read the score at an example's last token, and transformers at the last that is not padding. So the pad
     token must be one with which no example ends.
@@ -22,5 +22,7 @@ def padding(tokenizer: Any, data: Data) -> tuple[Config, Config]:
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         endings = {tokenizer.apply_chat_template(turns, return_dict=False, **data.chat_options)[-1]}
     special = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special]
-    pad = next((i for i in [tokenizer.pad_token_id, *reversed(special)] if i is not None and i not in endings), None)
-    return {"pad_token_id": pad}, {} if pad is None else {"pad_token": tokenizer.convert_ids_to_tokens(pad)}
+    for candidate in [tokenizer.pad_token_id, *reversed(special)]:
+        if candidate is not None and candidate not in endings:
+            return {"pad_token_id": candidate}, {"pad_token": tokenizer.convert_ids_to_tokens(candidate)}
+    return {"pad_token_id": None}, {}

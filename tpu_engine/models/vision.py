@@ -6,54 +6,79 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.models.architecture import TOWER
-from tpu_engine.models.attention_kernels import Images, Rules, Tokens
 from tpu_engine.models.dropout import token_seeds
-from tpu_engine.models.modules import ACTIVATIONS, Linear, Norm, Setup, Weights, project, take
-from tpu_engine.models.positions import count_within, rotation
-from tpu_engine.models.stack import Block, Context, State, View, run_stack
+from tpu_engine.models.inputs import AttentionOptions, Context, Images, Tokens
+from tpu_engine.models.modules import ACTIVATIONS, Linear, Norm, project, take
+from tpu_engine.models.positions import count_within
+from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.stack import Carry, LayerStack
 
 
-class Tower(nnx.Module):
+class VisionTower(nnx.Module):
     def __init__(self, setup: Setup, weights: Weights) -> None:
         assert setup.arch.vision
-        self.vision, self.dtype = setup.arch.vision, setup.dtype
-        self.embed, self.blocks = nnx.Param(weights["vision.embed.weight"]), Block(setup, weights, TOWER)
+        self.vision = setup.arch.vision
+        self.dtype = setup.dtype
+        self.embed = nnx.Param(weights["vision.embed.weight"])
+        self.layers = LayerStack(setup, weights, TOWER)
         self.norm = Norm(self.vision.tower, weights, "vision.norm")
-        self.up, self.down = Linear(setup, weights, "vision.up"), Linear(setup, weights, "vision.down")
+        self.up = Linear(setup, weights, "vision.up")
+        self.down = Linear(setup, weights, "vision.down")
 
-    def __call__(self, x: Array, tokens: Tokens, images: Images, key: Array | None) -> tuple[Array, Array]:
-        """The embeddings `x` with the images in their tokens' places, and a position for each RoPE pair."""
+    def insert_images(self, x: Array, tokens: Tokens, images: Images, key: Array | None) -> Array:
+        """The embeddings `x`, with the encoded images in their tokens' places."""
         is_image = tokens.ids == self.vision.image_id
-        slot = jnp.maximum(is_image.cumsum(1) - 1, 0)
-        x = jnp.where(is_image[..., None], take(self.see(images, key), slot), x)
+        return jnp.where(is_image[..., None], _at_image_tokens(self.encode(images, key), is_image), x)
 
-        # An image's tokens share one start, and the text goes on after the image's longer side.
-        number, row, column = jnp.unstack(take(images.places, slot) * is_image[..., None], axis=-1)
-        is_last = number != jnp.pad(number[:, 1:], [(0, 0), (0, 1)])
-        steps = jnp.where(is_image, is_last * (jnp.maximum(row, column) + 1), 1)
+    def rope_positions(self, tokens: Tokens, images: Images) -> Array:
+        """[batch, length, pairs]: the decoder's position for each RoPE pair, along time, height or width.
+
+        An image's tokens share one start, and the text goes on after the image's longer side.
+        """
+        is_image = tokens.ids == self.vision.image_id
+        places = jnp.where(is_image[..., None], _at_image_tokens(images.places, is_image), 0)
+        number, row, column = jnp.unstack(places, axis=-1)
+        ends_image = number != jnp.pad(number[:, 1:], [(0, 0), (0, 1)])
+        image_steps = jnp.where(ends_image, jnp.maximum(row, column) + 1, 0)
+        steps = jnp.where(is_image, image_steps, 1)
         start = count_within(steps, tokens.positions) - steps
-        axes = jnp.stack([start, start + row, start + column], axis=-1)
-        return x, axes[..., np.repeat(range(3), self.vision.sections)]
+        by_axis = jnp.stack([start, start + row, start + column], axis=-1)
+        return by_axis[..., np.repeat(range(3), self.vision.sections)]
 
-    def see(self, images: Images, key: Array | None) -> Array:
-        """[batch, image tokens, hidden]"""
-        vision, (batch, count, each, _) = self.vision, images.patches.shape
-        assert vision.tower.rope
+    def encode(self, images: Images, key: Array | None) -> Array:
+        """An embedding for each image token, [batch, image tokens, hidden]."""
+        vision = self.vision
+        batch, count, patches_a_token, _ = images.patches.shape
         # Sorted by window, a patch's window lies within a fixed distance of it, and a kernel can skip the rest.
         windows = images.places // jnp.array([1, vision.window, vision.window])
         order = jnp.lexsort(jnp.unstack(windows, axis=-1)[::-1])
-        patches, places, windows = (take(x, order) for x in (images.patches, images.places, windows))
-        window = jnp.diff(windows, axis=1, prepend=-1).any(-1).cumsum(1)
+        window_numbers = jnp.diff(take(windows, order), axis=1, prepend=-1).any(-1).cumsum(1)
+        context = self._patch_context(take(images.places, order), window_numbers, key)
 
-        number, row, column, window = (jnp.repeat(x, each, axis=1) for x in (*jnp.unstack(places, axis=-1), window))
-        index = jnp.arange(count * each)[None]
-        row, column = row * vision.merge + index % each // vision.merge, column * vision.merge + index % vision.merge
-        pairs = jnp.repeat(jnp.stack([row, column], axis=-1), vision.tower.head_dim // 4, axis=-1)
-        whole = View(Tokens(number, index, number), Rules(causal=False), rotation(vision.tower.rope, pairs))
-        windowed = whole._replace(tokens=whole.tokens._replace(segments=window))
+        patches = take(images.patches, order).reshape(batch, count * patches_a_token, -1)
+        x = project(patches.astype(self.dtype), self.embed[...].reshape(vision.tower.hidden, -1))
+        x = self.layers(Carry(x), context).x
+        merged = self.norm(x).reshape(batch, count, -1)
+        embeddings = self.down(ACTIVATIONS["gelu"](self.up(merged)))
+        return take(embeddings, jnp.argsort(order, axis=1))
 
-        kernel = self.embed[...].reshape(vision.tower.hidden, -1)
-        x = project(patches.reshape(batch, count * each, -1).astype(self.dtype), kernel)
-        x = run_stack(self.blocks, State(x), Context(whole, token_seeds(key, row, column), windowed)).x
-        merged = self.down(ACTIVATIONS["gelu"](self.up(self.norm(x).reshape(batch, count, -1))))
-        return take(merged, jnp.argsort(order, axis=1))
+    def _patch_context(self, places: Array, window_numbers: Array, key: Array | None) -> Context:
+        """The tower's context, which is by patch, from the places and windows of the tokens."""
+        merge = self.vision.merge
+        patches_a_token = merge**2
+        image, token_row, token_column = jnp.unstack(jnp.repeat(places, patches_a_token, axis=1), axis=-1)
+        index = jnp.arange(image.shape[1])[None]
+        row = token_row * merge + index % patches_a_token // merge
+        column = token_column * merge + index % merge
+        return Context(
+            tokens=Tokens(ids=image, positions=index, segments=image),
+            seeds=token_seeds(key, row, column),
+            attention=AttentionOptions(causal=False),
+            rope_positions=jnp.repeat(jnp.stack([row, column], axis=-1), self.vision.head_dim // 4, axis=-1),
+            window_segments=jnp.repeat(window_numbers, patches_a_token, axis=1),
+        )
+
+
+def _at_image_tokens(values: Array, is_image: Array) -> Array:
+    """[batch, image tokens, ...] to [batch, length, ...]. What other tokens get has no meaning."""
+    return take(values, jnp.maximum(is_image.cumsum(1) - 1, 0))

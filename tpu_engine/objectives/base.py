@@ -12,9 +12,9 @@ from jax import Array
 from tpu_engine.data.rows import Rows
 from tpu_engine.job import Job
 from tpu_engine.model import Model
-from tpu_engine.models.attention_kernels import Branches, Images, Tokens
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.inputs import Branches, Images, Tokens
+from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.sharding import constrain
 from tpu_engine.training.batches import Batch, load_batch, pass_shape
 
@@ -102,7 +102,7 @@ def run(model: Decoder, batch: Batch, key: Array | None, branches: Branches | No
     images = Images(batch["patches"], batch["places"]) if "patches" in batch else None
     sides = (batch["source_at"], batch["target_at"]) if "source_at" in batch else None
     tokens = Tokens(batch["ids"], batch["positions"], batch["segments"], branches, images, sides)
-    if key is None or not model.setup.arch.experts:  # Evaluation has no penalty.
+    if key is None or not model.setup.arch.has_penalty:  # Evaluation has no penalty.
         return model(tokens, key), jnp.zeros(())
     (hidden, penalties), labels = model.with_penalty(tokens, key), batch["supervised"]
     return hidden, by_example(penalties * labels, batch) / jnp.maximum(by_example(labels, batch), 1)

@@ -13,7 +13,7 @@ from tpu_engine.data.rows import Rows
 from tpu_engine.job import Job
 from tpu_engine.model import Model
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.objectives.base import Feed, Means, Objective
 from tpu_engine.objectives.pairs import Pair, answer_lengths, answer_log_probs, pair_means
 from tpu_engine.objectives.reference import COLUMNS, fixed_scores, score_pairs

@@ -12,9 +12,9 @@ from jax import Array
 from tpu_engine.data.rows import Rows
 from tpu_engine.job import Job
 from tpu_engine.model import Model
-from tpu_engine.models.attention_kernels import Branches
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.inputs import Branches
+from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.objectives.base import Feed, Mean, Means, Objective, by_example, run
 from tpu_engine.objectives.rollouts import Groups, Roller
 from tpu_engine.objectives.sft import Sft

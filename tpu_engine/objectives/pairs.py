@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from tpu_engine.models.attention_kernels import Branches
 from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.inputs import Branches
 from tpu_engine.objectives.base import Mean, Means, by_example, run
 from tpu_engine.scorer import score
 from tpu_engine.training.batches import Batch

@@ -12,7 +12,7 @@ from tpu_engine.events import LogEvent, emit
 from tpu_engine.job import Job
 from tpu_engine.model import Model
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.objectives.base import Feed
 from tpu_engine.objectives.pairs import answer_log_probs
 from tpu_engine.sharding import any_process, constrain

@@ -15,9 +15,9 @@ from tpu_engine.data.tokenizer import encode_answered
 from tpu_engine.errors import PodtuneError
 from tpu_engine.job import Job
 from tpu_engine.model import Model, tokenizer_of
-from tpu_engine.models.attention_kernels import Tokens
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.recipe.method_sections import RewardSource
 from tpu_engine.sharding import constrain, shards
 from tpu_engine.training.batches import row_width

@@ -10,7 +10,7 @@ from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import stop_ids
 from tpu_engine.job import Job
 from tpu_engine.model import Model, tokenizer_of
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.objectives.rewards import Rewards
 from tpu_engine.sampler import Completion, Sampling, generate
 

@@ -1,1 +1,1 @@
-"""Whether a job fits a TPU slice, and with which settings. `slices` loads no JAX."""
+"""Whether a job fits a TPU slice, and with which settings. `plans` and `slice_types` load no JAX."""

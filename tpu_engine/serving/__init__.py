@@ -1,1 +1,1 @@
-"""`podtune serve`. All but `batcher` and `text` need the `serve` extra."""
+"""`podtune serve`. `api`, `chat_page` and `guard` need the `serve` extra."""

@@ -5,66 +5,50 @@ import json
 import time
 import uuid
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
 from tpu_engine.errors import BadInput
-from tpu_engine.serving.batcher import Batcher
-from tpu_engine.serving.guard import error_body, error_response
-from tpu_engine.serving.text import Answer, Refusal
+from tpu_engine.serving.batcher import Batcher, FinishReason
+from tpu_engine.serving.bodies import ChatBody, CompletionBody, RequestBody
+from tpu_engine.serving.guard import error_response
+from tpu_engine.serving.refusal import Refusal
+from tpu_engine.serving.text import StreamedAnswer
 
-StopString = Annotated[str, Field(min_length=1, max_length=200)]
-
-
-class Body(BaseModel):
-    """A setting that is not implemented is accepted only at the value that changes nothing."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-    model: str | None = None
-    max_tokens: PositiveInt | None = None
-    temperature: float = Field(default=1.0, ge=0, le=2)
-    top_p: float = Field(default=1.0, ge=0, le=1)
-    top_k: int = Field(default=0, ge=-1, lt=2**31)
-    seed: int | None = None
-    stop: Annotated[
-        list[StopString], BeforeValidator(lambda x: [x] if isinstance(x, str) else x), Field(max_length=16)
-    ] = []
-    stream: bool = False
-    stream_options: dict[Literal["include_usage"], bool] = {}
-    user: str | None = None
-    n: Literal[1] = 1
-    logprobs: Literal[False] = False
-    presence_penalty: float = Field(default=0, ge=0, le=0)
-    frequency_penalty: float = Field(default=0, ge=0, le=0)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, values: Any) -> Any:
-        return (
-            {key: value for key, value in values.items() if value is not None} if isinstance(values, dict) else values
-        )
+OpenAiJson = dict[str, Any]
 
 
-class Chat(Body):
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    max_completion_tokens: PositiveInt | None = None
+class _ReplyFormat:
+    """Puts the text of one answer into OpenAI's JSON, which differs between the routes and when streamed."""
 
+    def __init__(self, body: RequestBody, model_name: str) -> None:
+        self.is_chat = isinstance(body, ChatBody)
+        self.message_key = "delta" if body.stream else "message"
+        object_type = "text_completion"
+        if self.is_chat:
+            object_type = "chat.completion.chunk" if body.stream else "chat.completion"
+        self.head = {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "object": object_type,
+            "created": int(time.time()),
+            "model": model_name,
+        }
 
-class Text(Body):
-    prompt: Annotated[str, BeforeValidator(lambda x: x[0] if isinstance(x, list) and len(x) == 1 else x)]
-    max_tokens: PositiveInt | None = 16
-    echo: Literal[False] = False
+    def reply(self, text: str, reason: FinishReason | None = None, is_first: bool = False) -> OpenAiJson:
+        message = {"role": "assistant", "content": text} if is_first else {"content": text}
+        content = {self.message_key: message} if self.is_chat else {"text": text}
+        return {**self.head, "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": reason}]}
 
 
 def make_api(batcher: Batcher, name: str) -> FastAPI:
-    app, started = FastAPI(title="podtune", docs_url=None, redoc_url=None), int(time.time())
+    app = FastAPI(title="podtune", docs_url=None, redoc_url=None)
+    started = int(time.time())
     for kind in (Refusal, BadInput, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, lambda _, error: error_response(_as_refusal(error)))
 
@@ -77,51 +61,54 @@ def make_api(batcher: Batcher, name: str) -> FastAPI:
         return {"object": "list", "data": [{"id": name, "object": "model", "created": started, "owned_by": "podtune"}]}
 
     @app.post("/v1/chat/completions")
-    async def chat(body: Chat, request: Request) -> Any:
+    async def chat(body: ChatBody, request: Request) -> Any:
         return await respond(body, request, body.messages, body.max_completion_tokens or body.max_tokens)
 
     @app.post("/v1/completions")
-    async def completions(body: Text, request: Request) -> Any:
+    async def completions(body: CompletionBody, request: Request) -> Any:
         return await respond(body, request, body.prompt, body.max_tokens)
 
-    async def respond(body: Body, request: Request, prompt: Any, most: int | None) -> Any:
-        is_chat = isinstance(body, Chat)
+    async def respond(body: RequestBody, request: Request, prompt: Any, max_tokens: int | None) -> Any:
+        is_chat = isinstance(body, ChatBody)
         ids = await run_in_threadpool(batcher.model.encode, prompt, is_chat)
-        settings = body.temperature, max(body.top_k, 0), body.top_p, body.seed, body.stop
-        answer = Answer(batcher, ids, most, *settings, continues=not is_chat)
-        kind = "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion"
-        head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": name}
-
-        def reply(text: str, reason: str | None = None, **role: str) -> dict[str, Any]:
-            content = {"delta" if body.stream else "message": {**role, "content": text}} if is_chat else {"text": text}
-            return {**head, "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": reason}]}
-
-        async def chunks() -> AsyncIterator[dict[str, Any]]:
-            try:
-                yield reply("", role="assistant")
-                async for piece in answer.pieces():
-                    yield reply(piece)
-                yield reply("", answer.finish_reason)
-                if body.stream_options.get("include_usage"):
-                    yield {**head, "choices": [], "usage": answer.usage()}
-            except Refusal as refusal:
-                yield error_body(refusal)
-
-        if body.stream:
-            return StreamingResponse(
-                _events(chunks(), answer), media_type="text/event-stream", background=BackgroundTask(answer.cancel)
-            )
-        watcher = asyncio.create_task(_cancel_on_disconnect(request, answer))
-        try:
-            text = "".join([piece async for piece in answer.pieces()])
-        finally:
-            watcher.cancel()
-        return reply(text, answer.finish_reason, role="assistant") | {"usage": answer.usage()}
+        top_k = max(body.top_k, 0)
+        answer = StreamedAnswer(
+            batcher, ids, max_tokens, body.temperature, top_k, body.top_p, body.seed, body.stop, continues=not is_chat
+        )
+        reply_format = _ReplyFormat(body, name)
+        if not body.stream:
+            return await _whole_reply(answer, reply_format, request)
+        chunks = _chunks(answer, reply_format, with_usage=body.stream_options.get("include_usage", False))
+        return StreamingResponse(
+            _events(chunks, answer), media_type="text/event-stream", background=BackgroundTask(answer.cancel)
+        )
 
     return app
 
 
-async def _events(chunks: AsyncIterator[dict[str, Any]], answer: Answer) -> AsyncIterator[str]:
+async def _whole_reply(answer: StreamedAnswer, reply_format: _ReplyFormat, request: Request) -> OpenAiJson:
+    watcher = asyncio.create_task(_cancel_on_disconnect(request, answer))
+    try:
+        text = "".join([piece async for piece in answer.pieces()])
+    finally:
+        watcher.cancel()
+    return reply_format.reply(text, answer.finish_reason, is_first=True) | {"usage": answer.usage()}
+
+
+async def _chunks(answer: StreamedAnswer, reply_format: _ReplyFormat, with_usage: bool) -> AsyncIterator[OpenAiJson]:
+    try:
+        yield reply_format.reply("", is_first=True)
+        async for piece in answer.pieces():
+            yield reply_format.reply(piece)
+        yield reply_format.reply("", answer.finish_reason)
+        if with_usage:
+            yield {**reply_format.head, "choices": [], "usage": answer.usage()}
+    except Refusal as refusal:
+        yield refusal.body()
+
+
+async def _events(chunks: AsyncIterator[OpenAiJson], answer: StreamedAnswer) -> AsyncIterator[str]:
+    """The chunks as server-sent events."""
     try:
         async for chunk in chunks:
             yield f"data: {json.dumps(chunk)}\n\n"
@@ -130,11 +117,11 @@ async def _events(chunks: AsyncIterator[dict[str, Any]], answer: Answer) -> Asyn
         answer.cancel()
 
 
-async def _cancel_on_disconnect(request: Request, answer: Answer) -> None:
+async def _cancel_on_disconnect(request: Request, answer: StreamedAnswer) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
     answer.cancel()
-    answer.inbox.put_nowait("stop")
+    answer.inbox.put_nowait(FinishReason.STOP)
 
 
 def _as_refusal(error: Exception) -> Refusal:

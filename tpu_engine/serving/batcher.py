@@ -5,153 +5,201 @@ import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from tpu_engine.inference import LoadedModel
+from tpu_engine.models.cache import Cache, grow_cache, replace_row
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.sampler import advance, pick, prefill
-from tpu_engine.sharding import constrain
 
 SHORTEST = 128  # Lengths are powers of two from here, so that few programs are compiled.
 
 
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+    ERROR = "error"
+
+
 @dataclass
-class Request:
+class GenerationRequest:
     prompt: list[int]
     max_tokens: int
     temperature: float
     top_k: int
     top_p: float
     seed: int
-    emit: Callable[[int | str], None]
-    """Called from the batcher's thread with each token, then with `stop`, `length` or `error`."""
+    emit: Callable[[int | FinishReason], None]
+    """Called from the batcher's thread with each token, and then with the reason for the end."""
     cancelled: bool = False
-    made: int = 0
-    last: int = 0
+    generated: int = 0
+    last_token: int = 0
 
-    def settings(self) -> tuple[float, int, float, int, int]:
-        return self.temperature, self.top_k, self.top_p, self.seed, self.made
+
+class _RowSettings(NamedTuple):
+    """How each row draws its next token. Each is [rows]."""
+
+    temperature: np.ndarray
+    top_k: np.ndarray
+    top_p: np.ndarray
+    seed: np.ndarray
+    generated: np.ndarray
+
+    @classmethod
+    def of(cls, rows: list[GenerationRequest | None]) -> "_RowSettings":
+        """An empty row is greedy, which costs the least."""
+        return cls(
+            temperature=np.array([row.temperature if row else 0 for row in rows], np.float32),
+            top_k=np.array([row.top_k if row else 0 for row in rows], np.int32),
+            top_p=np.array([row.top_p if row else 1 for row in rows], np.float32),
+            seed=np.array([row.seed if row else 0 for row in rows], np.uint32),
+            generated=np.array([row.generated if row else 0 for row in rows], np.uint32),
+        )
 
 
 class Batcher:
-    """The cache grows with the load, in rows and in length, and is dropped when nothing runs."""
+    """Runs requests together in a thread of its own. The cache grows with the load, and is dropped when idle."""
 
-    def __init__(self, model: LoadedModel, slots: int, waiting: int) -> None:
-        self.model, self.slots, self.room = model, slots, threading.Semaphore(slots + waiting)
-        self.waiting: queue.Queue[Request] = queue.Queue()
-        self.rows: list[Request | None] = []
-        self.cache: Any = None
+    def __init__(self, model: LoadedModel, most_running: int, most_waiting: int) -> None:
+        self.model = model
+        self.most_running = most_running
+        self.room = threading.Semaphore(most_running + most_waiting)
+        self.waiting: queue.Queue[GenerationRequest] = queue.Queue()
+        self.rows: list[GenerationRequest | None] = []
+        self.cache: Cache | None = None
+        self.cache_rows = 0
+        self.cache_slots = 0
         threading.Thread(target=self._work, daemon=True).start()
 
-    def submit(self, request: Request) -> bool:
-        """False if the queue is full."""
-        if accepted := self.room.acquire(blocking=False):
+    def submit(self, request: GenerationRequest) -> bool:
+        """Queues the request, or returns False if the queue is full."""
+        accepted = self.room.acquire(blocking=False)
+        if accepted:
             self.waiting.put(request)
         return accepted
 
     @property
     def running(self) -> int:
-        return sum(request is not None for request in self.rows)
+        return len([request for request in self.rows if request])
 
     def _work(self) -> None:
         while True:
             try:
                 if not self.running:
-                    self.rows, self.cache = [], None
-                while self.running < self.slots and (not self.running or not self.waiting.empty()):
+                    self.rows = []
+                    self.cache = None
+                # With nothing running, this waits for a request.
+                while self.running < self.most_running and (not self.running or not self.waiting.empty()):
                     self._admit(self.waiting.get())
                 self._step()
             except Exception:  # Out of memory, most likely. The cache is lost, and the server is not.
                 logging.getLogger(__name__).exception("Generation failed")
                 for row in range(len(self.rows)):
-                    self._end(row, "error")
+                    self._end(row, FinishReason.ERROR)
 
-    def _admit(self, request: Request) -> None:
+    def _admit(self, request: GenerationRequest) -> None:
+        """Gives the request a row, with its prompt in the cache, and its first token."""
         if request.cancelled:
-            return self.room.release()
-        if None not in self.rows:
-            self.rows += [None] * (min(self.slots, max(1, 4 * len(self.rows))) - len(self.rows))
-        self.rows[row := self.rows.index(None)] = request
-        ids = np.zeros((1, _length(len(request.prompt))), np.int32)
+            self.room.release()
+            return
+        row = self._free_row()
+        self.rows[row] = request
+        slots = _padded_length(len(request.prompt))
+        ids = np.zeros((1, slots), np.int32)
         ids[0, : len(request.prompt)] = request.prompt
-        lengths, settings = np.array([len(request.prompt)]), _columns([request.settings()])
-        token, own = _first(self.model.setup, self.model.weights, ids, lengths, settings)
-        self.cache = own if self.cache is None else self.cache
-        self._fit(ids.shape[1])
-        self.cache = self.cache if len(self.rows) == 1 and self.cache is own else _insert(self.cache, own, row)
+        lengths = np.array([len(request.prompt)])
+        token, own_cache = _first_token(self.model.setup, self.model.weights, ids, lengths, _RowSettings.of([request]))
+        if self.cache is None:  # It is the only request, in the only row.
+            self.cache = own_cache
+            self.cache_rows = 1
+            self.cache_slots = slots
+        else:
+            self._make_room(slots)
+            self.cache = _replace_row(self.cache, row, own_cache)
         self._give(row, token.item())
 
+    def _free_row(self) -> int:
+        """An empty row. When there is none, the batch grows fourfold, so that few programs are compiled."""
+        if None not in self.rows:
+            size = min(self.most_running, max(1, 4 * len(self.rows)))
+            self.rows += [None] * (size - len(self.rows))
+        return self.rows.index(None)
+
     def _step(self) -> None:
-        positions = np.array([len(r.prompt) + r.made - 1 if r else 0 for r in self.rows])
-        tokens = np.array([r.last if r else 0 for r in self.rows])
-        settings = _columns([r.settings() if r else (0.0, 0, 1.0, 0, 0) for r in self.rows])
-        self._fit(_length(int(positions.max()) + 1))
-        found, self.cache = _next(self.model.setup, self.model.weights, self.cache, tokens, positions, settings)
-        for row, token in enumerate(np.asarray(found).tolist()):
+        positions = np.array([len(row.prompt) + row.generated - 1 if row else 0 for row in self.rows])
+        tokens = np.array([row.last_token if row else 0 for row in self.rows])
+        settings = _RowSettings.of(self.rows)
+        self._make_room(_padded_length(int(positions.max()) + 1))
+        drawn, self.cache = _next_tokens(self.model.setup, self.model.weights, self.cache, tokens, positions, settings)
+        for row, token in enumerate(np.asarray(drawn).tolist()):
             self._give(row, token)
 
-    def _fit(self, length: int) -> None:
-        _, rows, _, slots, _ = jax.tree.leaves(self.cache)[0].shape
-        if rows < len(self.rows) or slots < length:
-            self.cache = _grow(self.model.setup, self.cache, len(self.rows) - rows, max(0, length - slots))
+    def _make_room(self, slots: int) -> None:
+        """Grows the cache to have every row, and at least this many slots."""
+        if self.cache_rows < len(self.rows) or self.cache_slots < slots:
+            slots = max(slots, self.cache_slots)
+            self.cache = _grow_cache(self.model.setup, self.cache, len(self.rows), slots)
+            self.cache_rows = len(self.rows)
+            self.cache_slots = slots
 
     def _give(self, row: int, token: int) -> None:
-        if request := self.rows[row]:
-            request.made, request.last = request.made + 1, token
-            request.emit(token)
-            if token in self.model.stop_ids or request.cancelled:
-                self._end(row, "stop")
-            elif request.made == request.max_tokens:
-                self._end(row, "length")
+        request = self.rows[row]
+        if request is None:
+            return
+        request.generated += 1
+        request.last_token = token
+        request.emit(token)
+        if token in self.model.stop_ids or request.cancelled:
+            self._end(row, FinishReason.STOP)
+        elif request.generated == request.max_tokens:
+            self._end(row, FinishReason.LENGTH)
 
-    def _end(self, row: int, reason: str) -> None:
+    def _end(self, row: int, reason: FinishReason) -> None:
         if request := self.rows[row]:
             self.rows[row] = None
             self.room.release()
             request.emit(reason)
 
 
-def _length(tokens: int) -> int:
-    return max(SHORTEST, 1 << (tokens - 1).bit_length())
+def _padded_length(tokens: int) -> int:
+    return max(SHORTEST, 2 ** (tokens - 1).bit_length())
 
 
-def _columns(settings: list[Any]) -> list[np.ndarray]:
-    kinds = (np.float32, np.int32, np.float32, np.uint32, np.uint32)
-    return [np.array(column, kind) for column, kind in zip(zip(*settings, strict=True), kinds, strict=True)]
+def _draw(model: Decoder, hidden: Array, settings: _RowSettings) -> Array:
+    """Each row's next token. It depends on its request's seed and count alone, and is the one that `generate` draws."""
 
+    def key_for(seed: Array, step: Array) -> Array:
+        return jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 0), step)
 
-def _choose(model: Decoder, hidden: Array, settings: list[Array]) -> Array:
-    """A draw depends on its request's seed and count alone, and is the one that `generate` makes."""
-    temperature, top_k, top_p, seeds, made = settings
-    keys = jax.vmap(lambda seed, i: jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), 0), i))(seeds, made)
-    return pick(model.head(hidden), keys, temperature, top_k, top_p)[0]
+    keys = jax.vmap(key_for)(settings.seed, settings.generated)  # type: ignore[arg-type]
+    tokens, _ = pick(model.head(hidden), keys, settings.temperature, settings.top_k, settings.top_p)
+    return tokens
 
 
 @partial(jax.jit, static_argnums=0)
-def _first(setup: Setup, weights: Weights, ids: Array, lengths: Array, settings: list[Array]) -> Any:
-    hidden, cache = prefill(model := Decoder(setup, weights), ids, lengths, ids.shape[1])
-    return _choose(model, hidden, settings), cache
+def _first_token(
+    setup: Setup, weights: Weights, ids: Array, lengths: Array, settings: _RowSettings
+) -> tuple[Array, Cache]:
+    model = Decoder(setup, weights)
+    hidden, cache = prefill(model, ids, lengths, ids.shape[1])
+    return _draw(model, hidden, settings), cache
 
 
 @partial(jax.jit, static_argnums=0, donate_argnums=2)
-def _next(setup: Setup, weights: Weights, cache: Any, tokens: Array, positions: Array, settings: list[Array]) -> Any:
-    hidden, cache = advance(model := Decoder(setup, weights), tokens, positions, cache)
-    return _choose(model, hidden, settings), cache
+def _next_tokens(
+    setup: Setup, weights: Weights, cache: Cache, tokens: Array, positions: Array, settings: _RowSettings
+) -> tuple[Array, Cache]:
+    model = Decoder(setup, weights)
+    hidden, cache = advance(model, tokens, positions, cache)
+    return _draw(model, hidden, settings), cache
 
 
-@partial(jax.jit, static_argnums=(0, 2, 3))
-def _grow(setup: Setup, cache: Any, rows: int, slots: int) -> Any:
-    more = [(0, 0), (0, rows), (0, 0), (0, slots), (0, 0)]
-    return jax.tree.map(lambda x: constrain(jnp.pad(x, more), setup.mesh, None, "batch", "heads"), cache)
-
-
-@partial(jax.jit, donate_argnums=0)
-def _insert(cache: Any, own: Any, row: Array) -> Any:
-    return jax.tree.map(lambda x, new: jax.lax.dynamic_update_slice(x, new, (0, row, 0, 0, 0)), cache, own)
+_grow_cache = jax.jit(grow_cache, static_argnums=(0, 2, 3))
+_replace_row = jax.jit(replace_row, donate_argnums=0)

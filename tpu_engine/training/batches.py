@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from tpu_engine.models.attention_kernels import SPLASH_TILE
-from tpu_engine.models.modules import Setup
+from tpu_engine.models.setup import Setup
 from tpu_engine.recipe.schema import Train
 from tpu_engine.sharding import sharding, shards
 

@@ -18,7 +18,7 @@ from tpu_engine.evaluation.scorecard import held_out_counts
 from tpu_engine.events import LogEvent, emit
 from tpu_engine.job import Job
 from tpu_engine.model import Model
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.objectives.base import Objective
 from tpu_engine.sharding import any_process
 from tpu_engine.training import batches, throughput

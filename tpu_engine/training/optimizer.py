@@ -9,8 +9,8 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
-from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
+from tpu_engine.models.weight_specs import layer_axes
 from tpu_engine.recipe.schema import Train
 from tpu_engine.sharding import sharding
 
@@ -26,13 +26,17 @@ def learning_rate(train: Train, step: int, steps: int) -> float:
 
 
 def direction(train: Train) -> optax.GradientTransformation:
+    """The optimizer's direction of change, before the learning rate and weight decay."""
     if train.optimizer == "adafactor":
         return optax.scale_by_factored_rms()
-    return {"adamw": optax.scale_by_adam, "lion": optax.scale_by_lion}[train.optimizer](*train.betas or ())
+    betas = train.betas or ()
+    if train.optimizer == "lion":
+        return optax.scale_by_lion(*betas)
+    return optax.scale_by_adam(*betas)
 
 
-def abstract_state(train: Train, weights: dict[str, Any], mesh: Mesh) -> Any:
-    """A moment is sharded like its weight. Counters and Adafactor's factors are small, and replicated."""
+def abstract_state(train: Train, weights: dict[str, jax.ShapeDtypeStruct], mesh: Mesh) -> Any:
+    """The optimizer's state, described. A moment is sharded like its weight, and the small rest is replicated."""
 
     def placed(path: Any, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         weight = weights.get(getattr(path[-1], "key", ""))
@@ -51,7 +55,7 @@ def update(train: Train, weights: Weights, state: Any, grads: Weights, rate: Arr
     moves, state = direction(train).update(grads, state, weights)
 
     def moved(name: str, move: Array) -> Array:
-        axes = tuple(range(name.startswith(STACKED), move.ndim))  # Those of one layer's tensor.
+        axes = layer_axes(name, move.ndim)
         if train.optimizer == "adafactor":
             move /= jnp.maximum(1, jnp.sqrt(jnp.square(move).mean(axes, keepdims=True)))
         if train.weight_decay and len(axes) > 1:  # Norms and biases do not decay.

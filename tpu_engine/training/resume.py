@@ -7,7 +7,7 @@ from tpu_engine import runs
 from tpu_engine.errors import PodtuneError
 from tpu_engine.events import LogEvent, emit
 from tpu_engine.job import Job
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.training.checkpoints import Checkpoints, DamagedCheckpoint, read_facts, read_item
 from tpu_engine.training.selection import Selection
 from tpu_engine.training.step import State

@@ -9,7 +9,7 @@ from jax import Array
 
 from tpu_engine.model import Model
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.modules import Setup, Weights
+from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.objectives.base import Means, Objective
 from tpu_engine.sharding import sharding
 from tpu_engine.training import optimizer

@@ -9,20 +9,24 @@ import tensorstore as ts
 
 from tpu_engine import runs, store
 from tpu_engine.hub import PinnedModel
-from tpu_engine.models.architecture import Spec, weight_specs
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
+from tpu_engine.models.shapes import Spec
+from tpu_engine.models.weight_specs import weight_specs
 from tpu_engine.weights.checkpoint import Weight, main_dtype, open_checkpoint
 
 
-class _Lazy:
+class _LazyWeight:
     """A leaf that stands for a weight until its turn to be written."""
 
     def __init__(self, weight: Weight, spec: Spec) -> None:
-        self.weight, self.spec, self.shape, self.dtype = weight, spec, weight.shape, weight.dtype
+        self.weight = weight
+        self.spec = spec
+        self.shape = weight.shape
+        self.dtype = weight.dtype
 
     def chunks(self) -> list[int]:
-        """A layer at most, cut along the axis that FSDP shards, so that a device reads little but its own part."""
+        """The shape of a stored chunk: a layer at most, cut as FSDP shards it, so that a device reads little else."""
         stacked = len(next(iter(self.weight.parts)))
         chunks = [1] * stacked + list(self.shape[stacked:])
         if "embed" in self.spec.axes:
@@ -32,8 +36,8 @@ class _Lazy:
         return chunks
 
 
-class _Streaming(ocp.type_handlers.NumpyHandler):
-    """Orbax's own handlers want each array whole, and one stacked weight is a quarter of the model."""
+class _StreamingHandler(ocp.type_handlers.NumpyHandler):
+    """Writes a weight a tensor at a time. Orbax's handlers want it whole, and one can be a quarter of the model."""
 
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Sequence[Any]:
         for value, info in zip(values, infos, strict=True):
@@ -47,6 +51,7 @@ class _Streaming(ocp.type_handlers.NumpyHandler):
 
 
 def convert(model: PinnedModel, folder: str) -> dict[str, Any]:
+    """Converts the model into `folder`, unless it is there already, and returns its manifest."""
     if record := store.sealed(folder, runs.FORMAT):
         return record
     config = read_config(model.uri("config.json"))
@@ -54,12 +59,18 @@ def convert(model: PinnedModel, folder: str) -> dict[str, Any]:
     store.remove(folder)
     for name in model.side_files():
         store.write_bytes(store.join(folder, "source", name), store.read_bytes(model.uri(name)))
-    if not weights:
-        return store.seal(folder, {"config": config, "dtype": "float32", "dtypes": {}}, runs.FORMAT)
-    specs = weight_specs(architecture(config))
-    registry = ocp.type_handlers.create_type_handler_registry((_Lazy, _Streaming()))
+    if weights:
+        _write_weights(weights, weight_specs(architecture(config)), store.join(folder, "weights"))
+    manifest = {
+        "config": config,
+        "dtype": main_dtype(weights) if weights else "float32",
+        "dtypes": {name: weight.dtype.name for name, weight in weights.items()},
+    }
+    return store.seal(folder, manifest, runs.FORMAT)
+
+
+def _write_weights(weights: dict[str, Weight], specs: dict[str, Spec], folder: str) -> None:
+    registry = ocp.type_handlers.create_type_handler_registry((_LazyWeight, _StreamingHandler()))
     handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=False, type_handler_registry=registry)
-    tree = {name: _Lazy(weight, specs[name]) for name, weight in weights.items()}
-    ocp.Checkpointer(handler).save(store.join(folder, "weights"), args=ocp.args.PyTreeSave(tree))
-    record = {"config": config, "dtype": main_dtype(weights), "dtypes": {n: w.dtype.name for n, w in weights.items()}}
-    return store.seal(folder, record, runs.FORMAT)
+    tree = {name: _LazyWeight(weight, specs[name]) for name, weight in weights.items()}
+    ocp.Checkpointer(handler).save(folder, args=ocp.args.PyTreeSave(tree))

@@ -12,8 +12,8 @@ from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.held_out import measure
 from tpu_engine.events import LogEvent, emit
 from tpu_engine.model import Model, manifest
-from tpu_engine.models.architecture import weight_specs
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
+from tpu_engine.models.weight_specs import weight_specs
 from tpu_engine.objectives.base import Feed, Mean
 from tpu_engine.sharding import any_process, on_first_process
 from tpu_engine.weights import merging, reloading, saving

@@ -10,7 +10,7 @@ from etils import epath
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from tpu_engine.models.architecture import Spec
+from tpu_engine.models.shapes import Spec
 from tpu_engine.sharding import sharding
 from tpu_engine.weights.checkpoint import Weight
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from tpu_engine.errors import PodtuneError
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 
 SUMMING_ERROR = 1e-5  # Of a product in float32, as a share of its size.
 

@@ -7,10 +7,10 @@ from tpu_engine import store
 from tpu_engine.errors import PodtuneError
 from tpu_engine.hub import pin_model
 from tpu_engine.model import Model
-from tpu_engine.models.architecture import weight_specs
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
+from tpu_engine.models.weight_specs import weight_specs
 from tpu_engine.sharding import sharding
 from tpu_engine.weights import saving
 from tpu_engine.weights.checkpoint import Weight, main_dtype, open_checkpoint

@@ -13,7 +13,7 @@ from tpu_engine.hub import INDEX, SINGLE, is_hub_id
 from tpu_engine.model import Model
 from tpu_engine.models import lora
 from tpu_engine.models.families import Tensor, family, loaded_name, tensor_table
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
 from tpu_engine.sharding import constrain
 
 ADAPTER_FILE = "adapter_model.safetensors"

@@ -1,4 +1,4 @@
-"""A model's first weights, when it has no checkpoint."""
+"""First values for weights that no checkpoint gives. They depend on the seed and the name, and not on the mesh."""
 
 import math
 import zlib
@@ -6,28 +6,48 @@ import zlib
 import jax
 import jax.numpy as jnp
 
-from tpu_engine.models.architecture import Spec
 from tpu_engine.models.families import Config, architecture
-from tpu_engine.models.modules import Weights
+from tpu_engine.models.setup import Weights
+from tpu_engine.models.shapes import Spec
 
 
 def random_weights(config: Config, specs: dict[str, Spec], seed: int) -> Weights:
-    """Norms start as the identity, biases at zero, and the rest is normal. It is the same on any mesh."""
-    arch, weights = architecture(config), {}
-    for name, (shape, _) in specs.items():
-        if name.endswith((".bias", "norm.weight")):
-            weights[name] = jnp.full(shape, float(name.endswith(".weight") and arch.norm != "rms_plus_one"))
+    """A model from scratch. Norms start as the identity, biases at zero, and the rest is normal."""
+    norm_identity = 0.0 if architecture(config).norm == "rms_plus_one" else 1.0
+    weights = {}
+    for name, spec in specs.items():
+        if name.endswith(".bias"):
+            weights[name] = jnp.full(spec.shape, 0.0)
+        elif name.endswith("norm.weight"):
+            weights[name] = jnp.full(spec.shape, norm_identity)
         else:
-            key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
-            # Drawn flat: many dimensions are slow to compile.
-            weights[name] = jax.random.normal(key, (math.prod(shape),)).reshape(shape) * _spread(config, name, shape)
+            flat = jax.random.normal(_key(seed, name), (math.prod(spec.shape),))  # Many dimensions compile slowly.
+            weights[name] = flat.reshape(spec.shape) * _standard_deviation(config, name, spec.shape)
     return weights
 
 
-def _spread(config: Config, name: str, shape: tuple[int, ...]) -> float:
+def added_weights(specs: dict[str, Spec], seed: int) -> Weights:
+    """LoRA's pairs and a new head. A is uniform as in PEFT, and the rest is zero, so training starts at the source."""
+    weights = {}
+    for name, spec in specs.items():
+        if name.endswith("lora_A"):
+            bound = spec.shape[-1] ** -0.5
+            weights[name] = jax.random.uniform(_key(seed, name), spec.shape, minval=-bound, maxval=bound)
+        else:
+            weights[name] = jnp.zeros(spec.shape)
+    return weights
+
+
+def _key(seed: int, name: str) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
+
+
+def _standard_deviation(config: Config, name: str, shape: tuple[int, ...]) -> float:
     config = config.get("text_config") or config
     if "initializer_factor" not in config:
         return config.get("initializer_range") or config["init_std"]
     # T5 goes by each layer's inputs, and starts its queries small in place of scaling its scores.
-    inputs = 1 if name == "embed.weight" else shape[-1] * (config["d_kv"] if name.endswith("q.weight") else 1)
+    inputs = 1 if name == "embed.weight" else shape[-1]
+    if name.endswith("q.weight"):
+        inputs *= config["d_kv"]
     return config["initializer_factor"] * inputs**-0.5

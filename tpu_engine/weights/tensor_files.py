@@ -15,44 +15,61 @@ from tpu_engine.errors import BadInput
 
 DTYPES = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 TORCH_DTYPES = {"torch.float64": "F64", "torch.float32": "F32", "torch.float16": "F16", "torch.bfloat16": "BF16"}
+MAX_HEADER_BYTES = 10**8
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     uri: str
-    dtype: str
+    dtype: str  # As safetensors names it.
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
-    def transpose(self) -> "Stored":
+    def transpose(self) -> "StoredTensor":
         return self._replace(shape=self.shape[::-1], read=lambda: self.read().T)
 
 
-def read_header(uri: str) -> dict[str, Stored]:
-    """safetensors' own reader maps whole files, and only local ones."""
-    size = store.filesystem(uri).size(uri)
-    start = 8 + int.from_bytes(store.read_bytes(uri, 0, 8), "little")
-    try:
-        header = json.loads(store.read_bytes(uri, 8, start) if start <= min(size, 10**8) else b"")
-        header.pop("__metadata__", None)
-        spans: dict[str, Any] = {
-            name: (e["dtype"], tuple(e["shape"]), *e["data_offsets"]) for name, e in header.items()
-        }
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise BadInput(f"{uri} is not a safetensors file, or is cut short (is it a Git LFS pointer?)") from None
+class _HeaderEntry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    start: int  # In the file.
+    end: int
 
-    def read(dtype: str, shape: tuple[int, ...], first: int, end: int) -> np.ndarray:
-        return np.frombuffer(store.read_bytes(uri, start + first, start + end), DTYPES[dtype]).reshape(shape)
 
-    for name, (dtype, shape, first, end) in spans.items():
-        if start + end > size:
+def read_header(uri: str) -> dict[str, StoredTensor]:
+    """The tensors of a safetensors file. The library's own reader maps whole files, and only local ones."""
+    file_size = store.filesystem(uri).size(uri)
+    entries = _header_entries(uri, file_size)
+
+    def read(entry: _HeaderEntry) -> np.ndarray:
+        return np.frombuffer(store.read_bytes(uri, entry.start, entry.end), DTYPES[entry.dtype]).reshape(entry.shape)
+
+    for name, (dtype, shape, start, end) in entries.items():
+        if end > file_size:
             raise BadInput(f"{uri} is cut short: it ends before tensor {name} does")
-        if dtype in DTYPES and end - first != math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize:
+        if dtype in DTYPES and end - start != math.prod(shape) * np.dtype(DTYPES[dtype]).itemsize:
             raise BadInput(f"{uri} is damaged: tensor {name} does not have the size of its shape")
-    return {name: Stored(uri, span[0], span[1], partial(read, *span)) for name, span in spans.items()}
+    return {name: StoredTensor(uri, entry.dtype, entry.shape, partial(read, entry)) for name, entry in entries.items()}
 
 
-def read_pickle(uri: str) -> dict[str, Stored]:
-    """A PyTorch .bin file. `weights_only` keeps it from running code."""
+def _header_entries(uri: str, file_size: int) -> dict[str, _HeaderEntry]:
+    problem = f"{uri} is not a safetensors file, or is cut short (is it a Git LFS pointer?)"
+    data_start = 8 + int.from_bytes(store.read_bytes(uri, 0, 8), "little")
+    if data_start > min(file_size, MAX_HEADER_BYTES):
+        raise BadInput(problem)
+    entries = {}
+    try:
+        header = json.loads(store.read_bytes(uri, 8, data_start))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, end = entry["data_offsets"]
+            entries[name] = _HeaderEntry(entry["dtype"], tuple(entry["shape"]), data_start + start, data_start + end)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise BadInput(problem) from None
+    return entries
+
+
+def read_pickle(uri: str) -> dict[str, StoredTensor]:
+    """The tensors of a PyTorch .bin file. `weights_only` keeps it from running code."""
     try:
         import torch
     except ImportError:
@@ -69,6 +86,6 @@ def read_pickle(uri: str) -> dict[str, Stored]:
         return as_bytes.view(DTYPES[TORCH_DTYPES[str(tensor.dtype)]])
 
     return {
-        name: Stored(uri, TORCH_DTYPES.get(dtype, dtype), shape, partial(read, tensors[name]))
+        name: StoredTensor(uri, TORCH_DTYPES.get(dtype, dtype), shape, partial(read, tensors[name]))
         for name, (dtype, shape) in facts.items()
     }

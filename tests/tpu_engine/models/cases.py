@@ -7,13 +7,13 @@ import numpy as np
 
 from tests import tiny
 from tpu_engine.hub import pin_model
-from tpu_engine.models.architecture import weight_specs
-from tpu_engine.models.attention_kernels import Tokens
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.families import architecture
-from tpu_engine.models.modules import Setup
-from tpu_engine.sharding import make_mesh
+from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.setup import Setup
+from tpu_engine.models.weight_specs import weight_specs
+from tpu_engine.sharding import make_mesh, sharding
 from tpu_engine.weights.checkpoint import open_checkpoint
 
 COMMON = {"vocab_size": 264, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -117,6 +117,23 @@ def random_model(config):
         for name, spec in weight_specs(arch).items()
     }
     return Setup(arch, mesh()), weights
+
+
+def rows(width, *packed):
+    """Each row is a list of examples."""
+    ids, positions, segments = np.zeros((3, len(packed), width), np.int32)
+    for row, examples in enumerate(packed):
+        size = sum(map(len, examples))
+        ids[row, :size] = np.concatenate(examples)
+        positions[row, :size] = np.concatenate([np.arange(len(example)) for example in examples])
+        segments[row, :size] = np.repeat(np.arange(len(examples)) + 1, list(map(len, examples)))
+    return Tokens(ids, positions, segments)
+
+
+def placed(setup, weights):
+    return {
+        name: jax.device_put(weights[name], sharding(setup.mesh, *s)) for name, s in weight_specs(setup.arch).items()
+    }
 
 
 def read_model(source):

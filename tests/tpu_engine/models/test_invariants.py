@@ -9,26 +9,14 @@ import numpy as np
 import pytest
 
 from tests.tpu_engine.models import cases
+from tests.tpu_engine.models.cases import placed, rows
 from tpu_engine.models import attention_kernels, families
-from tpu_engine.models.architecture import weight_specs
-from tpu_engine.models.attention_kernels import Branches, Tokens
 from tpu_engine.models.cache import empty_cache
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.sharding import sharding
+from tpu_engine.models.inputs import Branches, Tokens
 
 close = functools.partial(np.testing.assert_allclose, rtol=0, atol=3e-5)
 compiled = functools.partial(jax.jit, static_argnums=0)
-
-
-def rows(width, *packed):
-    """Each row is a list of examples."""
-    ids, positions, segments = np.zeros((3, len(packed), width), np.int32)
-    for row, examples in enumerate(packed):
-        size = sum(map(len, examples))
-        ids[row, :size] = np.concatenate(examples)
-        positions[row, :size] = np.concatenate([np.arange(len(example)) for example in examples])
-        segments[row, :size] = np.repeat(np.arange(len(examples)) + 1, list(map(len, examples)))
-    return Tokens(ids, positions, segments)
 
 
 @compiled
@@ -41,19 +29,13 @@ def with_cache(setup, weights, prompts, columns):
     """The hidden state at each of `columns`' tokens, which follow the prompts one at a time."""
     model, lengths = Decoder(setup, weights), (prompts.segments > 0).sum(1, keepdims=True)
     prompts = prompts._replace(positions=jnp.broadcast_to(jnp.arange(prompts.ids.shape[1]), prompts.ids.shape))
-    cache = model.forward(prompts, None, empty_cache(setup.arch, setup.mesh, len(lengths), 32, "float32"))[1]
+    _, cache = model.with_cache(prompts, empty_cache(setup, len(lengths), 32))
 
     def step(cache, inputs):
-        hidden, cache = model.forward(Tokens(inputs[0], lengths + inputs[1], jnp.ones_like(lengths)), None, cache)
+        hidden, cache = model.with_cache(Tokens(inputs[0], lengths + inputs[1], jnp.ones_like(lengths)), cache)
         return cache, hidden[:, 0]
 
     return jax.lax.scan(step, cache, (columns[..., None], jnp.arange(len(columns))))[1].swapaxes(0, 1)
-
-
-def placed(setup, weights):
-    return {
-        name: jax.device_put(weights[name], sharding(setup.mesh, *s)) for name, s in weight_specs(setup.arch).items()
-    }
 
 
 def test_the_table_has_every_family():

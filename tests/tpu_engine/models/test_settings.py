@@ -13,11 +13,11 @@ from tpu_engine.data.preparation import prepare
 from tpu_engine.errors import BadInput
 from tpu_engine.model import Model
 from tpu_engine.models.architecture import Dropout
-from tpu_engine.models.attention_kernels import Tokens
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.dropout import dropout, token_seeds
 from tpu_engine.models.families import architecture
+from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.kernel_choice import choose_kernel
 from tpu_engine.recipe import load_recipe
 from tpu_engine.sampler import Sampling, generate

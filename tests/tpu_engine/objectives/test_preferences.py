@@ -11,8 +11,8 @@ from tests.engine import Engine, assert_same, tensors, unshared
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, Stopped
 from tpu_engine.evaluation.held_out import measure
-from tpu_engine.models.attention_kernels import Branches, Tokens
 from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.inputs import Branches, Tokens
 from tpu_engine.objectives import objective_for
 from tpu_engine.objectives.orpo import log_odds
 from tpu_engine.scorer import score

@@ -15,7 +15,7 @@ from tests.browser import page_at
 from tests.command import PODTUNE
 from tests.waiting import free_port, kill_tree, wait_for
 from tpu_engine.inference import load
-from tpu_engine.serving.text import settled
+from tpu_engine.serving.text import stable_prefix
 
 KEY = "sesame"
 
@@ -130,7 +130,7 @@ def check_a_full_queue_and_disconnects(client):
 def test_streamed_text_is_never_taken_back(text, stops):
     content, sent = text.encode(), ""
     for size in range(len(content) + 1):
-        now, is_stopped = settled(content[:size].decode(errors="replace"), stops, size == len(content))
+        now, is_stopped = stable_prefix(content[:size].decode(errors="replace"), stops, size == len(content))
         assert now.startswith(sent) and "\ufffd" not in now
         sent = now
         if is_stopped:

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.engine import Engine, assert_same, tensors
 from tpu_engine import done, runs
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
-from tpu_engine.hardware.specs import GENERATIONS, Generation
+from tpu_engine.hardware.specs import CHIPS, Chip
 from tpu_engine.objectives.sft import Sft
 from tpu_engine.training import loop
 from tpu_engine.training.batches import step_rows
@@ -189,7 +189,7 @@ def test_a_profile_is_written_on_request_and_changes_nothing(recipe, unbroken):
 
 
 def test_steps_that_are_queued_give_the_same_run(recipe, unbroken, monkeypatch):
-    monkeypatch.setitem(GENERATIONS, "cpu", Generation(tflops=1))  # As on an accelerator.
+    monkeypatch.setitem(CHIPS, "cpu", Chip(tflops=1))  # As on an accelerator.
     engine = Engine(recipe, {"train.save_every": 4})
     engine.run("train")
     seconds = engine.metrics("seconds")

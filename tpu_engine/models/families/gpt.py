@@ -2,29 +2,38 @@
 
 from dataclasses import replace
 
-from tpu_engine.models.architecture import Architecture, Dropout
-from tpu_engine.models.families.definition import (
-    EVERY_LINEAR,
-    HEADS,
-    Config,
-    Family,
-    activation,
-    in_layers,
-    require,
-    sizes,
+from tpu_engine.models.architecture import (
+    Architecture,
+    Dropout,
+    uniform_layers,
 )
+from tpu_engine.models.config_values import Config, activation, require
+from tpu_engine.models.families.definition import (
+    ATTENTION_LINEARS,
+    HEADS,
+    MLP_LINEARS,
+    Family,
+    in_layers,
+    split_attention,
+)
+from tpu_engine.models.layers.attention import Attention
+from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.rope import plain_rope, read_rope
 
 
-def _like_gpt2(config: Config) -> Architecture:
+def _like_gpt2(config: Config, attention: Attention) -> Architecture:
+    mlp = Mlp(
+        width=config["n_inner"] or 4 * config["n_embd"],
+        activation=activation(config, "activation_function"),
+        gated=False,
+        biased=MLP_LINEARS,
+    )
     return Architecture(
-        **sizes(config["vocab_size"], config["n_embd"], config["n_layer"], config["n_head"]),
-        mlp=config["n_inner"] or 4 * config["n_embd"],
-        rope=None,
+        vocab=config["vocab_size"],
+        hidden=config["n_embd"],
+        groups=uniform_layers(config["n_layer"], attention, mlp),
         norm="layer",
         norm_eps=config["layer_norm_epsilon"],
-        gated=False,
-        activation=activation(config, "activation_function"),
         tied=config["tie_word_embeddings"],
         dropout=Dropout(config["embd_pdrop"], config["attn_pdrop"], config["resid_pdrop"]),
     )
@@ -33,36 +42,42 @@ def _like_gpt2(config: Config) -> Architecture:
 def gpt2(config: Config) -> Architecture:
     # reorder_and_upcast_attn asks for float32 scores, which ours always are.
     require(config, add_cross_attention=(False,))
-    return replace(
-        _like_gpt2(config),
-        biased=EVERY_LINEAR,
+    attention = replace(
+        split_attention(config["n_embd"], config["n_head"]),
+        biased=ATTENTION_LINEARS,
         fused="whole",
-        max_positions=config["n_positions"],
         query_scale=None if config["scale_attn_weights"] else 1.0,
         scale_by_depth=config["scale_attn_by_inverse_layer_idx"],
     )
+    return replace(_like_gpt2(config, attention), max_positions=config["n_positions"])
 
 
 def gptj(config: Config) -> Architecture:
     rope = plain_rope(config["rotary_dim"], interleaved=True)
-    return replace(_like_gpt2(config), block="shared", biased=("up", "down", "head"), rope=rope)
+    attention = replace(split_attention(config["n_embd"], config["n_head"]), rope=rope)
+    return replace(_like_gpt2(config, attention), block="shared", head_bias=True)
 
 
 def gpt_neox(config: Config) -> Architecture:
-    size = sizes(*(config[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")))
+    attention = split_attention(config["hidden_size"], config["num_attention_heads"])
     rope = dict(config["rope_parameters"])
-    rotated = int(size["head_dim"] * rope.pop("partial_rotary_factor", 1))
-    return Architecture(
-        **size,
-        mlp=config["intermediate_size"],
+    rotated = int(attention.head_dim * rope.pop("partial_rotary_factor", 1))
+    attention = replace(
+        attention,
         rope=read_rope(rope, rotated, config["max_position_embeddings"]),
+        fused="grouped",
+        biased=ATTENTION_LINEARS if config["attention_bias"] else (),
+    )
+    mlp = Mlp(
+        width=config["intermediate_size"], activation=activation(config, "hidden_act"), gated=False, biased=MLP_LINEARS
+    )
+    return Architecture(
+        vocab=config["vocab_size"],
+        hidden=config["hidden_size"],
+        groups=uniform_layers(config["num_hidden_layers"], attention, mlp),
         block="parallel" if config["use_parallel_residual"] else "serial",
         norm="layer",
         norm_eps=config["layer_norm_eps"],
-        gated=False,
-        activation=activation(config, "hidden_act"),
-        fused="grouped",
-        biased=("up", "down") + ("qkv", "o") * config["attention_bias"],
         tied=config["tie_word_embeddings"],
         dropout=Dropout(config["hidden_dropout"], config["attention_dropout"], config["hidden_dropout"]),
     )
@@ -70,10 +85,15 @@ def gpt_neox(config: Config) -> Architecture:
 
 def opt(config: Config) -> Architecture:
     require(config, layerdrop=(0,))
+    attention = split_attention(config["hidden_size"], config["num_attention_heads"])
+    mlp = Mlp(width=config["ffn_dim"], activation=activation(config, "activation_function"), gated=False)
+    if config["enable_bias"]:
+        attention = replace(attention, biased=ATTENTION_LINEARS)
+        mlp = replace(mlp, biased=MLP_LINEARS)
     return Architecture(
-        **sizes(*(config[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"))),
-        mlp=config["ffn_dim"],
-        rope=None,
+        vocab=config["vocab_size"],
+        hidden=config["hidden_size"],
+        groups=uniform_layers(config["num_hidden_layers"], attention, mlp),
         max_positions=config["max_position_embeddings"],
         position_offset=2,
         embed_dim=0 if config["word_embed_proj_dim"] == config["hidden_size"] else config["word_embed_proj_dim"],
@@ -81,9 +101,6 @@ def opt(config: Config) -> Architecture:
         final_norm=config["do_layer_norm_before"] and not config.get("_remove_final_layer_norm"),
         norm="layer" if config["layer_norm_elementwise_affine"] else "layer_bare",
         norm_eps=1e-5,
-        gated=False,
-        activation=activation(config, "activation_function"),
-        biased=EVERY_LINEAR * config["enable_bias"],
         tied=config["tie_word_embeddings"],
         dropout=Dropout(attention=config["attention_dropout"], residual=config["dropout"]),
     )

@@ -3,105 +3,153 @@
 from dataclasses import replace
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import Architecture, Dropout, Experts
-from tpu_engine.models.families.definition import HEADS, Config, Family, Modules, activation, in_layers, require
+from tpu_engine.models.architecture import (
+    Architecture,
+    Dropout,
+    uniform_layers,
+)
+from tpu_engine.models.config_values import Config, activation, require
+from tpu_engine.models.families.definition import (
+    ATTENTION_LINEARS,
+    HEADS,
+    MLP_LINEARS,
+    Family,
+    Modules,
+    in_layers,
+)
+from tpu_engine.models.layers.attention import Attention
+from tpu_engine.models.layers.experts import Experts
+from tpu_engine.models.layers.kind import LayerKind
+from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.rope import read_rope
 
 
-def _like_llama(config: Config, biased: tuple[str, ...] = (), act: str = "hidden_act") -> Architecture:
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+def _like_llama(config: Config, attention: Attention, feed_forward: LayerKind) -> Architecture:
     return Architecture(
         vocab=config["vocab_size"],
         hidden=config["hidden_size"],
-        mlp=config["intermediate_size"],
-        layers=config["num_hidden_layers"],
-        heads=config["num_attention_heads"],
-        kv_heads=config["num_key_value_heads"],
-        head_dim=head_dim,
-        rope=read_rope(config["rope_parameters"], head_dim, config["max_position_embeddings"]),
+        groups=uniform_layers(config["num_hidden_layers"], attention, feed_forward),
         norm_eps=config["rms_norm_eps"],
-        activation=activation(config, act),
-        biased=biased,
         tied=config["tie_word_embeddings"],
         dropout=Dropout(attention=config["attention_dropout"] or 0.0),
     )
 
 
+def head_dim_of(config: Config) -> int:
+    return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+
+
+def _attention(config: Config, biased: tuple[str, ...] = ()) -> Attention:
+    head_dim = head_dim_of(config)
+    return Attention(
+        heads=config["num_attention_heads"],
+        kv_heads=config["num_key_value_heads"],
+        head_dim=head_dim,
+        rope=read_rope(config["rope_parameters"], head_dim, config["max_position_embeddings"]),
+        biased=biased,
+    )
+
+
 def _attention_biases(config: Config) -> tuple[str, ...]:
-    return ("q", "k", "v", "o") * config["attention_bias"]
+    return ATTENTION_LINEARS if config["attention_bias"] else ()
 
 
-def _with_layer_types(arch: Architecture, config: Config) -> Architecture:
-    for kind in config["layer_types"]:
-        require({"layer_types": kind}, layer_types=("full_attention", "sliding_attention"))
-    full = tuple(i for i, kind in enumerate(config["layer_types"]) if kind == "full_attention")
-    if len(full) == arch.layers:
-        return arch
+def _with_layer_types(attention: Attention, config: Config) -> Attention:
+    for layer_type in config["layer_types"]:
+        require({"layer_types": layer_type}, layer_types=("full_attention", "sliding_attention"))
+    full = tuple(i for i, layer_type in enumerate(config["layer_types"]) if layer_type == "full_attention")
+    if len(full) == config["num_hidden_layers"]:
+        return attention
     if not config["sliding_window"]:
         raise BadInput("config.json: layer_types has sliding_attention, and there is no sliding_window in use")
-    return replace(arch, window=config["sliding_window"], full_layers=full)
+    return replace(attention, window=config["sliding_window"], full_layers=full)
+
+
+def _mlp(config: Config, activation_key: str = "hidden_act") -> Mlp:
+    return Mlp(width=config["intermediate_size"], activation=activation(config, activation_key))
+
+
+def _experts(config: Config, width: int, renormalised: bool) -> Experts:
+    number = config.get("num_local_experts") or config["num_experts"]
+    chosen = config["num_experts_per_tok"]
+    if not 0 < chosen <= number:
+        raise BadInput(f"config.json: num_experts_per_tok is {chosen}, and there are {number} experts")
+    return Experts(
+        width=width,
+        number=number,
+        chosen=chosen,
+        renormalised=renormalised,
+        balance=config["router_aux_loss_coef"],
+        activation=activation(config, "hidden_act"),
+    )
 
 
 def llama(config: Config) -> Architecture:
-    return _like_llama(config, _attention_biases(config) + ("gate", "up", "down") * config["mlp_bias"])
+    mlp = replace(_mlp(config), biased=MLP_LINEARS if config["mlp_bias"] else ())
+    return _like_llama(config, _attention(config, _attention_biases(config)), mlp)
+
+
+def _mistral_attention(config: Config) -> Attention:
+    require(config, layer_types=(None,))
+    return replace(_attention(config), window=config["sliding_window"])
 
 
 def mistral(config: Config) -> Architecture:
-    require(config, layer_types=(None,))
-    return replace(_like_llama(config), window=config["sliding_window"])
-
-
-def qwen2(config: Config) -> Architecture:
-    return _with_layer_types(_like_llama(config, ("q", "k", "v")), config)
-
-
-def qwen3(config: Config) -> Architecture:
-    return replace(_with_layer_types(_like_llama(config, _attention_biases(config)), config), qk_norm=True)
-
-
-def gemma2(config: Config) -> Architecture:
-    require(config, use_bidirectional_attention=(False, None))
-    return replace(
-        _with_layer_types(_like_llama(config, _attention_biases(config), "hidden_activation"), config),
-        block="sandwich",
-        norm="rms_plus_one",
-        embed_scale=config["hidden_size"] ** 0.5,
-        query_scale=config["query_pre_attn_scalar"] ** -0.5,
-        score_cap=config["attn_logit_softcapping"],
-        logit_cap=config["final_logit_softcapping"],
-    )
-
-
-def gemma3(config: Config) -> Architecture:
-    require(config, attn_logit_softcapping=(None,))  # transformers accepts it and leaves it out.
-    full, sliding = (
-        gemma2(config | {"rope_parameters": config["rope_parameters"][kind]})
-        for kind in ("full_attention", "sliding_attention")
-    )
-    return replace(full, qk_norm=True, window_rope=sliding.rope if full.window else None)
-
-
-def _experts(config: Config, renormalised: bool) -> Experts:
-    number, chosen = config.get("num_local_experts") or config["num_experts"], config["num_experts_per_tok"]
-    if not 0 < chosen <= number:
-        raise BadInput(f"config.json: num_experts_per_tok is {chosen}, and there are {number} experts")
-    return Experts(number, chosen, renormalised, config["router_aux_loss_coef"])
+    return _like_llama(config, _mistral_attention(config), _mlp(config))
 
 
 def mixtral(config: Config) -> Architecture:
     require(config, router_jitter_noise=(0,))
-    return replace(mistral(config), experts=_experts(config, True))
+    experts = _experts(config, config["intermediate_size"], renormalised=True)
+    return _like_llama(config, _mistral_attention(config), experts)
+
+
+def qwen2(config: Config) -> Architecture:
+    attention = _with_layer_types(_attention(config, ("q", "k", "v")), config)
+    return _like_llama(config, attention, _mlp(config))
+
+
+def qwen3(config: Config) -> Architecture:
+    attention = replace(_attention(config, _attention_biases(config)), qk_norm=True)
+    return _like_llama(config, _with_layer_types(attention, config), _mlp(config))
 
 
 def qwen3_moe(config: Config) -> Architecture:
-    require(config, decoder_sparse_step=(1,), mlp_only_layers=([], None))  # One scan needs like layers.
+    require(config, decoder_sparse_step=(1,), mlp_only_layers=([], None))
+    attention = replace(_attention(config, _attention_biases(config)), qk_norm=True, window=config["sliding_window"])
+    experts = _experts(config, config["moe_intermediate_size"], renormalised=config["norm_topk_prob"])
+    return _like_llama(config, attention, experts)
+
+
+def _gemma_attention(config: Config) -> Attention:
+    require(config, use_bidirectional_attention=(False, None))
     return replace(
-        _like_llama(config, _attention_biases(config)),
-        mlp=config["moe_intermediate_size"],
-        qk_norm=True,
-        window=config["sliding_window"],
-        experts=_experts(config, config["norm_topk_prob"]),
+        _with_layer_types(_attention(config, _attention_biases(config)), config),
+        query_scale=config["query_pre_attn_scalar"] ** -0.5,
+        score_cap=config["attn_logit_softcapping"],
     )
+
+
+def _like_gemma(config: Config, attention: Attention) -> Architecture:
+    return replace(
+        _like_llama(config, attention, _mlp(config, "hidden_activation")),
+        block="sandwich",
+        norm="rms_plus_one",
+        embed_scale=config["hidden_size"] ** 0.5,
+        logit_cap=config["final_logit_softcapping"],
+    )
+
+
+def gemma2(config: Config) -> Architecture:
+    return _like_gemma(config, _gemma_attention(config))
+
+
+def gemma3(config: Config) -> Architecture:
+    require(config, attn_logit_softcapping=(None,))  # transformers accepts it and leaves it out.
+    ropes = config["rope_parameters"]
+    full = _gemma_attention(config | {"rope_parameters": ropes["full_attention"]})
+    sliding = _gemma_attention(config | {"rope_parameters": ropes["sliding_attention"]})
+    return _like_gemma(config, replace(full, qk_norm=True, window_rope=sliding.rope if full.window else None))
 
 
 def _layers(**names: str) -> Modules:

@@ -1,29 +1,43 @@
 """MPT."""
 
-from tpu_engine.models.architecture import Alibi, Architecture
-from tpu_engine.models.families.definition import HEADS, Config, Family, in_layers, require, sizes
-from tpu_engine.models.rope import alibi_slopes
+from dataclasses import replace
+
+from tpu_engine.models.architecture import (
+    Architecture,
+    uniform_layers,
+)
+from tpu_engine.models.config_values import Config, require
+from tpu_engine.models.families.definition import (
+    HEADS,
+    Family,
+    in_layers,
+    split_attention,
+)
+from tpu_engine.models.layers.mlp import Mlp
+from tpu_engine.models.rope import Alibi, alibi_slopes
 
 
 def mpt(config: Config) -> Architecture:
     # transformers accepts other values of most of these and leaves them out, so no reference says what they do.
-    attention = config["attn_config"]
+    settings = config["attn_config"]
     require(config, expansion_ratio=(4,), no_bias=(True,), logit_scale=(None,), embedding_fraction=(1,))
     require(config, norm_type=("low_precision_layernorm", "layernorm"), resid_pdrop=(0,), emb_pdrop=(0,))
-    require(attention, alibi=(True,), alibi_bias_max=(8,), attn_type=("multihead_attention",))
-    require(attention, prefix_lm=(False,), qk_ln=(False,), attn_pdrop=(0,))
-    return Architecture(
-        **sizes(config["vocab_size"], config["d_model"], config["n_layers"], config["n_heads"]),
-        mlp=4 * config["d_model"],
-        rope=None,
+    require(settings, alibi=(True,), alibi_bias_max=(8,), attn_type=("multihead_attention",))
+    require(settings, prefix_lm=(False,), qk_ln=(False,), attn_pdrop=(0,))
+    attention = replace(
+        split_attention(config["d_model"], config["n_heads"]),
         alibi=Alibi(alibi_slopes(config["n_heads"])),
+        fused="whole",
+        qkv_clip=settings["clip_qkv"],
+        query_scale=settings["softmax_scale"],
+    )
+    mlp = Mlp(width=4 * config["d_model"], activation="gelu", gated=False)
+    return Architecture(
+        vocab=config["vocab_size"],
+        hidden=config["d_model"],
+        groups=uniform_layers(config["n_layers"], attention, mlp),
         norm="layer_unbiased",
         norm_eps=config["layer_norm_epsilon"],
-        gated=False,
-        activation="gelu",
-        fused="whole",
-        qkv_clip=attention["clip_qkv"],
-        query_scale=attention["softmax_scale"],
         tied=config["tie_word_embeddings"],
     )
 

@@ -1,37 +1,52 @@
 """Architectures to train from scratch. transformers has no class for them; their tensors are named as Llama's."""
 
-from tpu_engine.models.architecture import Alibi, Architecture
-from tpu_engine.models.families.definition import Config, Family, sizes
-from tpu_engine.models.families.llama import MODULES
-from tpu_engine.models.rope import alibi_slopes, plain_rope
+from dataclasses import replace
 
-SIZES = {"vocab_size": 32000, "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
-DEFAULTS = SIZES | {"intermediate_size": None, "layer_norm_eps": 1e-5, "initializer_range": 0.02}
+from tpu_engine.models.architecture import (
+    Architecture,
+    uniform_layers,
+)
+from tpu_engine.models.config_values import Config
+from tpu_engine.models.families.definition import (
+    Family,
+    split_attention,
+)
+from tpu_engine.models.families.llama import MODULES
+from tpu_engine.models.layers.attention import Attention
+from tpu_engine.models.layers.mlp import Mlp
+from tpu_engine.models.rope import Alibi, alibi_slopes, plain_rope
+
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "intermediate_size": None,
+    "layer_norm_eps": 1e-5,
+    "initializer_range": 0.02,
+}
+
+
+def _preset(config: Config, attention: Attention, gated: bool) -> Architecture:
+    mlp = Mlp(width=config["intermediate_size"] or 4 * config["hidden_size"], gated=gated)
+    return Architecture(
+        vocab=config["vocab_size"],
+        hidden=config["hidden_size"],
+        groups=uniform_layers(config["num_hidden_layers"], attention, mlp),
+        norm_eps=config["layer_norm_eps"],
+    )
 
 
 def palm(config: Config) -> Architecture:
-    size = sizes(*(config[key] for key in SIZES))
-    size["kv_heads"] = 1
-    return Architecture(
-        **size,
-        mlp=config["intermediate_size"] or 4 * config["hidden_size"],
-        rope=plain_rope(size["head_dim"], config["rope_theta"], interleaved=True),
-        norm_eps=config["layer_norm_eps"],
-        block="shared",
-        tied=True,
-    )
+    attention = split_attention(config["hidden_size"], config["num_attention_heads"], kv_heads=1)
+    attention = replace(attention, rope=plain_rope(attention.head_dim, config["rope_theta"], interleaved=True))
+    return replace(_preset(config, attention, gated=True), block="shared", tied=True)
 
 
 def lucid(config: Config) -> Architecture:
-    return Architecture(
-        **sizes(*(config[key] for key in SIZES)),
-        mlp=config["intermediate_size"] or 4 * config["hidden_size"],
-        rope=None,
-        alibi=Alibi(alibi_slopes(config["num_attention_heads"])),
-        norm="layer_unbiased",
-        norm_eps=config["layer_norm_eps"],
-        gated=False,
-    )
+    attention = split_attention(config["hidden_size"], config["num_attention_heads"])
+    attention = replace(attention, alibi=Alibi(alibi_slopes(attention.heads)))
+    return replace(_preset(config, attention, gated=False), norm="layer_unbiased")
 
 
 FAMILIES = {

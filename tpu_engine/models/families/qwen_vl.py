@@ -3,36 +3,64 @@
 from dataclasses import replace
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import TOWER, Architecture, Vision
+from tpu_engine.models.architecture import (
+    TOWER,
+    Architecture,
+    Stack,
+    VisionSettings,
+    uniform_layers,
+)
+from tpu_engine.models.config_values import Config, activation
 from tpu_engine.models.families import llama
-from tpu_engine.models.families.definition import EVERY_LINEAR, Config, Family, activation, in_layers, sizes
+from tpu_engine.models.families.definition import (
+    ATTENTION_LINEARS,
+    MLP_LINEARS,
+    Family,
+    in_layers,
+    split_attention,
+)
+from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.rope import Rope, plain_rope
 
 
 def qwen2_5_vl(config: Config) -> Architecture:
-    text, seen = config["text_config"], config["vision_config"]
+    text = config["text_config"]
     rope = dict(text["rope_parameters"])
     sections = tuple(rope.pop("mrope_section", (16, 24, 24)))
     arch = llama.qwen2(text | {"rope_parameters": rope, "tie_word_embeddings": config["tie_word_embeddings"]})
-    if len(sections) != 3 or 2 * sum(sections) != arch.head_dim:
-        raise BadInput(f"config.json: mrope_section must be three numbers that add up to {arch.head_dim // 2}")
-    size = sizes(0, seen["hidden_size"], seen["depth"], seen["num_heads"])
-    merge, side = seen["spatial_merge_size"], seen["patch_size"]
-    window = seen["window_size"] // side // merge
-    tower = Architecture(
-        **size,
-        mlp=seen["intermediate_size"],
-        # Half of the pairs turn with a patch's row, and half with its column.
-        rope=Rope(2 * plain_rope(size["head_dim"] // 2, seen["rope_parameters"]["rope_theta"]).frequencies),
-        norm_eps=1e-6,
-        activation=activation(seen, "hidden_act"),
-        biased=EVERY_LINEAR,
+    head_dim = llama.head_dim_of(text)
+    if len(sections) != 3 or 2 * sum(sections) != head_dim:
+        raise BadInput(f"config.json: mrope_section must be three numbers that add up to {head_dim // 2}")
+    return replace(arch, vision=_vision(config["vision_config"], config["image_token_id"], sections))
+
+
+def _vision(config: Config, image_id: int, sections: tuple[int, ...]) -> VisionSettings:
+    merge = config["spatial_merge_size"]
+    side = config["patch_size"]
+    window = config["window_size"] // side // merge
+    attention = split_attention(config["hidden_size"], config["num_heads"])
+    # Half of the pairs turn with a patch's row, and half with its column.
+    frequencies = plain_rope(attention.head_dim // 2, config["rope_parameters"]["rope_theta"]).frequencies
+    attention = replace(
+        attention,
+        rope=Rope(frequencies + frequencies),
+        biased=ATTENTION_LINEARS,
         fused="whole",
         window=(window * merge) ** 2,
-        full_layers=tuple(seen["fullatt_block_indexes"]),
+        full_layers=tuple(config["fullatt_block_indexes"]),
     )
-    patch = (seen["in_channels"], seen["temporal_patch_size"], side, side)
-    return replace(arch, vision=Vision(tower, config["image_token_id"], patch, merge, window, sections))
+    mlp = Mlp(width=config["intermediate_size"], activation=activation(config, "hidden_act"), biased=MLP_LINEARS)
+    return VisionSettings(
+        tower=Stack(
+            hidden=config["hidden_size"], groups=uniform_layers(config["depth"], attention, mlp), norm_eps=1e-6
+        ),
+        head_dim=attention.head_dim,
+        image_id=image_id,
+        patch=(config["in_channels"], config["temporal_patch_size"], side, side),
+        merge=merge,
+        window=window,
+        sections=sections,
+    )
 
 
 MODULES = {

@@ -1,67 +1,130 @@
 """A sparse mixture of experts: each token goes through its chosen experts only, and none is dropped."""
 
-import jax
-import jax.numpy as jnp
-from flax import nnx
-from jax import Array
+from __future__ import annotations
 
-from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.attention_kernels import Tokens
-from tpu_engine.models.modules import ACTIVATIONS, Setup, Weights, take
-from tpu_engine.sharding import sharding
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerKind, LayerOutput
+from tpu_engine.models.layers.mlp import Mlp
+from tpu_engine.models.shapes import Spec
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from tpu_engine.models.inputs import Tokens
+    from tpu_engine.models.modules import LayerModule
 
 
-class Mixture(nnx.Module):
-    def __init__(self, setup: Setup, weights: Weights) -> None:
-        self.setup = setup
-        self.router = nnx.Param(weights[f"{STACKED}router.weight"])
-        self.gate, self.up, self.down = (
-            nnx.Param(weights[f"{STACKED}experts.{name}.weight"]) for name in ("gate", "up", "down")
-        )
+@dataclass(frozen=True, kw_only=True)
+class Experts(LayerKind):
+    """Gated MLPs behind a top-k router."""
 
-    def __call__(self, x: Array) -> tuple[Array, Array]:
-        """The output, and [batch, length, 2, experts]: whether each expert was chosen, and its probability."""
-        experts, mesh = self.setup.arch.experts, self.setup.mesh
-        assert experts
-        logits = jnp.einsum("btd,ed->bte", x, self.router[...].astype(x.dtype), preferred_element_type=jnp.float32)
-        probabilities = jax.nn.softmax(logits)
-        shares, chosen = jax.lax.top_k(probabilities, experts.chosen)
-        if experts.renormalised:
+    role = "mlp"
+
+    width: int  # Of each expert.
+    number: int
+    chosen: int
+    renormalised: bool  # Whether the chosen experts' shares are scaled to add up to 1.
+    balance: float  # The balancing loss's coefficient.
+    activation: str = "silu"
+
+    def parameters(self, hidden: int) -> dict[str, Spec]:
+        specs = {"router.weight": Spec((self.number, hidden), (None, "embed"))}
+        for name, spec in Mlp(width=self.width).linears(hidden).items():
+            specs[f"experts.{name}.weight"] = spec.stacked(self.number)
+        return specs
+
+    def cost(self, hidden: int) -> LayerCost:
+        """That of one MLP as wide as the chosen experts together."""
+        chosen = Mlp(width=self.width * self.chosen).cost(hidden)
+        others = Mlp(width=self.width * (self.number - self.chosen)).cost(hidden)
+        return chosen._replace(idle_weights=others.weights)
+
+    def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
+        import jax
+        import jax.numpy as jnp
+
+        x = inputs.x
+        router = module.parameter("router.weight").astype(x.dtype)
+        probabilities = jax.nn.softmax(jnp.einsum("btd,ed->bte", x, router, preferred_element_type=jnp.float32))
+        shares, chosen = jax.lax.top_k(probabilities, self.chosen)  # [batch, length, chosen]
+        if self.renormalised:
             shares /= shares.sum(-1, keepdims=True)
+        is_chosen = jax.nn.one_hot(chosen, self.number).sum(-2)
+        statistics = jnp.stack([is_chosen, probabilities], axis=2)
+        return LayerOutput(self._mix_on_mesh(module, x, chosen, shares), inputs.cache, statistics)
 
-        # Each device sorts its own tokens, and holds its slice of every expert's width.
-        kernels = [weight[...].astype(x.dtype).swapaxes(1, 2) for weight in (self.gate, self.up, self.down)]
+    def _mix_on_mesh(self, module: LayerModule, x: Array, chosen: Array, shares: Array) -> Array:
+        """Each device sorts its own tokens, and holds its slice of every expert's width."""
+        import jax
+
+        from tpu_engine.sharding import sharding
+
+        mesh = module.setup.mesh
+        gate, up, down = (  # [experts, in, out]
+            module.parameter(f"experts.{name}.weight").astype(x.dtype).swapaxes(1, 2) for name in ("gate", "up", "down")
+        )
         rows = sharding(mesh, x.shape, ("batch", "length")).spec
-        inward = sharding(mesh, kernels[0].shape, (None, None, "mlp")).spec
-        outward = sharding(mesh, kernels[2].shape, (None, "mlp", None)).spec
+        inward = sharding(mesh, gate.shape, (None, None, "mlp")).spec
+        outward = sharding(mesh, down.shape, (None, "mlp", None)).spec
+        width_axes = outward[1]
 
-        def on_device(*inputs: Array) -> Array:
-            y = self._mix(*inputs)
-            return jax.lax.psum(y, outward[1]) if outward[1] else y
+        def on_device(*arrays: Array) -> Array:
+            y = self._mix(*arrays)
+            return jax.lax.psum(y, width_axes) if width_axes else y
 
         specs = (rows, rows, rows, inward, inward, outward)
         mix = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=rows, check_vma=False)
-        usage = jnp.stack([jax.nn.one_hot(chosen, experts.number).sum(-2), probabilities], axis=2)
-        return mix(x, chosen, shares, *kernels), usage
+        return mix(x, chosen, shares, gate, up, down)
 
     def _mix(self, x: Array, chosen: Array, shares: Array, gate: Array, up: Array, down: Array) -> Array:
-        order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=len(gate))
-        rows = x.reshape(-1, x.shape[-1])[order // chosen.shape[-1]]
-        inner = ACTIVATIONS[self.setup.arch.activation](jax.lax.ragged_dot(rows, gate, sizes))
-        out = jax.lax.ragged_dot(inner * jax.lax.ragged_dot(rows, up, sizes), down, sizes)
-        return (out[jnp.argsort(order)].reshape(*chosen.shape, -1) * shares[..., None]).sum(-2).astype(x.dtype)
+        import jax.numpy as jnp
+        from jax.lax import ragged_dot
+
+        from tpu_engine.models.modules import ACTIVATIONS
+
+        by_expert = jnp.argsort(chosen.ravel())
+        sizes = jnp.bincount(chosen.ravel(), length=self.number)
+        rows = x.reshape(-1, x.shape[-1])[by_expert // self.chosen]  # [tokens x chosen, hidden]
+        inner = ACTIVATIONS[self.activation](ragged_dot(rows, gate, sizes)) * ragged_dot(rows, up, sizes)
+        outputs = ragged_dot(inner, down, sizes)
+        by_token = outputs[jnp.argsort(by_expert)].reshape(*chosen.shape, -1)  # [batch, length, chosen, hidden]
+        return (by_token * shares[..., None]).sum(-2).astype(x.dtype)
+
+    def statistics_shape(self) -> tuple[int, ...] | None:
+        """For each expert: whether it was chosen, and its probability."""
+        return (2, self.number) if self.balance else None
+
+    def penalty(self, statistics: Array, tokens: Tokens) -> Array:
+        """The balancing loss of the sequence that each token is in.
+
+        Taken over a batch, as transformers takes it, the loss would depend on which examples share a pass.
+        """
+        import jax
+
+        totals = _sum_over_sequences(statistics, tokens)
+        times_chosen = totals[:, :, 0]
+        probabilities = totals[:, :, 1]
+        length = jax.lax.stop_gradient(probabilities.sum(-1))  # A token's probabilities add up to 1.
+        return self.balance * (self.number * (times_chosen * probabilities).sum(-1) / length**2)
 
 
-def imbalance(usage: Array, tokens: Tokens) -> Array:
-    """[batch, length]: the balancing loss of the sequence that each token is in, from the layers' mean usage.
+def _sum_over_sequences(values: Array, tokens: Tokens) -> Array:
+    """At each token, the sum over its sequence: its example or, with branches, its answer and the prompt."""
+    import jax
+    import jax.numpy as jnp
 
-    Taken over a batch, as transformers takes it, the loss would depend on which examples share a pass.
-    """
-    numbers, kinds = (tokens.branches.numbers, tokens.branches.answers + 1) if tokens.branches else (0, 1)
-    prompts = tokens.segments * kinds
-    sums = jax.vmap(lambda x, group: jax.ops.segment_sum(x, group, (len(x) + 1) * kinds))(usage, prompts + numbers)
-    total = take(sums, prompts + numbers)
-    if tokens.branches:
-        total += take(sums, prompts) * (tokens.branches.numbers > 0)[..., None, None]
-    count = jax.lax.stop_gradient(total[:, :, 1].sum(-1))  # A token's probabilities add up to 1.
-    return usage.shape[-1] * (total[:, :, 0] * total[:, :, 1]).sum(-1) / count**2
+    from tpu_engine.models.modules import take
+
+    branches = tokens.branches
+    parts_an_example = branches.answers + 1 if branches else 1
+    part_count = (values.shape[1] + 1) * parts_an_example
+    prompt_part = tokens.segments * parts_an_example
+    own_part = prompt_part + branches.numbers if branches else prompt_part
+    sums = jax.vmap(lambda row, parts: jax.ops.segment_sum(row, parts, part_count))(values, own_part)
+    totals = take(sums, own_part)
+    if branches:
+        is_answer = branches.numbers > 0
+        totals += jnp.where(is_answer[..., None, None], take(sums, prompt_part), 0)
+    return totals

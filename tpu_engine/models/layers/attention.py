@@ -1,0 +1,184 @@
+"""Self-attention, with its keys and values as the state while sampling."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+from tpu_engine.errors import BadInput
+from tpu_engine.models.layers.kind import KernelNeeds, LayerCost, LayerInput, LayerKind, LayerOutput, count_weights
+from tpu_engine.models.rope import Alibi, Rope
+from tpu_engine.models.shapes import CacheSize, Spec, StateSpec
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from tpu_engine.models.inputs import AttentionOptions, Context, Tokens
+    from tpu_engine.models.modules import LayerModule
+    from tpu_engine.models.positions import RopeTable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(LayerKind):
+    """Grouped-query attention. Layers that differ only in using the window are one kind, as their shapes agree."""
+
+    role = "attn"
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None = None
+    alibi: Alibi | None = None
+    # One matrix for q, k and v: each whole in turn, or each key head after its queries and before its value.
+    fused: Literal["no", "whole", "grouped"] = "no"
+    qk_norm: bool = False
+    qkv_clip: float | None = None
+    query_scale: float | None = None  # By default 1 / sqrt(head_dim).
+    scale_by_depth: bool = False
+    score_cap: float | None = None
+    window: int | None = None
+    full_layers: tuple[int, ...] = ()  # Those that do not use the window, by their number in the model.
+    window_rope: Rope | None = None  # For the others, if it differs.
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise BadInput(
+                f"config.json: {self.kv_heads} key and value heads do not divide {self.heads} attention heads"
+            )
+
+    def linears(self, hidden: int) -> dict[str, Spec]:
+        queries = self.heads * self.head_dim
+        keys = self.kv_heads * self.head_dim
+        widths = {"q": queries, "k": keys, "v": keys} if self.fused == "no" else {"qkv": queries + 2 * keys}
+        specs = {name: Spec((width, hidden), ("heads", "embed")) for name, width in widths.items()}
+        return specs | {"o": Spec((hidden, queries), ("embed", "heads"))}
+
+    def norms(self) -> dict[str, int]:
+        return {"q_norm": self.head_dim, "k_norm": self.head_dim} if self.qk_norm else {}
+
+    def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
+        """A token's slot is its position, so rows may be at different lengths. In int8, each vector has a scale."""
+        slots = (size.rows, self.kv_heads, size.slots)
+        axes = ("batch", "heads", None, None)
+        vectors = StateSpec((*slots, self.head_dim), axes, "int8" if size.int8 else size.dtype)
+        specs = {"k": vectors, "v": vectors}
+        if size.int8:
+            scales = StateSpec((*slots, 1), axes, "float32")
+            specs |= {"k_scales": scales, "v_scales": scales}
+        return specs
+
+    def tp_heads(self) -> int:
+        return self.heads
+
+    def kernel_needs(self) -> KernelNeeds:
+        return KernelNeeds(self.head_dim, position_bias=self.alibi is not None, soft_cap=bool(self.score_cap))
+
+    def cost(self, hidden: int) -> LayerCost:
+        width = self.heads * self.head_dim
+        weights = count_weights(self.linears(hidden))
+        return LayerCost(
+            weights, pair_flops=4 * width, inner_width=width, kept_values=8 * hidden, score_heads=self.heads
+        )
+
+    def precompute(self, context: Context) -> dict[Rope, RopeTable]:
+        from tpu_engine.models.positions import rope_table
+
+        positions = context.tokens.positions[..., None] if context.rope_positions is None else context.rope_positions
+        return {rope: rope_table(rope, positions) for rope in (self.rope, self.window_rope) if rope}
+
+    def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
+        from tpu_engine.models import kv_cache
+
+        options = self._options(module, inputs)
+        tokens = inputs.context.tokens
+        if inputs.context.window_segments is not None:
+            tokens = tokens._replace(
+                segments=_full_or_windowed(options, tokens.segments, inputs.context.window_segments)
+            )
+
+        q, k, v = self._project_qkv(module, inputs)  # [batch, length, heads or kv heads, head_dim]
+        if self.qk_norm:
+            q = module.norm["q_norm"](q)
+            k = module.norm["k_norm"](k)
+        q, k = self._rotate(q, k, inputs.precomputed, options)
+        scale = self.query_scale or self.head_dim**-0.5
+        q = q * (scale / (inputs.depth + 1) if self.scale_by_depth else scale)
+        q = q.astype(inputs.x.dtype)
+        k = k.astype(inputs.x.dtype)
+
+        cache = inputs.cache
+        if cache is not None:
+            cache = cache | {self.name: kv_cache.write(cache[self.name], inputs.kind_index, tokens.positions, k, v)}
+        if cache is not None and inputs.is_decoding:
+            out = kv_cache.attend_to_cache(q, cache[self.name], inputs.kind_index, tokens, options)
+        else:
+            out = self._attend(module, q, k, v, tokens, options)
+        return LayerOutput(module.linear["o"](merge_heads(out), inputs.seeds), cache)
+
+    def _options(self, module: LayerModule, inputs: LayerInput) -> AttentionOptions:
+        """The stack's options, with this layer's."""
+        import jax.numpy as jnp
+
+        from tpu_engine.models.positions import alibi_bias
+
+        options = inputs.context.attention._replace(
+            window=self.window, soft_cap=self.score_cap, dropout=module.rates.attention, seeds=inputs.seeds
+        )
+        if self.full_layers:
+            options = options._replace(ignores_window=jnp.isin(inputs.depth, jnp.array(self.full_layers)))
+        if self.alibi:
+            options = options._replace(bias=partial(alibi_bias, self.alibi, self.head_dim))
+        return options
+
+    def _project_heads(self, module: LayerModule, linear: str, x: Array, seeds: Array | None) -> Array:
+        return self._split_heads(module, module.linear[linear](x, seeds))
+
+    def _split_heads(self, module: LayerModule, x: Array) -> Array:
+        return module.constrain(x.reshape(*x.shape[:2], -1, self.head_dim), "batch", "length", "heads")
+
+    def _project_qkv(self, module: LayerModule, inputs: LayerInput) -> list[Array]:
+        import jax.numpy as jnp
+
+        if self.fused == "no":
+            return [self._project_heads(module, name, inputs.x, inputs.seeds) for name in ("q", "k", "v")]
+        qkv = self._project_heads(module, "qkv", inputs.x, inputs.seeds)
+        if self.qkv_clip:
+            qkv = qkv.clip(-self.qkv_clip, self.qkv_clip)
+        groups = self.kv_heads if self.fused == "grouped" else 1
+        grouped = qkv.reshape(*qkv.shape[:2], groups, -1, self.head_dim)
+        first_key = self.heads // groups
+        first_value = (self.heads + self.kv_heads) // groups
+        return [self._split_heads(module, part) for part in jnp.split(grouped, [first_key, first_value], axis=3)]
+
+    def _rotate(
+        self, q: Array, k: Array, tables: dict[Rope, RopeTable], options: AttentionOptions
+    ) -> tuple[Array, Array]:
+        import jax
+
+        from tpu_engine.models.positions import rotate
+
+        if self.rope is None:
+            return q, k
+        table = tables[self.rope]
+        if self.window_rope:
+            table = jax.tree.map(partial(_full_or_windowed, options), table, tables[self.window_rope])
+        return rotate(q, table, self.rope.interleaved), rotate(k, table, self.rope.interleaved)
+
+    def _attend(
+        self, module: LayerModule, q: Array, k: Array, v: Array, tokens: Tokens, options: AttentionOptions
+    ) -> Array:
+        from tpu_engine.models.attention_kernels import attend
+
+        return attend(q, k, v, tokens, module.setup.attention, module.setup.mesh, options)
+
+
+def merge_heads(x: Array) -> Array:
+    return x.reshape(*x.shape[:2], -1)
+
+
+def _full_or_windowed(options: AttentionOptions, full: Array, windowed: Array) -> Array:
+    """The one that this layer uses. Which layer it is, is known only as the scan runs."""
+    import jax.numpy as jnp
+
+    return windowed if options.ignores_window is None else jnp.where(options.ignores_window, full, windowed)

@@ -1,0 +1,61 @@
+"""Attention from a decoder to its encoder's output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tpu_engine.models.layers.attention import Attention, merge_heads
+from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerOutput, count_weights
+from tpu_engine.models.shapes import CacheSize, Spec, StateSpec
+
+if TYPE_CHECKING:
+    from tpu_engine.models.modules import LayerModule
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossAttention(Attention):
+    """T5's: unscaled, and with no positions. It follows an `Attention` of the same prefix and sizes in each layer."""
+
+    role = "cross"
+
+    def linears(self, hidden: int) -> dict[str, Spec]:
+        return {f"cross_{name}": spec for name, spec in super().linears(hidden).items()}
+
+    def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
+        """None of its own: self-attention has no use for the source's slots in its entry, so the source lies there."""
+        return {}
+
+    def cost(self, hidden: int) -> LayerCost:
+        """Only its weights count: the rest depends on how an example divides into source and target."""
+        return LayerCost(count_weights(self.linears(hidden)))
+
+    def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
+        import jax.numpy as jnp
+
+        from tpu_engine.models import kv_cache
+        from tpu_engine.models.dropout import fold
+        from tpu_engine.models.inputs import AttentionOptions
+
+        source = inputs.context.source
+        assert source
+        tokens = inputs.context.tokens
+        cache = inputs.cache
+        entry = self.prefix + Attention.role
+        options = AttentionOptions(
+            causal=False, keys=source.tokens, dropout=module.rates.attention, seeds=inputs.seeds, key_seeds=source.seeds
+        )
+        q = self._project_heads(module, "cross_q", inputs.x, inputs.seeds)
+        if source.hidden is None:
+            assert cache is not None
+            out = kv_cache.attend_to_cache(q, cache[entry], inputs.kind_index, tokens, options)
+        else:
+            seeds = None if source.seeds is None else fold(source.seeds, inputs.depth)
+            k = self._project_heads(module, "cross_k", source.hidden, seeds)
+            v = self._project_heads(module, "cross_v", source.hidden, seeds)
+            if cache is not None:
+                nowhere = kv_cache.slot_count(cache[entry])
+                slots = jnp.where(source.tokens.segments > 0, source.tokens.positions, nowhere)
+                cache = cache | {entry: kv_cache.write(cache[entry], inputs.kind_index, slots, k, v)}
+            out = self._attend(module, q, k, v, tokens, options)
+        return LayerOutput(module.linear["cross_o"](merge_heads(out), inputs.seeds), cache)
