@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from tpu_engine import preflight
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.objectives.sft import Sft
@@ -78,7 +78,7 @@ def main() -> None:
     overrides = {key: parse_yaml(value, key) for key, value in (item.split("=", 1) for item in asked.set)}
     recipe, config = recipe_for(asked.shape, {"train.batch_size": asked.rows, **overrides})
     mesh = make_mesh(preflight.mesh_sizes(recipe, architecture(config), jax.device_count()), jax.devices())
-    model = Model.on(mesh, recipe, config)
+    model = ShardedModel.on(mesh, recipe, config)
     passes = model.recipe.train.passes
     model = model.with_remat(asked.rows // passes, asked.length)
     state = step.first_state(model, Sft(), random_like(model.trained()))

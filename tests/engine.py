@@ -6,7 +6,7 @@ import numpy as np
 from tpu_engine import preflight, runs, stages, store
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.objectives import objective_for
 from tpu_engine.pinning import pin_recipe
 from tpu_engine.recipe import load_recipe
@@ -33,7 +33,7 @@ class Engine:
         return [stages.run(self.job(name), self.devices) for name in names][-1]
 
     def model(self):
-        return Model.open(self.recipe, self.converted, self.devices)
+        return ShardedModel.open(self.recipe, self.converted, self.devices)
 
     def start_weights(self):
         return self.model().load_frozen(self.converted) | self.model().load_start(self.converted)

@@ -11,7 +11,7 @@ from tpu_engine import chips, exports
 from tpu_engine.data.tokenizer import encode_prompt, generation_stop_ids, load_tokenizer
 from tpu_engine.errors import BadInput
 from tpu_engine.hub import pin_model
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
 from tpu_engine.models.setup import Setup, Weights
@@ -72,7 +72,7 @@ def load(source: str | os.PathLike[str], *, dtype: str = "auto", revision: str |
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
     tp = math.gcd(jax.local_device_count(), arch.heads)
     mesh = make_mesh({"dp": jax.local_device_count() // tp, "fsdp": 1, "tp": tp, "sp": 1}, jax.local_devices())
-    model = Model.on(
+    model = ShardedModel.on(
         mesh, recipe.model_copy(update={"model": recipe.model.model_copy(update={"dtype": dtype})}), config
     )
     if dtype == "float16":  # No fused kernel is set up for it.

@@ -32,7 +32,7 @@ AbstractWeights = dict[str, jax.ShapeDtypeStruct]
 
 
 @dataclass(frozen=True)
-class Model:
+class ShardedModel:
     """A model as a recipe trains it on a mesh. It describes and loads the weights, and does not hold them."""
 
     recipe: Recipe
@@ -41,7 +41,7 @@ class Model:
     new_head: bool = False  # A reward model's, which the source lacks.
 
     @classmethod
-    def on(cls, mesh: Mesh, recipe: Recipe, config: Config) -> "Model":
+    def on(cls, mesh: Mesh, recipe: Recipe, config: Config) -> "ShardedModel":
         new_head = recipe.method == "reward" and not architecture(config).scores
         if new_head:
             config = config | reward_head.head_settings(config)
@@ -57,7 +57,7 @@ class Model:
         return cls(recipe, config, setup, new_head)
 
     @classmethod
-    def open(cls, recipe: Recipe, converted: str, devices: Sequence[Any], training: bool = False) -> "Model":
+    def open(cls, recipe: Recipe, converted: str, devices: Sequence[Any], training: bool = False) -> "ShardedModel":
         """The converted model, on the mesh that the recipe makes of these devices."""
         config = manifest(converted)["config"]
         sizes = preflight.mesh_sizes(recipe, architecture(config), len(devices), training)
@@ -101,11 +101,11 @@ class Model:
             for name, spec in weight_specs(self.setup.arch).items()
         }
 
-    def other(self, converted: str) -> tuple["Model", Weights]:
+    def other(self, converted: str) -> tuple["ShardedModel", Weights]:
         """A reference or a reward model, loaded on the same mesh."""
         # Not sft, whose dropout would rule out kernels.
         plain = {"method": "dpo", "model": self.recipe.model.model_copy(update={"lora": None})}
-        model = Model.on(self.setup.mesh, self.recipe.model_copy(update=plain), manifest(converted)["config"])
+        model = ShardedModel.on(self.setup.mesh, self.recipe.model_copy(update=plain), manifest(converted)["config"])
         folder = store.join(converted, "weights")
         if not store.exists(folder):  # The start of a run from scratch.
             return model, model.load_start(converted)
@@ -125,7 +125,7 @@ class Model:
         draw_new = jax.jit(partial(added_weights, new), out_shardings={name: trained[name].sharding for name in new})
         return _restore_converted(converted, stored) | draw_new(self.recipe.seed)
 
-    def with_remat(self, rows: int, width: int) -> "Model":
+    def with_remat(self, rows: int, width: int) -> "ShardedModel":
         """The model with its remat policy, for passes of this many rows of `width` tokens."""
         remat = self.recipe.train.remat
         if remat == "auto":

@@ -12,7 +12,7 @@ from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.scorecard import evaluate
 from tpu_engine.job import Job
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.setup import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.planning.search import plan
@@ -39,11 +39,11 @@ def run(job: Job, devices: Sequence[Any] | None = None) -> dict[str, Any]:
         local, remote = store.cache_dir("compiled"), store.join(job.recipe.store, "compiled")
         jax.config.update("jax_compilation_cache_dir", str(local) if store.is_local(remote) else remote)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    model = Model.open(job.recipe, job.converted, devices or jax.devices(), training=job.stage == "train")
+    model = ShardedModel.open(job.recipe, job.converted, devices or jax.devices(), training=job.stage == "train")
     return {"train": _train, "export": _export, "evaluate": _evaluate}[job.stage](job, model)
 
 
-def _train(job: Job, model: Model) -> dict[str, Any]:
+def _train(job: Job, model: ShardedModel) -> dict[str, Any]:
     result = fit(job, model, objective_for(job.recipe))
     any_process(False)
     outputs = records.list_outputs(job.run_dir, [f"checkpoints/{result['final_step']}"])
@@ -51,7 +51,7 @@ def _train(job: Job, model: Model) -> dict[str, Any]:
     return result
 
 
-def _export(job: Job, model: Model) -> dict[str, Any]:
+def _export(job: Job, model: ShardedModel) -> dict[str, Any]:
     assert job.train_data
     trained = records.load_record(job.run_dir, "train")
     if trained is None:
@@ -76,7 +76,7 @@ def _make_room(run_dir: str) -> None:
     exports.discard_staged(run_dir)
 
 
-def _evaluate(job: Job, model: Model) -> dict[str, Any]:
+def _evaluate(job: Job, model: ShardedModel) -> dict[str, Any]:
     if not job.run_dir:
         return evaluate(job, model, None)
     folder = done.export_folder(job)
@@ -95,7 +95,7 @@ def _record(job: Job, folder: str, result: dict[str, Any], **details: Any) -> No
         records.save_record(folder, job.stage, records.StageRecord(inputs=inputs, result=result, **details))
 
 
-def _final_weights(job: Job, model: Model, step: int) -> Weights:
+def _final_weights(job: Job, model: ShardedModel, step: int) -> Weights:
     try:
         return read_item(store.join(job.run_dir, "checkpoints"), step, "weights", model.trained())
     except DamagedCheckpoint as error:

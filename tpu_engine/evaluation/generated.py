@@ -13,14 +13,14 @@ from tpu_engine.data.tokenizer import generation_stop_ids
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.evaluation.intervals import Counts, corpus_metric
 from tpu_engine.job import Job
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.setup import Weights
 from tpu_engine.sampler import Sampling, generate
 
 PROMPTS_AT_ONCE = 32
 
 
-def answer(model: Model, weights: Weights, tokenizer: Any, prompts: list[list[int]], most: int) -> list[str]:
+def answer(model: ShardedModel, weights: Weights, tokenizer: Any, prompts: list[list[int]], most: int) -> list[str]:
     """Greedily, in batches that share one compiled program."""
     count = min(len(prompts), max(PROMPTS_AT_ONCE, model.recipe.train.batch_size))
     sampling, shape = Sampling(most, tuple(generation_stop_ids(tokenizer))), (count, max(map(len, prompts)))
@@ -29,7 +29,7 @@ def answer(model: Model, weights: Weights, tokenizer: Any, prompts: list[list[in
     return [tokenizer.decode(each.ids, skip_special_tokens=True) for each in found]
 
 
-def generation_counts(job: Job, model: Model, weights: Weights, tokenizer: Any, rows: Rows) -> Counts:
+def generation_counts(job: Job, model: ShardedModel, weights: Weights, tokenizer: Any, rows: Rows) -> Counts:
     settings = job.recipe.evaluate
     cases = list(itertools.islice(_cases(rows, tokenizer, job.recipe.method), settings.max_generated))
     notes = [note for _, note in cases]

@@ -15,7 +15,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation.generated import answer
 from tpu_engine.evaluation.intervals import Counts
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.setup import Setup, Weights
@@ -25,7 +25,7 @@ from tpu_engine.training.batches import row_width
 
 
 class Adapter(TemplateLM):
-    def __init__(self, model: Model, weights: Weights, tokenizer: Any) -> None:
+    def __init__(self, model: ShardedModel, weights: Weights, tokenizer: Any) -> None:
         super().__init__()
         self.model, self.weights, self.tokenizer = model, weights, tokenizer
         self.max_length = model.context
@@ -90,7 +90,7 @@ def _likelihoods(setup: Setup, weights: Weights, ids: Array, segments: Array, la
     return constrain(score(model, hidden, ids, labels).sum(1), setup.mesh), constrain(greedy, setup.mesh)
 
 
-def task_counts(model: Model, weights: Weights, tokenizer: Any) -> Counts:
+def task_counts(model: ShardedModel, weights: Weights, tokenizer: Any) -> Counts:
     """Named TASK/METRIC, or TASK/FILTER/METRIC. A score that is no mean over documents is one row: no interval."""
     settings = model.recipe.evaluate
     manager = TaskManager(include_path=settings.task_folder, include_defaults=not settings.task_folder)

@@ -15,7 +15,7 @@ from tpu_engine.evaluation.generated import answer, generation_counts
 from tpu_engine.evaluation.held_out import measure
 from tpu_engine.events import LogEvent, emit
 from tpu_engine.job import Job
-from tpu_engine.model import Model, tokenizer_of
+from tpu_engine.model import ShardedModel, tokenizer_of
 from tpu_engine.models.setup import Weights
 from tpu_engine.objectives import objective_for
 from tpu_engine.objectives.base import Feed
@@ -41,7 +41,7 @@ def held_out_counts(job: Job, feed: Feed, weights: Weights) -> intervals.Counts:
     return counts
 
 
-def evaluate(job: Job, model: Model, exported: str | None) -> dict[str, Any]:
+def evaluate(job: Job, model: ShardedModel, exported: str | None) -> dict[str, Any]:
     """Score the base, the champion and the export in the folder `exported`, with one on the devices at a time.
 
     The tuned model is read from the exported files, so that its scores are those of what is published.
@@ -72,7 +72,7 @@ def evaluate(job: Job, model: Model, exported: str | None) -> dict[str, Any]:
     return result
 
 
-def _card(job: Job, model: Model, weights: Weights) -> Scorecard:
+def _card(job: Job, model: ShardedModel, weights: Weights) -> Scorecard:
     recipe = job.recipe
     settings = recipe.evaluate
     card = Scorecard(counts={})
@@ -90,7 +90,9 @@ def _card(job: Job, model: Model, weights: Weights) -> Scorecard:
     return card
 
 
-def _cached(job: Job, model: Model, converted: str, load: Callable[[], tuple[Model, Weights]]) -> Scorecard:
+def _cached(
+    job: Job, model: ShardedModel, converted: str, load: Callable[[], tuple[ShardedModel, Weights]]
+) -> Scorecard:
     """A stored model's card is kept by content. A harness task's data is not pinned, so it is always scored."""
     recipe = job.recipe
     models = [folder.rsplit("/", 1)[-1] for folder in (converted, job.converted, *job.others.values())]

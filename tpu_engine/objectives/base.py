@@ -11,7 +11,7 @@ from jax import Array
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.job import Job
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches, Images, Tokens
 from tpu_engine.models.setup import Setup, Weights
@@ -47,10 +47,10 @@ class Objective(ABC):
         """An evaluation's scores, from those of all its examples."""
         return means
 
-    def feed(self, job: Job, model: Model, rows: Rows, training: bool = False) -> "Feed":
+    def feed(self, job: Job, model: ShardedModel, rows: Rows, training: bool = False) -> "Feed":
         return Feed(self, model, rows)
 
-    def export_feed(self, job: Job, model: Model, rows: Rows) -> "Feed":
+    def export_feed(self, job: Job, model: ShardedModel, rows: Rows) -> "Feed":
         """One whose `loss` is a function of the weights alone, to compare an export with the trainer."""
         return self.feed(job, model, rows)
 
@@ -70,7 +70,7 @@ class Feed:
 
     updates = 1  # For each batch.
 
-    def __init__(self, objective: Objective, model: Model, rows: Rows) -> None:
+    def __init__(self, objective: Objective, model: ShardedModel, rows: Rows) -> None:
         self.objective, self.model, self.rows = objective, model, rows
         self.shape = pass_shape(len(rows), rows.width, model.recipe.train, model.setup)
 

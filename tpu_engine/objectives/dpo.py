@@ -11,7 +11,7 @@ from jax.nn import relu, sigmoid, softplus
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.job import Job
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.setup import Weights
 from tpu_engine.objectives.base import Feed, Means, Objective
@@ -33,7 +33,7 @@ class Dpo(Objective):
         rewards = Pair(*(self.settings.beta * (own - batch[name]) for own, name in zip(policy, COLUMNS, strict=True)))
         return pair_means(batch, pair_loss(self.settings, rewards, answer_lengths(batch)) + penalty, rewards)
 
-    def feed(self, job: Job, model: Model, rows: Rows, training: bool = False) -> Feed:
+    def feed(self, job: Job, model: ShardedModel, rows: Rows, training: bool = False) -> Feed:
         return Following(self, model, rows) if training and self.follow_every else Fixed(self, job, model, rows)
 
     @property
@@ -80,7 +80,7 @@ def pair_loss(settings: method_sections.Dpo, rewards: Pair, lengths: Pair) -> Ar
 class Fixed(Feed):
     """The reference scored every pair before training, and takes no memory now."""
 
-    def __init__(self, objective: Dpo, job: Job, model: Model, rows: Rows) -> None:
+    def __init__(self, objective: Dpo, job: Job, model: ShardedModel, rows: Rows) -> None:
         super().__init__(objective, model, rows)
         self.scores = fixed_scores(job, self)
 

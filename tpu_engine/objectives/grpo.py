@@ -11,7 +11,7 @@ from jax import Array
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.job import Job
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches
 from tpu_engine.models.setup import Setup, Weights
@@ -64,10 +64,10 @@ class Grpo(Objective):
         logged = {name: Mean(by_example(value * labels, batch), tokens) for name, value in values.items()}
         return {"loss": Mean(penalty * weight - by_example(gain * share, batch), weight), **logged}
 
-    def feed(self, job: Job, model: Model, rows: Rows, training: bool = False) -> Feed:
+    def feed(self, job: Job, model: ShardedModel, rows: Rows, training: bool = False) -> Feed:
         return Rollouts(self, job, model, rows, training)
 
-    def export_feed(self, job: Job, model: Model, rows: Rows) -> Feed:
+    def export_feed(self, job: Job, model: ShardedModel, rows: Rows) -> Feed:
         return Prompts(Sft(), model, rows)
 
     @property
@@ -78,7 +78,7 @@ class Grpo(Objective):
 class Rollouts(Feed):
     objective: Grpo
 
-    def __init__(self, objective: Grpo, job: Job, model: Model, rows: Rows, training: bool) -> None:
+    def __init__(self, objective: Grpo, job: Job, model: ShardedModel, rows: Rows, training: bool) -> None:
         super().__init__(objective, model, rows)
         self.roller, self.updates = Roller(job, model, rows), model.recipe.grpo.iterations
         self.shape = self.shape[0], row_width(full_row(model.recipe, rows.width), model.setup)

@@ -10,7 +10,7 @@ from jax import Array
 from tpu_engine import runs, store
 from tpu_engine.events import LogEvent, emit
 from tpu_engine.job import Job
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.objectives.base import Feed
@@ -57,7 +57,7 @@ def _read_scores(path: str) -> np.ndarray | None:
         return None
 
 
-def _score(reference: Model, weights: Weights, feed: Feed, indices: np.ndarray) -> np.ndarray:
+def _score(reference: ShardedModel, weights: Weights, feed: Feed, indices: np.ndarray) -> np.ndarray:
     plain, parts = Feed(feed.objective, reference, feed.rows), []
     for batch in prefetched(plain.load, np.split(indices, range(plain.shape[0], len(indices), plain.shape[0]))):
         scores, pairs = _everywhere(reference.setup, score_pairs(reference.setup, weights, batch), batch["segments"])

@@ -14,7 +14,7 @@ from tpu_engine.data.rows import PromptNote
 from tpu_engine.data.tokenizer import encode_answered
 from tpu_engine.errors import PodtuneError
 from tpu_engine.job import Job
-from tpu_engine.model import Model, tokenizer_of
+from tpu_engine.model import ShardedModel, tokenizer_of
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.setup import Setup, Weights
@@ -27,7 +27,7 @@ Notes = list[PromptNote]
 
 
 class Rewards:
-    def __init__(self, job: Job, model: Model) -> None:
+    def __init__(self, job: Job, model: ShardedModel) -> None:
         self.sources: dict[str, Callable[[Notes, list[str]], np.ndarray]] = {}
         for number, source in enumerate(job.recipe.grpo.rewards, 1):
             name = f"{source.name}_{number}" if source.name in self.sources else source.name
@@ -66,7 +66,7 @@ def _function(job: Job, source: RewardSource) -> Callable[[Notes, list[str]], np
 class RewardModel:
     """It has its own tokenizer, so it may be of another family than the policy."""
 
-    def __init__(self, job: Job, policy: Model, source: str) -> None:
+    def __init__(self, job: Job, policy: ShardedModel, source: str) -> None:
         self.model, self.weights = policy.other(job.others[source])
         self.data = job.recipe.data.model_copy(update={"chat_template": None})
         self.tokenizer = tokenizer_of(job.others[source], self.data)

@@ -9,7 +9,7 @@ import numpy as np
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import stop_ids
 from tpu_engine.job import Job
-from tpu_engine.model import Model, tokenizer_of
+from tpu_engine.model import ShardedModel, tokenizer_of
 from tpu_engine.models.setup import Weights
 from tpu_engine.objectives.rewards import Rewards
 from tpu_engine.sampler import Completion, Sampling, generate
@@ -54,7 +54,7 @@ class Groups:
 
 
 class Roller:
-    def __init__(self, job: Job, model: Model, rows: Rows) -> None:
+    def __init__(self, job: Job, model: ShardedModel, rows: Rows) -> None:
         self.model, self.rows, self.rewards = model, rows, Rewards(job, model)
         self.tokenizer = tokenizer_of(job.converted, job.recipe.data)
         self.sampling = Sampling.for_grpo(job.recipe, tuple(stop_ids(self.tokenizer)))

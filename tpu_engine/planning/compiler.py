@@ -11,7 +11,7 @@ from jax.experimental import topologies
 
 from tpu_engine import sampler
 from tpu_engine.data.rows import Rows
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.objectives import objective_for
 from tpu_engine.planning.estimate import GIB, StepLayout, Workload
 from tpu_engine.planning.slice_types import SliceType
@@ -43,14 +43,14 @@ def _set_libtpu_environment(tpu: SliceType) -> None:
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # No chip is opened, so plans need not take turns.
 
 
-def model_for(work: Workload, layout: StepLayout) -> Model:
+def model_for(work: Workload, layout: StepLayout) -> ShardedModel:
     train = work.recipe.train.model_copy(update={"accumulation": layout.accumulation})
     mesh = make_mesh(layout.mesh, described_devices(work.tpu))
-    model = Model.on(mesh, work.recipe.model_copy(update={"train": train}), work.config)
+    model = ShardedModel.on(mesh, work.recipe.model_copy(update={"train": train}), work.config)
     return replace(model, setup=replace(model.setup, remat=layout.remat))
 
 
-def lower_step(work: Workload, model: Model, rows: Rows | None = None) -> jax.stages.Lowered:
+def lower_step(work: Workload, model: ShardedModel, rows: Rows | None = None) -> jax.stages.Lowered:
     """The training step, ready to compile. `rows` gives the columns that only some data has, such as images."""
     objective = objective_for(work.recipe)
     mesh = model.setup.mesh
@@ -84,7 +84,7 @@ def peak_gib(work: Workload, layout: StepLayout, rows: Rows | None) -> float:
     return peak + work.resident * jax.numpy.dtype(model.setup.dtype).itemsize / layout.weight_shards / GIB
 
 
-def _lower_rollout(work: Workload, model: Model, rows: Rows | None) -> jax.stages.Lowered:
+def _lower_rollout(work: Workload, model: ShardedModel, rows: Rows | None) -> jax.stages.Lowered:
     data = work.recipe.data
     sampling = sampler.Sampling.for_grpo(work.recipe, (0,))
     count = round_up(work.rows, shards(model.setup.mesh, "batch"))
@@ -96,7 +96,7 @@ def _lower_rollout(work: Workload, model: Model, rows: Rows | None) -> jax.stage
     return sampler.sample.lower(model.setup, sampling, model.frozen() | model.trained(), ids, lengths, seed, streams)
 
 
-def _replicated(model: Model, shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
+def _replicated(model: ShardedModel, shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(model.setup.mesh))
 
 

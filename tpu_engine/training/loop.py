@@ -17,7 +17,7 @@ from tpu_engine.evaluation.intervals import point_scores
 from tpu_engine.evaluation.scorecard import held_out_counts
 from tpu_engine.events import LogEvent, emit
 from tpu_engine.job import Job
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.setup import Weights
 from tpu_engine.objectives.base import Objective
 from tpu_engine.sharding import any_process
@@ -38,7 +38,7 @@ class Started(NamedTuple):
     logged: dict[str, Any]
 
 
-def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
+def fit(job: Job, model: ShardedModel, objective: Objective) -> dict[str, Any]:
     """Train to the last step, from the newest checkpoint if there is one."""
     assert job.train_data
     recipe, train, rows, began = job.recipe, job.recipe.train, Rows(job.train_data), time.monotonic()
@@ -116,7 +116,7 @@ def fit(job: Job, model: Model, objective: Objective) -> dict[str, Any]:
     return result | {"final_step": final_step, "digest": store.digest([final_step, weights_checksum])}
 
 
-def _wait(model: Model, queued: list[Started]) -> list[dict[str, Any]]:
+def _wait(model: ShardedModel, queued: list[Started]) -> list[dict[str, Any]]:
     """The steps' rows. They share equally the time that they took together."""
     results, rows = jax.device_get([each.updates for each in queued]), []
     seconds = (time.perf_counter() - queued[0].at) / len(queued)
@@ -156,7 +156,7 @@ def _stop_requests(deadline: float) -> Iterator[Callable[[], StopReason | None]]
         signal.signal(signal.SIGTERM, previous)
 
 
-def _describe(model: Model, resumed: int, steps: int, shape: tuple[int, int]) -> str:
+def _describe(model: ShardedModel, resumed: int, steps: int, shape: tuple[int, int]) -> str:
     setup, trained = model.setup, sum(x.size for x in model.trained().values())
     return (
         f"Training {trained:,} weights for steps {resumed + 1} to {steps}, {shape[0]} x {shape[1]} tokens a pass, on "

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.objectives.base import Means, Objective
@@ -24,7 +24,7 @@ class State(NamedTuple):
     reference: Any  # An earlier copy of the weights, for an objective that follows them; else empty.
 
 
-def abstract_state(model: Model, objective: Objective) -> State:
+def abstract_state(model: ShardedModel, objective: Objective) -> State:
     weights = model.trained()
     moments = optimizer.abstract_state(model.recipe.train, weights, model.setup.mesh)
     return State(weights, moments, weights if objective.follow_every else {})
@@ -34,7 +34,7 @@ def shardings(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, tree)
 
 
-def first_state(model: Model, objective: Objective, weights: Weights) -> State:
+def first_state(model: ShardedModel, objective: Objective, weights: Weights) -> State:
     """The optimizer's state is born sharded: it never exists whole."""
     placed = shardings(abstract_state(model, objective).optimizer)
     state = State(weights, jax.jit(optimizer.direction(model.recipe.train).init, out_shardings=placed)(weights), {})
@@ -65,7 +65,7 @@ def gradients(
     return means, jax.tree.map(lambda x: x / sums["loss"].weight, grads)
 
 
-def train_step(model: Model, objective: Objective) -> Any:
+def train_step(model: ShardedModel, objective: Objective) -> Any:
     """A jitted `(state, frozen, batch, rate, seed, step) -> (state, metrics)`, which reuses the state's memory."""
 
     def step(state: State, frozen: Weights, batch: Batch, rate: Array, seed: Array, number: Array) -> Any:

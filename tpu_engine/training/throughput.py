@@ -5,7 +5,7 @@ import sys
 
 import jax
 
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.cost import ModelCost
 from tpu_engine.models.layers.kind import count_weights
 from tpu_engine.sharding import chip_of
@@ -14,14 +14,14 @@ QUEUED_SECONDS_AT_PEAK = 1.5
 MOST_QUEUED = 16
 
 
-def step_flops(model: Model, tokens: float, supervised: float, attended: float) -> float:
+def step_flops(model: ShardedModel, tokens: float, supervised: float, attended: float) -> float:
     """The arithmetic that a step of this model needs, as MFU counts it."""
     added = count_weights(model.added_specs())
     frozen = model.recipe.model.lora is not None
     return ModelCost.of(model.setup.arch).step_flops(tokens, supervised, attended, added, frozen)
 
 
-def steps_between_waits(model: Model, tokens: int) -> int:
+def steps_between_waits(model: ShardedModel, tokens: int) -> int:
     """How many steps the host queues before it waits for the devices, to read metrics and to hear of a stop.
 
     The devices idle for a moment at each wait, so short steps are queued for a few seconds on end. This is arithmetic,
@@ -33,7 +33,7 @@ def steps_between_waits(model: Model, tokens: int) -> int:
     return max(1, min(MOST_QUEUED, int(peak * QUEUED_SECONDS_AT_PEAK / step_flops(model, tokens, tokens, 0))))
 
 
-def _peak_flops(model: Model) -> float | None:
+def _peak_flops(model: ShardedModel) -> float | None:
     tflops = chip_of(model.setup.mesh).tflops
     return None if tflops is None else tflops * 1e12 * model.setup.mesh.size
 
@@ -44,7 +44,7 @@ def _peak_memory_bytes() -> int:
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", resident)
 
 
-def speed(model: Model, tokens: float, flops: float, seconds: float) -> dict[str, float | None]:
+def speed(model: ShardedModel, tokens: float, flops: float, seconds: float) -> dict[str, float | None]:
     """The columns of a row of metrics that say how fast its step was."""
     peak = _peak_flops(model)
     return {

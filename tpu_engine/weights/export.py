@@ -11,7 +11,7 @@ from tpu_engine import store
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.held_out import measure
 from tpu_engine.events import LogEvent, emit
-from tpu_engine.model import Model, manifest
+from tpu_engine.model import ShardedModel, manifest
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.weight_specs import weight_specs
 from tpu_engine.objectives.base import Feed, Mean
@@ -102,13 +102,13 @@ def _check_gap(trained: float, reloaded: float, dtype: str) -> None:
         raise PodtuneError(f"the {dtype} export's loss is {reloaded:.6g}, and the trainer's is {trained:.6g}{remedy}")
 
 
-def _in_float32(model: Model) -> Model:
+def _in_float32(model: ShardedModel) -> ShardedModel:
     """Models are compared in float32, or the compute type's own rounding would hide the export's."""
     kernel = "sdpa" if model.setup.attention == "cudnn" else model.setup.attention
     return replace(model, setup=replace(model.setup, dtype="float32", attention=kernel))
 
 
-def _exact_base(model: Model, converted: str) -> Weights:
+def _exact_base(model: ShardedModel, converted: str) -> Weights:
     """The frozen weights in the source's own types."""
     specs = weight_specs(model.setup.arch)
     dtypes = manifest(converted)["dtypes"]
@@ -116,7 +116,7 @@ def _exact_base(model: Model, converted: str) -> Weights:
     return restore(store.join(converted, "weights"), like) if like else {}
 
 
-def _write_model(model: Model, weights: Weights, converted: str, folder: str, dtype: str) -> int:
+def _write_model(model: ShardedModel, weights: Weights, converted: str, folder: str, dtype: str) -> int:
     """Returns the checksum of the weights."""
     on_first_process(lambda: store.remove(folder))
     saving.write_model(model, weights, folder)
@@ -124,7 +124,7 @@ def _write_model(model: Model, weights: Weights, converted: str, folder: str, dt
     return checksum(weights)
 
 
-def _write_adapter(model: Model, weights: Weights, folder: str) -> None:
+def _write_adapter(model: ShardedModel, weights: Weights, folder: str) -> None:
     on_first_process(lambda: store.remove(folder))
     saving.write_adapter(model, weights, folder)
     any_process(False)

@@ -6,7 +6,7 @@ import numpy as np
 from tpu_engine import store
 from tpu_engine.errors import PodtuneError
 from tpu_engine.hub import pin_model
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
 from tpu_engine.models.setup import Weights
@@ -18,13 +18,13 @@ from tpu_engine.weights.loading import read_weight
 from tpu_engine.weights.tensor_files import read_header
 
 
-def read_model(model: Model, folder: str) -> Weights:
+def read_model(model: ShardedModel, folder: str) -> Weights:
     """The weights in the types of the files."""
     specs = weight_specs(model.setup.arch)
     return {name: read_weight(stored, specs[name], model.setup.mesh) for name, stored in _open(model, folder).items()}
 
 
-def read_adapter(model: Model, folder: str) -> Weights:
+def read_adapter(model: ShardedModel, folder: str) -> Weights:
     stored = read_header(store.join(folder, saving.ADAPTER_FILE))
     specs = model.added_specs()
     arrays = {name: np.zeros(spec.shape, np.float32) for name, spec in specs.items()}
@@ -36,7 +36,7 @@ def read_adapter(model: Model, folder: str) -> Weights:
     }
 
 
-def read_for_scoring(model: Model, converted: str, folder: str) -> Weights:
+def read_for_scoring(model: ShardedModel, converted: str, folder: str) -> Weights:
     """The export in `folder`, held as a model that does not train is."""
     stored = _open(model, store.join(folder, "model"))
     if model.recipe.model.lora and main_dtype(stored) == "float32" and model.setup.dtype != "float32":
@@ -47,7 +47,7 @@ def read_for_scoring(model: Model, converted: str, folder: str) -> Weights:
     return {name: read_weight(stored[name], specs[name], model.setup.mesh).astype(held[name].dtype) for name in stored}
 
 
-def _open(model: Model, folder: str) -> dict[str, Weight]:
+def _open(model: ShardedModel, folder: str) -> dict[str, Weight]:
     pinned = pin_model(folder)
     config = read_config(pinned.uri("config.json"))
     if architecture(config) != model.setup.arch:

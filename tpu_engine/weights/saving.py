@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from tpu_engine import store
 from tpu_engine.hub import INDEX, SINGLE, is_hub_id
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models import lora
 from tpu_engine.models.families import Tensor, family, loaded_name, tensor_table
 from tpu_engine.models.setup import Weights
@@ -19,7 +19,7 @@ from tpu_engine.sharding import constrain
 ADAPTER_FILE = "adapter_model.safetensors"
 
 
-def write_model(model: Model, weights: Weights, folder: str) -> None:
+def write_model(model: ShardedModel, weights: Weights, folder: str) -> None:
     """The host holds one shard file at a time."""
     table = tensor_table(model.config)
     sizes = {name: weights[w].nbytes // math.prod(weights[w].shape[: len(at)]) for name, (w, at, _) in table.items()}
@@ -43,12 +43,12 @@ def write_model(model: Model, weights: Weights, folder: str) -> None:
         )
 
 
-def adapter_table(model: Model) -> dict[str, Tensor]:
+def adapter_table(model: ShardedModel) -> dict[str, Tensor]:
     table = {loaded_name(model.config, n): t for n, t in tensor_table(model.config, model.added_specs()).items()}
     return {f"base_model.model.{name.removesuffix('.weight')}.weight": tensor for name, tensor in table.items()}
 
 
-def write_adapter(model: Model, weights: Weights, folder: str) -> None:
+def write_adapter(model: ShardedModel, weights: Weights, folder: str) -> None:
     source, settings = model.recipe.model, model.recipe.model.lora
     assert settings
     arch, vision = model.setup.arch, source.vision == "trained"

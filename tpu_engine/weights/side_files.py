@@ -10,7 +10,7 @@ from typing import Any
 from tpu_engine import store
 from tpu_engine.data.tokenizer import generation_stop_ids, listed_stop_ids, load_tokenizer
 from tpu_engine.hub import pin_model
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models import reward_head
 from tpu_engine.recipe.data import Data
 
@@ -20,7 +20,7 @@ NAMED_TEMPLATES = "additional_chat_templates/"
 TOKEN_SETTINGS = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def write_side_files(model: Model, source: str, folder: str, dtype: str) -> None:
+def write_side_files(model: ShardedModel, source: str, folder: str, dtype: str) -> None:
     data = model.recipe.data
     files = {name: store.read_bytes(store.join(source, name)) for name in store.files(source)}
     tokenizer = load_tokenizer(pin_model(source).side_folder(), data)
@@ -81,7 +81,7 @@ def _with_stop_ids(files: Files, tokenizer: Any) -> Files:
     return _patched(files, "generation_config.json", {"eos_token_id": stops})
 
 
-def _as_classifier(files: Files, model: Model, tokenizer: Any) -> Files:
+def _as_classifier(files: Files, model: ShardedModel, tokenizer: Any) -> Files:
     config_changes, tokenizer_changes = reward_head.padding(tokenizer, model.recipe.data)
     files = _patched(files, "config.json", reward_head.head_settings(model.config) | config_changes)
     for name in {"tokenizer_config.json", "special_tokens_map.json"} & files.keys():

@@ -16,7 +16,7 @@ from tests.tpu_engine.models import cases
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.config import read_config
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.objectives.base import run
@@ -153,7 +153,7 @@ def test_an_adapter_for_the_tower_loads_in_peft(tmp_path, reference):
     recipe, talks = write_project(tmp_path, reference, model={"vision": "trained", "lora": {"rank": 2, "alpha": 3}})
     source, adapter, rng = str(tmp_path / "model"), str(tmp_path / "adapter"), np.random.default_rng(0)
     setup, weights = cases.read_model(source)
-    model = Model.on(setup.mesh, load_recipe(recipe), read_config(f"{source}/config.json"))
+    model = ShardedModel.on(setup.mesh, load_recipe(recipe), read_config(f"{source}/config.json"))
     weights |= {key: 0.1 * rng.standard_normal(spec.shape, np.float32) for key, spec in model.added_specs().items()}
     saving.write_adapter(model, weights, adapter)
     ids, expected = reference("vision.logits", folder=source, messages=talks[0], adapter=adapter)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine import Engine
 from tests.tpu_engine.models import cases
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.families import architecture
 from tpu_engine.recipe import load_recipe
@@ -28,7 +28,7 @@ def test_logits_in_and_out(name, tmp_path, reference):
 
     rng = np.random.default_rng(0)
     weights = {key: x + 0.05 * rng.standard_normal(x.shape, np.float32) for key, x in weights.items()}
-    model = Model.on(setup.mesh, recipe, read_config(f"{source}/config.json"))
+    model = ShardedModel.on(setup.mesh, recipe, read_config(f"{source}/config.json"))
     saving.write_side_files(model, source, out, "float32")
     saving.write_model(model, weights, out)
     close(cases.logits(setup, weights, IDS), reference("families.logits", folder=out, ids=IDS))
@@ -41,7 +41,7 @@ def test_adapters_load_in_peft(name, tmp_path, reference):
     recipe = load_recipe(cases.write_project(tmp_path, cases.CASES[name]), {"model.lora": {"rank": 2, "alpha": 3}})
     reference("families.write", folder=source, config=cases.CASES[name], scores=scores)
     (setup, weights), rng = cases.read_model(source), np.random.default_rng(0)
-    model = Model.on(setup.mesh, recipe, read_config(f"{source}/config.json"))
+    model = ShardedModel.on(setup.mesh, recipe, read_config(f"{source}/config.json"))
     weights |= {key: 0.1 * rng.standard_normal(spec.shape, np.float32) for key, spec in model.added_specs().items()}
     saving.write_adapter(model, weights, adapter)
     found = cases.logits(model.setup, weights, IDS)

@@ -11,7 +11,7 @@ from tests.tpu_engine.models import cases
 from tpu_engine import preflight
 from tpu_engine.data.preparation import prepare
 from tpu_engine.errors import BadInput
-from tpu_engine.model import Model
+from tpu_engine.model import ShardedModel
 from tpu_engine.models.architecture import Dropout
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.decoder import Decoder
@@ -111,7 +111,7 @@ def test_each_dropout_rate_acts_in_supervised_training_only(tmp_path):
     tokens = Tokens(cases.example(8)[None], np.arange(8)[None], np.ones((1, 8), int))
     setups = [replace(setup, arch=replace(setup.arch, dropout=Dropout(**{site: 0.5}))) for site in Dropout._fields]
     dpo = load_recipe(tiny.write_project(tmp_path, method="dpo"))
-    setups.append(Model.on(setup.mesh, dpo, config_of("gpt2", n_layer=1)).setup)
+    setups.append(ShardedModel.on(setup.mesh, dpo, config_of("gpt2", n_layer=1)).setup)
 
     def changes(weights):
         plain = Decoder(setup, weights)(tokens)
