@@ -12,6 +12,7 @@ from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.families import architecture
 from tpu_engine.recipe import load_recipe
 from tpu_engine.weights import saving
+from tpu_engine.weights.side_files import write_side_files
 
 pytestmark = pytest.mark.full
 close = functools.partial(np.testing.assert_allclose, rtol=0, atol=1e-4)
@@ -29,7 +30,7 @@ def test_logits_in_and_out(name, tmp_path, reference):
     rng = np.random.default_rng(0)
     weights = {key: x + 0.05 * rng.standard_normal(x.shape, np.float32) for key, x in weights.items()}
     model = ShardedModel.on(setup.mesh, recipe, read_config(f"{source}/config.json"))
-    saving.write_side_files(model, source, out, "float32")
+    write_side_files(model, source, out, "float32")
     saving.write_model(model, weights, out)
     close(cases.logits(setup, weights, IDS), reference("families.logits", folder=out, ids=IDS))
 
