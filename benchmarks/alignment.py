@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tpu_engine import stages
+from tasks.checks.pinning import pin_recipe
+from tasks.release.verdict import numbers
 from tpu_engine.data.preparation import prepare
-from tpu_engine.evaluation.gate import numbers
-from tpu_engine.pinning import pin_recipe
 from tpu_engine.recipe import load_recipe
+from tpu_engine.worker import handlers
 
 PAIRS = {"max_length": 128, "max_prompt_length": 64}
 SHORT = "def short(completions): return [-len(text) / 100 for text in completions]"
@@ -43,7 +43,7 @@ def main(method: str, source: str) -> None:
         pinned = pin_recipe(load_recipe(f"{folder}/recipe.yaml"))
         job = pinned.job(prepare(pinned.recipe, pinned.model))
         for each in (*pinned.conversions(), job, job.model_copy(update={"stage": "evaluate"})):
-            result = stages.run(each)
+            result = handlers.run(each)
     scores = {name: numbers(found) for name, found in result.items()}
     print(json.dumps({"method": method, **scores, "changes": result["tuned"]["versus"]["base"]}))
 

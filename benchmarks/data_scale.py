@@ -37,8 +37,8 @@ def podtune(path: str, model: str, scratch: str) -> Callable[[], int]:
     from transformers import AutoTokenizer  # noqa: F401 (imported before the clock starts, as for TRL)
 
     from tpu_engine.data.preparation import prepare
-    from tpu_engine.hub import pin_model
     from tpu_engine.recipe import Recipe
+    from tpu_engine.storage.model_files import pin_model
 
     data = {"train": path, "eval": [], "max_length": MAX_LENGTH}
     recipe = Recipe.model_validate({"store": scratch, "model": {"source": model}, "data": data})
@@ -92,7 +92,7 @@ def main() -> None:
         print(json.dumps(measure(*options.measure)))
         return
 
-    from tpu_engine.hub import pin_model
+    from tpu_engine.storage.model_files import pin_model
 
     model = str(pin_model(MODEL).side_folder())
     runs = [("podtune", sys.executable, count) for count in options.rows]

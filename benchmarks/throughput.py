@@ -13,16 +13,17 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from tpu_engine import preflight
-from tpu_engine.model import ShardedModel
+from tasks.checks import preflight
+from tpu_engine.hardware.sharding import make_mesh
+from tpu_engine.methods import batches
+from tpu_engine.methods.sft import Sft
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import Config, architecture
-from tpu_engine.objectives.sft import Sft
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.reader import load_recipe
 from tpu_engine.recipe.strict_yaml import parse_yaml
-from tpu_engine.sharding import make_mesh
-from tpu_engine.training import batches, step, throughput
+from tpu_engine.training import step, throughput
+from tpu_engine.weights.sharded_model import ShardedModel
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from flows.pipeline import Overrides, pipeline
-from tasks.advice import warn_of_export, warn_of_regression
+from tasks.checks.advice import warn_of_export, warn_of_regression
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
 from tasks.export import export, install_export

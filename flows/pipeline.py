@@ -12,10 +12,10 @@ from prefect.exceptions import Abort
 from prefect.states import Failed, State
 from pydantic import WithJsonSchema
 
-from tasks import server, warnings
 from tasks.dispatch import lease_index, leases
-from tpu_engine.disk import naming_full_disk
+from tasks.reporting import server, warnings
 from tpu_engine.errors import Rejected, Stopped
+from tpu_engine.storage.disk import naming_full_disk
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -4,9 +4,9 @@ from typing import TypedDict
 
 from prefect import flow
 
-from tasks import warnings
 from tasks.abandoned import leased_slices, reap_lease, reap_slice
 from tasks.dispatch import lease_index
+from tasks.reporting import warnings
 
 
 class Reaped(TypedDict):

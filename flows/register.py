@@ -21,7 +21,7 @@ from prefect.utilities.callables import parameter_schema
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
-from tasks import warnings
+from tasks.reporting import warnings
 from tpu_engine.errors import BadInput
 
 POOL = "podtune"

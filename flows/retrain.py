@@ -6,13 +6,14 @@ from prefect.states import Completed
 
 from flows.finetune import finetune
 from flows.pipeline import Overrides, pipeline, starting_from
-from tasks import warnings
 from tasks.dispatch.locks import lock_folder
 from tasks.pin import pin
 from tasks.prepare import prepare
-from tpu_engine import champions, done, records, store
+from tasks.reporting import warnings
 from tpu_engine.errors import Rejected
+from tpu_engine.protocol import done
 from tpu_engine.recipe import load_recipe
+from tpu_engine.storage import champions, records, store
 
 
 @pipeline("retrain")

@@ -7,7 +7,7 @@ from prefect import get_run_logger
 
 from flows.finetune import conclude
 from flows.pipeline import Overrides, pipeline
-from tasks.advice import warn_of_export
+from tasks.checks.advice import warn_of_export
 from tasks.convert import convert
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
@@ -17,11 +17,11 @@ from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice, plan
 from tasks.prepare import prepare
 from tasks.report import report
+from tasks.reporting.warnings import warn
 from tasks.run import open_run, state
 from tasks.train import train
-from tasks.warnings import warn
-from tpu_engine import runs
 from tpu_engine.errors import BadInput
+from tpu_engine.storage import runs
 
 
 @pipeline("convert")

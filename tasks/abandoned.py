@@ -6,8 +6,8 @@ from prefect import get_run_logger
 
 from tasks.dispatch import lease_index, leases
 from tasks.dispatch.locks import exclusive
+from tasks.reporting.warnings import warn
 from tasks.stage import stage
-from tasks.warnings import warn
 
 
 @stage(retry_delays=(5,))

@@ -2,12 +2,12 @@
 
 from prefect import get_run_logger
 
-from tasks.artifacts import show_markdown
+from tasks.checks.pinning import Pinned
 from tasks.dispatch import run_here
+from tasks.reporting.artifacts import show_markdown
+from tasks.reporting.markdown import table
 from tasks.stage import Outcome, Relay, stage
-from tpu_engine import runs, store
-from tpu_engine.markdown import table
-from tpu_engine.pinning import Pinned
+from tpu_engine.storage import runs, store
 
 
 @stage(retry_delays=(2, 10, 30))

@@ -1,11 +1,11 @@
 """Scores and answers of the base model and, in a run, of the tuned one."""
 
-from tasks.artifacts import show_markdown
 from tasks.dispatch import Workers
-from tasks.reporting.page import answer_table, score_table
+from tasks.reporting.artifacts import show_markdown
+from tasks.reporting.markdown import table
+from tasks.reporting.run_report import answer_table, score_table
 from tasks.run import Run
 from tasks.stage import Outcome, run_job, stage
-from tpu_engine.markdown import table
 
 
 @stage(retry_delays=(1, 10, 60))

@@ -1,12 +1,12 @@
 """The trained weights as a Hugging Face model, read back and compared."""
 
-from tasks.artifacts import show_markdown
 from tasks.dispatch import Workers, locks
 from tasks.release.catalogue import StoredRun
+from tasks.reporting.artifacts import show_markdown
+from tasks.reporting.markdown import table
 from tasks.run import Run
 from tasks.stage import Outcome, Relay, run_job, stage
-from tpu_engine import exports
-from tpu_engine.markdown import table
+from tpu_engine.storage import exports
 
 
 @stage(retry_delays=(1, 10, 60))

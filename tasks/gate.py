@@ -1,16 +1,17 @@
 """The gate, and the champion that a run has to match."""
 
-from tasks.artifacts import show_markdown
+from tasks.checks import preflight
+from tasks.checks.pinning import Pinned
 from tasks.convert import convert
 from tasks.release.catalogue import StoredRun
+from tasks.release.verdict import verdict
+from tasks.reporting.artifacts import show_markdown
+from tasks.reporting.markdown import table
 from tasks.run import Run
 from tasks.stage import Outcome, stage
-from tpu_engine import champions, exports, preflight
-from tpu_engine.evaluation.gate import verdict
-from tpu_engine.markdown import table
-from tpu_engine.pinning import Pinned
 from tpu_engine.recipe.schema import Model
-from tpu_engine.source import pin_source
+from tpu_engine.storage import champions, exports
+from tpu_engine.weights.model_source import pin_source
 
 
 def compare_with_champion(run: Run) -> None:

@@ -6,18 +6,18 @@ from typing import Any
 
 from prefect import get_run_logger
 
+from tasks.checks import preflight
+from tasks.checks.pinning import Pinned, pin_recipe
 from tasks.dispatch import check_target, lease
 from tasks.dispatch.targets import target_for
 from tasks.dispatch.tokens import load_tokens
 from tasks.release.upload import check_access
+from tasks.reporting.warnings import warn
 from tasks.stage import Relay, stage
-from tasks.warnings import warn
-from tpu_engine import preflight
 from tpu_engine.data.preparation import pin_data
 from tpu_engine.errors import BadInput
-from tpu_engine.job import Job
 from tpu_engine.models.families import architecture
-from tpu_engine.pinning import Pinned, pin_recipe
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe, load_recipe
 from tpu_engine.recipe.overrides import reset_warnings
 from tpu_engine.recipe.reader import read_values

@@ -5,20 +5,22 @@ from importlib import metadata
 
 from prefect import get_run_logger
 
-from tasks.artifacts import show_markdown
+from tasks.checks import preflight
+from tasks.checks.pinning import Pinned
 from tasks.dispatch import run_here
+from tasks.reporting.artifacts import show_markdown
+from tasks.reporting.markdown import table
+from tasks.reporting.warnings import warn
 from tasks.run import Run
 from tasks.stage import Outcome, Relay, stage
-from tasks.warnings import warn
-from tpu_engine import done, preflight, store
 from tpu_engine.errors import BadInput
-from tpu_engine.job import Job
-from tpu_engine.markdown import table
 from tpu_engine.models.config import read_config
-from tpu_engine.pinning import Pinned
 from tpu_engine.planning.plans import Plan, PlanRequest, plan_table
 from tpu_engine.planning.slice_types import SliceType
+from tpu_engine.protocol import done
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe.compute import Mesh
+from tpu_engine.storage import store
 
 
 @stage(retry_delays=(2,))

@@ -2,13 +2,13 @@
 
 from prefect import get_run_logger
 
-from tasks.artifacts import show_markdown
+from tasks.checks.pinning import Pinned
+from tasks.reporting.artifacts import show_markdown
+from tasks.reporting.audit_report import markdown
+from tasks.reporting.warnings import warn
 from tasks.stage import stage
-from tasks.warnings import warn
 from tpu_engine.data import preparation as engine
 from tpu_engine.data.audit_records import audit_sides
-from tpu_engine.data.audit_report import markdown
-from tpu_engine.pinning import Pinned
 
 
 @stage(retry_delays=(2, 10, 30))

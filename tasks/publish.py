@@ -2,15 +2,15 @@
 
 from prefect import get_run_logger
 
-from tasks.artifacts import show_link
 from tasks.dispatch import locks
 from tasks.release.catalogue import StoredRun
 from tasks.release.promotion import promote
+from tasks.reporting.artifacts import show_link
+from tasks.reporting.warnings import warn
 from tasks.run import Run
 from tasks.stage import Outcome, Relay, stage
-from tasks.warnings import warn
-from tpu_engine import champions
 from tpu_engine.errors import PodtuneError
+from tpu_engine.storage import champions
 
 
 @stage(retry_delays=(2, 30, 120))

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tasks.artifacts import show_markdown
 from tasks.release.catalogue import StoredRun
-from tasks.reporting.page import Report
+from tasks.reporting.artifacts import show_markdown
+from tasks.reporting.run_report import Report
 from tasks.run import Run
 from tasks.stage import stage
-from tpu_engine import store
+from tpu_engine.storage import store
 
 
 @stage(retry_delays=(2, 10))

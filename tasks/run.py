@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tasks import warnings
+from tasks.checks.pinning import Pinned
 from tasks.convert import convert
 from tasks.dispatch import stop_local_jobs
 from tasks.prepare import prepare
 from tasks.release.pruning import protected
+from tasks.reporting import warnings
 from tasks.stage import Outcome
-from tpu_engine import done, runs, store
 from tpu_engine.data.preparation import Prepared
 from tpu_engine.errors import BadInput
-from tpu_engine.job import Job
-from tpu_engine.pinning import Pinned
+from tpu_engine.protocol import done
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage import runs, store
 
 RESULT_KEYS = {"evaluate": "eval"}
 

@@ -10,14 +10,14 @@ from typing import Any, ParamSpec, TypeVar
 from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 
-from tasks.artifacts import ProgressBar
 from tasks.dispatch import Workers
-from tasks.warnings import warn
-from tpu_engine import done
-from tpu_engine.disk import naming_full_disk
+from tasks.reporting.artifacts import ProgressBar
+from tasks.reporting.warnings import warn
 from tpu_engine.errors import PodtuneError
-from tpu_engine.events import Event, LogEvent, OutputEvent, StageResult, StepEvent
-from tpu_engine.job import Job
+from tpu_engine.protocol import done
+from tpu_engine.protocol.events import Event, LogEvent, OutputEvent, StageResult, StepEvent
+from tpu_engine.protocol.job import Job
+from tpu_engine.storage.disk import naming_full_disk
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,13 +1,13 @@
 """Training on the leased workers. A retry resumes from the newest checkpoint."""
 
-from tasks.advice import warn_of_stopped_runs
-from tasks.artifacts import show_markdown
+from tasks.checks.advice import warn_of_stopped_runs
 from tasks.dispatch import Workers
+from tasks.reporting.artifacts import show_markdown
+from tasks.reporting.markdown import table
 from tasks.run import Run
 from tasks.stage import Outcome, run_job, stage
-from tpu_engine import runs
 from tpu_engine.errors import Stopped
-from tpu_engine.markdown import table
+from tpu_engine.storage import runs
 
 COLUMNS = ("step", "loss", "learning_rate", "grad_norm", "tokens_per_second")
 

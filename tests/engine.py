@@ -3,15 +3,17 @@
 import jax
 import numpy as np
 
-from tpu_engine import preflight, runs, stages, store
+from tasks.checks import preflight
+from tasks.checks.pinning import pin_recipe
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
-from tpu_engine.model import ShardedModel
-from tpu_engine.objectives import objective_for
-from tpu_engine.pinning import pin_recipe
+from tpu_engine.methods import objective_for
 from tpu_engine.recipe import load_recipe
+from tpu_engine.storage import runs, store
 from tpu_engine.training.step import gradients
+from tpu_engine.weights.sharded_model import ShardedModel
 from tpu_engine.weights.tensor_files import read_header
+from tpu_engine.worker import handlers
 
 
 class Engine:
@@ -22,7 +24,7 @@ class Engine:
         self.train_job = pinned.job(self.data)
         self.converted, self.dir = self.train_job.converted, self.train_job.run_dir
         for job in pinned.conversions():
-            stages.run(job)
+            handlers.run(job)
 
     def job(self, stage):
         return self.train_job.model_copy(update={"stage": stage})
@@ -30,7 +32,7 @@ class Engine:
     def run(self, *names):
         if self.train_job.run_dir:
             runs.describe(self.train_job)
-        return [stages.run(self.job(name), self.devices) for name in names][-1]
+        return [handlers.run(self.job(name), self.devices) for name in names][-1]
 
     def model(self):
         return ShardedModel.open(self.recipe, self.converted, self.devices)

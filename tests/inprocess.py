@@ -7,7 +7,8 @@ import pytest
 from huggingface_hub import constants
 
 from tasks.dispatch.leases import Lease
-from tpu_engine import stages, store
+from tpu_engine.storage import store
+from tpu_engine.worker import handlers
 
 
 class Killed(BaseException):
@@ -19,7 +20,7 @@ def quick_flows(prefect_server, hub, monkeypatch):
     """Gives the Hub stand-in, to which this process now publishes."""
 
     def run_job(job, on_event):
-        return stages.run(job, jax.devices()[:1])
+        return handlers.run(job, jax.devices()[:1])
 
     def run_leased(lease, job, on_event):
         return run_job(job, on_event)

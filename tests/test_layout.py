@@ -37,7 +37,7 @@ def test_imports_point_down():
         ("tpu_engine.recipe", {"jax", "prefect", "transformers"}),
         ("flows.cli", {"jax", "prefect", "transformers", "numpy"}),
         ("flows.finetune, flows.stages", {"jax", "transformers", "datasets"}),
-        ("tpu_engine.stages", {"prefect", "torch", "transformers"}),
+        ("tpu_engine.worker.handlers", {"prefect", "torch", "transformers"}),
     ],
 )
 def test_an_import_loads_nothing_heavy_and_opens_no_connection(modules, absent):

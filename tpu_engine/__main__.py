@@ -5,10 +5,11 @@ import sys
 import traceback
 from pathlib import Path
 
-from tpu_engine import disk, host
 from tpu_engine.errors import PodtuneError, Stopped
-from tpu_engine.events import ErrorEvent, ResultEvent, emit
-from tpu_engine.job import Job
+from tpu_engine.protocol.events import ErrorEvent, ResultEvent, emit
+from tpu_engine.protocol.job import Job
+from tpu_engine.storage import disk
+from tpu_engine.worker import startup
 
 OUT_OF_MEMORY = (
     "out of memory. Raise train.accumulation, lower data.max_length, set train.remat: full, "
@@ -19,15 +20,15 @@ OUT_OF_MEMORY = (
 def main(job_file: str) -> int:
     try:
         if "PODTUNE_RANK" in os.environ:  # Started by hand, a job has no parent to watch.
-            host.watch_lifeline()
+            startup.watch_lifeline()
         job = Job.model_validate_json(Path(job_file).read_bytes())
         with disk.naming_full_disk(job.run_dir or job.converted):
-            host.join(job)
+            startup.join(job)
 
-            from tpu_engine.stages import run
+            from tpu_engine.worker.handlers import run
 
             emit(ResultEvent(result=run(job)))
-        host.leave()
+        startup.leave()
         return 0
     except Exception as error:
         return report(error)
@@ -44,7 +45,7 @@ def report(error: Exception) -> int:
     stop_reason = error.reason if isinstance(error, Stopped) else None
     emit(ErrorEvent(message=str(error), exit_code=error.exit_code, stop_reason=stop_reason))
     if isinstance(error, Stopped):  # Every process stops at the same step, and some may still be saving.
-        host.leave()
+        startup.leave()
     return error.exit_code
 
 

@@ -7,21 +7,22 @@ from typing import Any
 
 import jax
 
-from tpu_engine import chips, exports
 from tpu_engine.data.tokenizer import encode_prompt, generation_stop_ids, load_tokenizer
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import pin_model
-from tpu_engine.model import ShardedModel
+from tpu_engine.hardware import chips
+from tpu_engine.hardware.sharding import make_mesh
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
+from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.models.weight_specs import weight_specs
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
-from tpu_engine.sampler import Sampling, generate
-from tpu_engine.sharding import make_mesh
-from tpu_engine.weights.checkpoint import open_checkpoint
+from tpu_engine.storage import exports
+from tpu_engine.storage.model_files import pin_model
+from tpu_engine.weights.hf_checkpoint import open_checkpoint
 from tpu_engine.weights.loading import read_weight
+from tpu_engine.weights.sharded_model import ShardedModel
 
 Prompt = str | list[dict[str, Any]]
 

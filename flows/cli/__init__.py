@@ -5,7 +5,7 @@ from importlib import metadata
 
 from cyclopts import App, CycloptsError
 
-from flows.cli import deploy, easydel, methods, pod, recipes, runs, serve, signals, terminal
+from flows.cli import deploy, easydel, methods, pod, recipes, runs_command, serve, signals, terminal
 from tpu_engine.errors import HostFailure, PodtuneError, printable
 
 app = App(
@@ -17,7 +17,7 @@ for order, command in enumerate((recipes.COMMANDS[0], *methods.COMMANDS, *recipe
     app.command(name=command.__name__, sort_key=order)(command)
 app.command(deploy.deploy)
 app.command(serve.serve)
-app.command(runs.app)
+app.command(runs_command.app)
 app.command(pod.app)
 
 

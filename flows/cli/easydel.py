@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
-from tasks.warnings import warn
+from tasks.reporting.warnings import warn
 from tpu_engine.errors import BadInput
 
 SYSTEM = "Reason inside <think></think>, then give only the final number inside <answer></answer>."

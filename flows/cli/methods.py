@@ -24,8 +24,8 @@ def _command(name: str, method: str, summary: str) -> Callable[..., None]:
     ) -> None:
         import yaml
 
-        from tpu_engine import store
         from tpu_engine.recipe.reader import load_recipe, make_recipe, read_values
+        from tpu_engine.storage import store
 
         with terminal.reporting(options.json) as report:
             changes = easydel.overrides(method, flags, read_values(recipe)[0] if recipe else None)

@@ -103,7 +103,7 @@ def configure(
 def up(*, target: Pod = CONFIGURED) -> None:
     """Create the slice and wait until it is ready. It stays, and is billed, until `down`."""
     from tasks.dispatch import pod_commands
-    from tpu_engine.events import print_log
+    from tpu_engine.protocol.events import print_log
 
     compute = target.compute()
     pod_commands.up(compute, print_log)
@@ -190,7 +190,7 @@ def kill(*, target: Pod = CONFIGURED, now: Flag = False, all: Flag = False) -> N
         all: Also kill any other process of yours that holds a TPU.
     """
     from tasks.dispatch.agents import stop_jobs
-    from tpu_engine.process import SAVE_SECONDS
+    from tpu_engine.worker.process import SAVE_SECONDS
 
     agents = target.agents()
     for agent, job in zip(agents, stop_jobs(agents, None, 0 if now else SAVE_SECONDS), strict=True):

@@ -82,8 +82,8 @@ def retrain(
     if cron is None:
         return launch("retrain:retrain", [recipe], options, start=start)
     from flows.register import schedule
-    from tpu_engine import store
     from tpu_engine.recipe import load_recipe
+    from tpu_engine.storage import store
 
     with terminal.reporting(options.json) as report:
         overrides = dict(map(override, options.set))

@@ -44,7 +44,7 @@ def serve(
 
     import uvicorn
 
-    from tpu_engine import store
+    from tpu_engine.storage import store
 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(store.cache_dir("compiled")))
 

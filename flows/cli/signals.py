@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections.abc import Iterator
 
-from tasks import server
+from tasks.reporting import server
 from tpu_engine.errors import Stopped
 
 SERVER_APP = "prefect.server.api.server:create_app"

@@ -12,7 +12,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Table
 
-from tasks import warnings
+from tasks.reporting import warnings
 from tpu_engine.errors import PodtuneError, Stopped, printable
 
 Result = dict[str, Any]
@@ -66,10 +66,10 @@ def _summarise(result: Result, console: Console) -> None:
         plan = plan_table(Plan.model_validate(result))
         return console.print("\n".join(f"{label:<10} {text}" for label, text in plan), soft_wrap=True)
     if list(result["stages"]) == ["prepare"]:
-        from tpu_engine.data.audit_report import show
+        from tasks.reporting.audit_report import show
 
         return show(result["data"], console)
-    from tpu_engine.evaluation.gate import numbers
+    from tasks.release.verdict import numbers
 
     scores = result.get("eval", {})
     for prompt in scores.get("base", {}).get("answers", ()):

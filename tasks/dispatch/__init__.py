@@ -6,8 +6,8 @@ from typing import Protocol
 
 from tasks.dispatch.children import run_here, stop_local_jobs
 from tasks.dispatch.leases import Lease, check_target
-from tpu_engine.events import OnEvent, StageResult
-from tpu_engine.job import Job
+from tpu_engine.protocol.events import OnEvent, StageResult
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
 
 __all__ = ["Workers", "check_target", "lease", "run_here", "stop_local_jobs"]

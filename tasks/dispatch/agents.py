@@ -1,4 +1,4 @@
-"""The orchestrator's side of the agent on a host (`tpu_engine.agent`)."""
+"""The orchestrator's side of the agent on a host (`tpu_engine.worker.agent`)."""
 
 import shlex
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from tasks.dispatch.connection import CommandNotFound, Host, on_all
-from tpu_engine import agent_messages as messages
 from tpu_engine.errors import BadInput, HostFailure
+from tpu_engine.worker import agent_messages as messages
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
@@ -41,7 +41,7 @@ class Agent:
         return self._ask(messages.VersionsRequest(names=names), messages.VersionsAnswer).versions
 
     def command(self, verb: str) -> str:
-        return shlex.join(["sh", "-c", f"{self.python} -P -m tpu_engine.agent {verb}"])
+        return shlex.join(["sh", "-c", f"{self.python} -P -m tpu_engine.worker.agent {verb}"])
 
     def _ask(self, request: messages.AgentRequest, answer: type[Answer], extra_seconds: float = 0) -> Answer:
         line = request.model_dump_json().encode() + b"\n"

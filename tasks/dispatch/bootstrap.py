@@ -18,8 +18,8 @@ from packaging.utils import canonicalize_name
 import tpu_engine
 from tasks.dispatch.agents import Agent, marked_line
 from tasks.dispatch.connection import Host
-from tpu_engine import store
 from tpu_engine.recipe.compute import Compute
+from tpu_engine.storage import store
 
 ORCHESTRATOR_ONLY = {"prefect", "cyclopts", "google-cloud-tpu"}
 JAX_EXTRAS = {"tpu": "[tpu]", "cuda": "[cuda13]"}

@@ -11,10 +11,10 @@ from typing import IO
 
 from tasks.dispatch.gang import Gang
 from tasks.dispatch.locks import exclusive
-from tpu_engine.events import OnEvent, StageResult, parse_event
-from tpu_engine.job import Job
-from tpu_engine.process import SAVE_SECONDS, JobProcess
+from tpu_engine.protocol.events import OnEvent, StageResult, parse_event
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe.compute import Compute
+from tpu_engine.worker.process import SAVE_SECONDS, JobProcess
 
 _running: set["LocalRank"] = set()
 

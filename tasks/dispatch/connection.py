@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tpu_engine.disk import mentions_full_disk
 from tpu_engine.errors import BadInput, DiskFull, HostFailure
 from tpu_engine.recipe.compute import Ssh
+from tpu_engine.storage.disk import mentions_full_disk
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from huggingface_hub import errors, whoami
 
+from tasks.checks.preflight import check_wandb
 from tasks.dispatch.bootstrap import requirements, set_up
 from tasks.dispatch.connection import Host, on_all
 from tasks.dispatch.tokens import tokens
-from tpu_engine import store
 from tpu_engine.errors import BadInput, HostFailure
-from tpu_engine.preflight import check_wandb
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Compute
+from tpu_engine.storage import store
 
 
 @dataclass(frozen=True)

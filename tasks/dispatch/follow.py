@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from tasks.dispatch.agents import Agent
-from tpu_engine.agent_messages import ANSWER_MARK, FollowAnswer, FollowMode, FollowRequest
-from tpu_engine.events import Event, ExitEvent, NoticeEvent, OnEvent, parse_event
+from tpu_engine.protocol.events import Event, ExitEvent, NoticeEvent, OnEvent, parse_event
+from tpu_engine.worker.agent_messages import ANSWER_MARK, FollowAnswer, FollowMode, FollowRequest
 
 RECONNECT_PAUSES = (0, 1, 2, 4)
 QUIET_SECONDS = 30  # A connection that lasted this long did not fail: the job had nothing to say.

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from tasks.dispatch.tokens import redacted
 from tpu_engine.errors import HostFailure, PodtuneError, Stopped, StopReason, for_exit_code
-from tpu_engine.events import (
+from tpu_engine.protocol.events import (
     ErrorEvent,
     Event,
     ExitEvent,

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 from pydantic import BaseModel
 
-from tasks import server
-from tpu_engine import store
+from tasks.reporting import server
+from tpu_engine.storage import store
 
 PREFIX = "podtune-lease-"
 

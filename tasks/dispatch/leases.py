@@ -12,13 +12,13 @@ from typing import IO
 
 from tasks.dispatch import children, lease_index, locks
 from tasks.dispatch.targets import target_for
-from tpu_engine import conditional, store
 from tpu_engine.errors import PodtuneError
-from tpu_engine.events import LogEvent, OnEvent, StageResult
-from tpu_engine.job import Job
-from tpu_engine.process import SAVE_SECONDS
+from tpu_engine.protocol.events import LogEvent, OnEvent, StageResult
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Compute
+from tpu_engine.storage import conditional, store
+from tpu_engine.worker.process import SAVE_SECONDS
 
 FORMAT = 1
 

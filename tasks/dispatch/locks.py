@@ -16,8 +16,8 @@ from typing import IO
 
 from pydantic import BaseModel, ValidationError
 
-from tpu_engine import conditional, store
-from tpu_engine.events import LogEvent, OnEvent
+from tpu_engine.protocol.events import LogEvent, OnEvent
+from tpu_engine.storage import conditional, store
 
 RENEW_SECONDS = 20
 LIVE_SECONDS = 120  # A claim older than this has no process behind it.

@@ -13,10 +13,10 @@ from tasks.dispatch.connection import SSH_FAILED, Host, on_all
 from tasks.dispatch.follow import RemoteRank
 from tasks.dispatch.targets import target_for
 from tasks.dispatch.tokens import redacted
-from tpu_engine.agent_messages import FollowMode
 from tpu_engine.errors import BadInput, HostFailure
-from tpu_engine.events import Event, LogEvent, OnEvent, OutputEvent
+from tpu_engine.protocol.events import Event, LogEvent, OnEvent, OutputEvent
 from tpu_engine.recipe.compute import Compute
+from tpu_engine.worker.agent_messages import FollowMode
 
 Show = Callable[[str, str], None]  # Takes a host's name and a line.
 # The script comes on stdin. If the connection closes before it ends, all that it started is ended.

@@ -7,11 +7,11 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from tpu_engine import store
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.reader import explain, with_value
 from tpu_engine.recipe.strict_yaml import parse_yaml
+from tpu_engine.storage import store
 
 
 def pod_file() -> Path:

@@ -11,10 +11,10 @@ from google.cloud import tpu_v2
 from tasks.dispatch import cloud
 from tasks.dispatch.cloud import NoCapacity, State
 from tasks.dispatch.connection import OPTIONS, Host, ssh_host
-from tpu_engine import store
 from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped
-from tpu_engine.events import LogEvent, OnEvent
+from tpu_engine.protocol.events import LogEvent, OnEvent
 from tpu_engine.recipe.compute import Ssh, Tpu
+from tpu_engine.storage import store
 
 Node = tpu_v2.Node
 PROVISION_SECONDS = 1800  # Once a zone has said yes, the slice is worth waiting for beyond `wait`.

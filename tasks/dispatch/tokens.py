@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from tasks import server
+from tasks.reporting import server
 
 BLOCKS = {"HF_TOKEN": "hf-token", "WANDB_API_KEY": "wandb-api-key"}
 SETTINGS = ("HF_ENDPOINT", "WANDB_BASE_URL", "WANDB_MODE", "WANDB_ENTITY")

@@ -6,11 +6,11 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, ModelCardData
 
-from tasks.reporting.page import score_table
-from tpu_engine.evaluation.gate import numbers
-from tpu_engine.hub import is_hub_id
-from tpu_engine.markdown import fenced, table, text
+from tasks.release.verdict import numbers
+from tasks.reporting.markdown import fenced, table, text
+from tasks.reporting.run_report import score_table
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage.model_files import is_hub_id
 
 
 def model_card(recipe: Recipe, result: dict[str, Any]) -> str:

@@ -6,12 +6,12 @@ from typing import Any, TypedDict
 
 from pydantic import BaseModel, ConfigDict
 
-from tasks.warnings import warn
-from tpu_engine import champions, exports, runs, store
+from tasks.release.verdict import numbers
+from tasks.reporting.warnings import warn
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import intervals
-from tpu_engine.evaluation.gate import numbers
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage import champions, exports, runs, store
 
 REWRITE = "Run its recipe again to write it anew"
 

@@ -8,11 +8,11 @@ from tasks.dispatch import locks
 from tasks.release import upload
 from tasks.release.card import model_card
 from tasks.release.catalogue import REWRITE, StoredRun
-from tasks.warnings import warn
-from tpu_engine import champions, exports, records, store
+from tasks.reporting.warnings import warn
 from tpu_engine.errors import BadInput, PodtuneError
-from tpu_engine.events import OnEvent
+from tpu_engine.protocol.events import OnEvent
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage import champions, exports, records, store
 
 
 def promote(

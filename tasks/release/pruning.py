@@ -8,9 +8,9 @@ from typing import IO
 from tasks.dispatch import leases, locks
 from tasks.release import catalogue
 from tasks.release.catalogue import StoredRun
-from tasks.warnings import warn
-from tpu_engine import store
-from tpu_engine.events import OnEvent
+from tasks.reporting.warnings import warn
+from tpu_engine.protocol.events import OnEvent
+from tpu_engine.storage import store
 
 ENDED = ("completed", "rejected")
 

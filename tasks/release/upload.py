@@ -8,10 +8,10 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
 
-from tpu_engine import store
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import INDEX, SETTINGS_FILES
 from tpu_engine.recipe.schema import Publish
+from tpu_engine.storage import store
+from tpu_engine.storage.model_files import INDEX, SETTINGS_FILES
 
 # Left from an earlier model in the same repository, these would be loaded in place of the new one's.
 REPLACED = ("model*.safetensors", INDEX, "adapter/*", *SETTINGS_FILES)

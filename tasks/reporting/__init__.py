@@ -1,1 +1,1 @@
-"""The report of a run."""
+"""What people are told: warnings, artifacts in Prefect, the data audit and the run report."""

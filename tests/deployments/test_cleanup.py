@@ -8,8 +8,8 @@ from tasks.dispatch import cloud, leases
 from tests.standins.tpu_api import TPU
 from tests.tiny import write_project
 from tests.waiting import is_alive, kill_tree, wait_for
-from tpu_engine import store
 from tpu_engine.recipe.compute import Compute, Tpu
+from tpu_engine.storage import store
 
 
 def leases_known(deployed, gcs):

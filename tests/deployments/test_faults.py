@@ -12,7 +12,7 @@ from tests.command import command_line, podtune
 from tests.engine import assert_same, tensors
 from tests.tiny import write_project
 from tests.waiting import is_alive, kill_tree, wait_for
-from tpu_engine import runs, store
+from tpu_engine.storage import runs, store
 
 SEED, SAVE_EVERY = 3, 3
 FAULTS = {

@@ -13,8 +13,8 @@ from tasks.stage import stage
 from tests.command import command_line, podtune
 from tests.tiny import write_project
 from tests.waiting import kill_tree, wait_for
-from tpu_engine import disk
 from tpu_engine.errors import BadInput, PodtuneError
+from tpu_engine.storage import disk
 
 FULL = os.strerror(errno.ENOSPC)
 

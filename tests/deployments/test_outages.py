@@ -12,8 +12,8 @@ import pytest
 from tests.command import command_line
 from tests.tiny import write_alignment, write_project
 from tests.waiting import kill_tree, wait_for
-from tpu_engine import runs, store
 from tpu_engine.recipe import load_recipe
+from tpu_engine.storage import runs, store
 from tpu_engine.training import metrics
 
 

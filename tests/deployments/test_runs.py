@@ -16,7 +16,7 @@ import pytest
 from tests.command import podtune
 from tests.tiny import write_project
 from tests.waiting import wait_for
-from tpu_engine import runs, store
+from tpu_engine.storage import runs, store
 
 pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[2]
@@ -140,7 +140,7 @@ def test_one_process_and_two_hosts_agree_and_no_token_is_left_anywhere(
     texts = {str(p): p.read_bytes() for f in folders for p in f.rglob("*") if p.is_file() and "/ui/" not in str(p)}
     texts |= {name: store.read_bytes(f"{gcs}/{name}") for name in store.files(gcs)}
     texts |= {"argv": "\n".join(seen).encode(), **hub.repos["me/tiny"]["files"]}
-    assert b"tpu_engine.agent follow" in texts["argv"] and "README.md" in texts
+    assert b"tpu_engine.worker.agent follow" in texts["argv"] and "README.md" in texts
     assert all(any(place.endswith(end) for place in texts) for end in ("prefect.db", "worker.log", "/log", ".wandb"))
     assert not [place for place, text in texts.items() if any(token.encode() in text for token in canaries.values())]
 

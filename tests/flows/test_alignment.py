@@ -7,7 +7,7 @@ import yaml
 from tests import tiny
 from tests.command import killed_when, podtune
 from tests.engine import Engine
-from tpu_engine import runs
+from tpu_engine.storage import runs
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("prefect_server")]
 

@@ -6,8 +6,9 @@ import pytest
 
 from tests import tiny
 from tests.command import PODTUNE, podtune
-from tpu_engine import graders, runs
+from tpu_engine.methods import graders
 from tpu_engine.recipe import load_recipe
+from tpu_engine.storage import runs
 
 COMMON = """--repo_id meta-llama/Llama-3.1-8B-Instruct --attn_mechanism vanilla --total_batch_size 32
 --learning_rate 1e-6 --learning_rate_end 6e-7 --log_steps 50 --shuffle_train_dataset --report_steps 10

@@ -10,7 +10,7 @@ import yaml
 from tests import tiny
 from tests.command import killed_when, podtune
 from tests.engine import Engine, assert_same, tensors
-from tpu_engine import runs
+from tpu_engine.storage import runs
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
 

@@ -14,8 +14,9 @@ from tasks.release.promotion import promote_by_hand
 from tests import tiny
 from tests.engine import Engine, assert_same, tensors
 from tests.inprocess import killed_after
-from tpu_engine import champions, done, exports, store
 from tpu_engine.errors import BadInput, Rejected, Stopped
+from tpu_engine.protocol import done
+from tpu_engine.storage import champions, exports, store
 
 pytestmark = pytest.mark.full
 

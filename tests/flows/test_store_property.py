@@ -15,9 +15,9 @@ from tasks.release.promotion import promote_by_hand
 from tasks.release.pruning import prune
 from tests import tiny
 from tests.inprocess import killed_after
-from tpu_engine import champions
 from tpu_engine.errors import PodtuneError
 from tpu_engine.inference import load
+from tpu_engine.storage import champions
 
 EDITS = {
     "train.learning_rate": [1e-5, 0.003, 0.006, 0.01],

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_engine import store
+from tpu_engine.storage import store
 
 
 class ArrayWriter:

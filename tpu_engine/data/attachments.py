@@ -9,12 +9,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tpu_engine import store
 from tpu_engine.data.columns import plain
 from tpu_engine.data.messages import Message
 from tpu_engine.data.record import BadRow, Row
 from tpu_engine.data.samples import Sample
 from tpu_engine.data.sources import LocatedSource, SourceReader
+from tpu_engine.storage import store
 
 TAG = "<image>"  # The place of the next image of the row's `images` column.
 

@@ -6,7 +6,6 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from tpu_engine import store
 from tpu_engine.data import audit, example_selection, model_facts
 from tpu_engine.data.array_files import ArrayWriter
 from tpu_engine.data.audit_records import Audit, CopyFigures, PackedFigures, SideAudit
@@ -23,6 +22,7 @@ from tpu_engine.data.tokenizer import load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
+from tpu_engine.storage import store
 
 EXAMPLES_AT_ONCE = 256
 

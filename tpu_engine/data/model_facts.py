@@ -3,8 +3,8 @@
 import os
 from typing import Any
 
-from tpu_engine import store
 from tpu_engine.errors import BadInput
+from tpu_engine.storage import store
 
 ModelConfig = dict[str, Any]
 """A model's config.json."""

@@ -6,7 +6,6 @@ from typing import Any
 
 from filelock import FileLock
 
-from tpu_engine import store
 from tpu_engine.data.attachments import image_digests
 from tpu_engine.data.audit_records import Audit
 from tpu_engine.data.build import build
@@ -16,9 +15,10 @@ from tpu_engine.data.rows import FORMAT
 from tpu_engine.data.sources import LocatedSource, locate
 from tpu_engine.data.tokenizer import recipe_template
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import PinnedModel
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import DataSource
+from tpu_engine.storage import store
+from tpu_engine.storage.model_files import PinnedModel
 
 # Raise this when the same input would give other tokens or another audit, so that cached results are not reused.
 REVISION = 3

@@ -13,10 +13,10 @@ from typing import TypedDict
 
 import numpy as np
 
-from tpu_engine import store
 from tpu_engine.data.messages import Message
 from tpu_engine.data.record import Row
 from tpu_engine.errors import PodtuneError
+from tpu_engine.storage import store
 
 FORMAT = 1
 # The file names its own fields, and `take` returns all that it finds, so a method can add one.

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import huggingface_hub as hf
 from huggingface_hub import errors
 
-from tpu_engine import store
 from tpu_engine.data.audit_records import FileNote
 from tpu_engine.data.readers.columnar import ROWS_AT_ONCE, read_batches
 from tpu_engine.data.readers.formats import FORMATS, TEXT_FORMATS, format_of, read_file
 from tpu_engine.data.record import BadLine, Record, Remark
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import is_hub_id
 from tpu_engine.recipe.data import DataSource
+from tpu_engine.storage import store
+from tpu_engine.storage.model_files import is_hub_id
 
 _SPLIT = re.compile(r"([\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?:ing)?(?![a-z])")

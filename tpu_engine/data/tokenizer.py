@@ -5,7 +5,6 @@ import os
 import re
 from typing import Any
 
-from tpu_engine import store
 from tpu_engine.data.chat import ChatRenderer, Passage
 from tpu_engine.data.messages import Message, as_messages
 from tpu_engine.data.model_facts import model_config, start_id
@@ -14,6 +13,7 @@ from tpu_engine.data.text_encoder import TextEncoder
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import Data
 from tpu_engine.recipe.decoding import decode
+from tpu_engine.storage import store
 
 
 def recipe_template(data: Data) -> str | None:

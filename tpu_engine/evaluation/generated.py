@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from tpu_engine import graders
 from tpu_engine.data.rows import PromptNote, Rows
 from tpu_engine.data.tokenizer import generation_stop_ids
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.evaluation.intervals import Counts, corpus_metric
-from tpu_engine.job import Job
-from tpu_engine.model import ShardedModel
+from tpu_engine.methods import graders
+from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.models.setup import Weights
-from tpu_engine.sampler import Sampling, generate
+from tpu_engine.protocol.job import Job
+from tpu_engine.weights.sharded_model import ShardedModel
 
 PROMPTS_AT_ONCE = 32
 

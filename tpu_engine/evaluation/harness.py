@@ -15,13 +15,13 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation.generated import answer
 from tpu_engine.evaluation.intervals import Counts
-from tpu_engine.model import ShardedModel
+from tpu_engine.hardware.sharding import constrain, shards
+from tpu_engine.methods.batches import row_width
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.scorer import score
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.scorer import score
-from tpu_engine.sharding import constrain, shards
-from tpu_engine.training.batches import row_width
+from tpu_engine.weights.sharded_model import ShardedModel
 
 
 class Adapter(TemplateLM):

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from tpu_engine.errors import PodtuneError
+from tpu_engine.methods.batches import prefetched
+from tpu_engine.methods.objective import Feed, Means
 from tpu_engine.models.setup import Weights
-from tpu_engine.objectives.base import Feed, Means
-from tpu_engine.training.batches import prefetched
 
 
 def measure(feed: Feed, weights: Weights, most: int | None = None) -> Means:

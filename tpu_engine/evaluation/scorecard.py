@@ -7,20 +7,20 @@ import jax
 import numpy as np
 from pydantic import BaseModel
 
-from tpu_engine import runs, store
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import encode_prompt
 from tpu_engine.evaluation import intervals
 from tpu_engine.evaluation.generated import answer, generation_counts
 from tpu_engine.evaluation.held_out import measure
-from tpu_engine.events import LogEvent, emit
-from tpu_engine.job import Job
-from tpu_engine.model import ShardedModel, tokenizer_of
+from tpu_engine.hardware.sharding import any_process, platform
+from tpu_engine.methods import objective_for
+from tpu_engine.methods.objective import Feed
 from tpu_engine.models.setup import Weights
-from tpu_engine.objectives import objective_for
-from tpu_engine.objectives.base import Feed
-from tpu_engine.sharding import any_process, platform
+from tpu_engine.protocol.events import LogEvent, emit
+from tpu_engine.protocol.job import Job
+from tpu_engine.storage import runs, store
 from tpu_engine.weights.reloading import read_for_scoring
+from tpu_engine.weights.sharded_model import ShardedModel, tokenizer_of
 
 REVISION = 2  # Raise this when the same model would get other scores, so that kept ones are not reused.
 

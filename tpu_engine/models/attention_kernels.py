@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
+from tpu_engine.hardware.sharding import chip_of, constrain, platform, round_up, sharding, shards
 from tpu_engine.models import cpu
 from tpu_engine.models.dropout import drop, fold
 from tpu_engine.models.inputs import CAUSAL, AttentionOptions, Tokens
 from tpu_engine.models.modules import soft_cap
-from tpu_engine.sharding import chip_of, constrain, platform, round_up, sharding, shards
 
 SPLASH_TILE = 128
 QUERIES_A_BLOCK = 256

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from tpu_engine.hardware.sharding import constrain
 from tpu_engine.models.architecture import Architecture
 from tpu_engine.models.setup import Setup
 from tpu_engine.models.shapes import CacheSize, StateSpec
-from tpu_engine.sharding import constrain
 
 CacheEntry = dict[str, Array]
 Cache = dict[str, CacheEntry]

@@ -4,9 +4,9 @@ import copy
 import json
 from importlib import metadata
 
-from tpu_engine import store
 from tpu_engine.errors import BadInput
 from tpu_engine.models.families import Config, architecture, family
+from tpu_engine.storage import store
 
 # Keys that a preset's config may have beside its own settings.
 COMMON = {"model_type", "architectures", "dtype", "id2label", "label2id"}

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from tpu_engine.hardware.sharding import constrain
 from tpu_engine.models.modules import optional, soft_cap
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.sharding import constrain
 
 
 class Head(nnx.Module):

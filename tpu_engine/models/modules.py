@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from tpu_engine.hardware.sharding import constrain, platform
 from tpu_engine.models import cpu
 from tpu_engine.models.architecture import Dropout, Stack
 from tpu_engine.models.dropout import dropout
 from tpu_engine.models.layers.kind import LayerKind
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.sharding import constrain, platform
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,

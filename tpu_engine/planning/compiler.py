@@ -9,15 +9,15 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from tpu_engine import sampler
 from tpu_engine.data.rows import Rows
-from tpu_engine.model import ShardedModel
-from tpu_engine.objectives import objective_for
+from tpu_engine.hardware.sharding import make_mesh, round_up, sharding, shards
+from tpu_engine.methods import objective_for
+from tpu_engine.methods.batches import pass_shape
+from tpu_engine.models import sampler
 from tpu_engine.planning.estimate import GIB, StepLayout, Workload
 from tpu_engine.planning.slice_types import SliceType
-from tpu_engine.sharding import make_mesh, round_up, sharding, shards
-from tpu_engine.training.batches import pass_shape
 from tpu_engine.training.step import abstract_state, train_step
+from tpu_engine.weights.sharded_model import ShardedModel
 
 # The compiler refuses a program that does not fit, and says by how much in one of these ways.
 REFUSALS = (r"Used ([\d.]+)([MGT]) of [\d.]+G hbm", r"required for HLO temporaries \(([\d.]+)([MGT])\)")

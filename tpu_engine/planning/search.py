@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
-from tpu_engine.events import LogEvent, emit
-from tpu_engine.job import Job
+from tpu_engine.methods.grpo.policy_loss import full_row
 from tpu_engine.models.cost import ModelCost
 from tpu_engine.models.families import architecture
-from tpu_engine.objectives.grpo import full_row
 from tpu_engine.planning.compiler import peak_gib
 from tpu_engine.planning.estimate import BEST_SHARE_OF_PEAK, WORST_SHARE_OF_PEAK, StepLayout, Workload
 from tpu_engine.planning.plans import PeakMemory, Plan, PlanRequest
 from tpu_engine.planning.slice_types import SliceType
+from tpu_engine.protocol.events import LogEvent, emit
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.schema import Lora

@@ -16,8 +16,8 @@ from jax import Array
 from tpu_engine.inference import LoadedModel
 from tpu_engine.models.cache import Cache, grow_cache, replace_row
 from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.sampler import advance, pick, prefill
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.sampler import advance, pick, prefill
 
 SHORTEST = 128  # Lengths are powers of two from here, so that few programs are compiled.
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from pydantic import BaseModel, ValidationError
 
-from tpu_engine import store
 from tpu_engine.errors import PodtuneError
-from tpu_engine.sharding import any_process
+from tpu_engine.hardware.sharding import any_process
+from tpu_engine.storage import store
 from tpu_engine.training.selection import Selection
 from tpu_engine.training.step import State
 from tpu_engine.weights.checksum import checksum, plain_sum

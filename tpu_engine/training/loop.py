@@ -10,23 +10,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tpu_engine import store
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError, Stopped, StopReason
 from tpu_engine.evaluation.intervals import point_scores
 from tpu_engine.evaluation.scorecard import held_out_counts
-from tpu_engine.events import LogEvent, emit
-from tpu_engine.job import Job
-from tpu_engine.model import ShardedModel
+from tpu_engine.hardware.sharding import any_process
+from tpu_engine.methods import batches
+from tpu_engine.methods.objective import Objective
 from tpu_engine.models.setup import Weights
-from tpu_engine.objectives.base import Objective
-from tpu_engine.sharding import any_process
-from tpu_engine.training import batches, throughput
+from tpu_engine.protocol.events import LogEvent, emit
+from tpu_engine.protocol.job import Job
+from tpu_engine.storage import store
+from tpu_engine.training import throughput
 from tpu_engine.training.checkpoints import Checkpoints, read_facts
 from tpu_engine.training.metrics import Metrics
 from tpu_engine.training.optimizer import learning_rate
 from tpu_engine.training.resume import resume
 from tpu_engine.training.step import State, abstract_state, first_state, followed, train_step
+from tpu_engine.weights.sharded_model import ShardedModel
 
 PROFILED = (3, 5)  # The first and the last of a job's steps; those before them compile and warm up.
 

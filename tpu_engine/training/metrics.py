@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from tpu_engine import runs, store
-from tpu_engine.background import Outbox
-from tpu_engine.events import LogEvent, StepEvent, emit
+from tpu_engine.protocol.background import Outbox
+from tpu_engine.protocol.events import LogEvent, StepEvent, emit
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage import runs, store
 
 UPLOAD_EVERY_SECONDS = 30
 WANDB_PATIENCE_SECONDS = 30

@@ -9,10 +9,10 @@ import optax
 from jax import Array
 from jax.sharding import Mesh
 
+from tpu_engine.hardware.sharding import sharding
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.weight_specs import layer_axes
 from tpu_engine.recipe.schema import Train
-from tpu_engine.sharding import sharding
 
 
 def learning_rate(train: Train, step: int, steps: int) -> float:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tpu_engine import runs
 from tpu_engine.errors import PodtuneError
-from tpu_engine.events import LogEvent, emit
-from tpu_engine.job import Job
 from tpu_engine.models.setup import Weights
+from tpu_engine.protocol.events import LogEvent, emit
+from tpu_engine.protocol.job import Job
+from tpu_engine.storage import runs
 from tpu_engine.training.checkpoints import Checkpoints, DamagedCheckpoint, read_facts, read_item
 from tpu_engine.training.selection import Selection
 from tpu_engine.training.step import State

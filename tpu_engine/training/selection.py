@@ -1,6 +1,6 @@
 """Evaluation during training: which step is best, and when to stop waiting for a better one."""
 
-from tpu_engine.evaluation.gate import main_score
+from tasks.release.verdict import main_score
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.scoring import sign
 

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tpu_engine.model import ShardedModel
+from tpu_engine.hardware.sharding import sharding
+from tpu_engine.methods.batches import Batch
+from tpu_engine.methods.objective import Means, Objective
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.objectives.base import Means, Objective
-from tpu_engine.sharding import sharding
 from tpu_engine.training import optimizer
-from tpu_engine.training.batches import Batch
+from tpu_engine.weights.sharded_model import ShardedModel
 
 
 class State(NamedTuple):

@@ -5,10 +5,10 @@ import sys
 
 import jax
 
-from tpu_engine.model import ShardedModel
+from tpu_engine.hardware.sharding import chip_of
 from tpu_engine.models.cost import ModelCost
 from tpu_engine.models.layers.kind import count_weights
-from tpu_engine.sharding import chip_of
+from tpu_engine.weights.sharded_model import ShardedModel
 
 QUEUED_SECONDS_AT_PEAK = 1.5
 MOST_QUEUED = 16

@@ -7,13 +7,13 @@ from typing import Any
 import orbax.checkpoint as ocp
 import tensorstore as ts
 
-from tpu_engine import runs, store
-from tpu_engine.hub import PinnedModel
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
 from tpu_engine.models.shapes import Spec
 from tpu_engine.models.weight_specs import weight_specs
-from tpu_engine.weights.checkpoint import Weight, main_dtype, open_checkpoint
+from tpu_engine.storage import runs, store
+from tpu_engine.storage.model_files import PinnedModel
+from tpu_engine.weights.hf_checkpoint import Weight, main_dtype, open_checkpoint
 
 
 class _LazyWeight:

@@ -10,9 +10,9 @@ from etils import epath
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from tpu_engine.hardware.sharding import sharding
 from tpu_engine.models.shapes import Spec
-from tpu_engine.sharding import sharding
-from tpu_engine.weights.checkpoint import Weight
+from tpu_engine.weights.hf_checkpoint import Weight
 
 
 def abstract(spec: Spec, mesh: Mesh, dtype: DTypeLike) -> jax.ShapeDtypeStruct:

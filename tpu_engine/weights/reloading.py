@@ -3,18 +3,18 @@
 import jax
 import numpy as np
 
-from tpu_engine import store
 from tpu_engine.errors import PodtuneError
-from tpu_engine.hub import pin_model
-from tpu_engine.model import ShardedModel
+from tpu_engine.hardware.sharding import sharding
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.weight_specs import weight_specs
-from tpu_engine.sharding import sharding
+from tpu_engine.storage import store
+from tpu_engine.storage.model_files import pin_model
 from tpu_engine.weights import saving
-from tpu_engine.weights.checkpoint import Weight, main_dtype, open_checkpoint
+from tpu_engine.weights.hf_checkpoint import Weight, main_dtype, open_checkpoint
 from tpu_engine.weights.loading import read_weight
+from tpu_engine.weights.sharded_model import ShardedModel
 from tpu_engine.weights.tensor_files import read_header
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
-from tpu_engine import store
-from tpu_engine.hub import INDEX, SINGLE, is_hub_id
-from tpu_engine.model import ShardedModel
+from tpu_engine.hardware.sharding import constrain
 from tpu_engine.models import lora
 from tpu_engine.models.families import Tensor, family, loaded_name, tensor_table
 from tpu_engine.models.setup import Weights
-from tpu_engine.sharding import constrain
+from tpu_engine.storage import store
+from tpu_engine.storage.model_files import INDEX, SINGLE, is_hub_id
+from tpu_engine.weights.sharded_model import ShardedModel
 
 ADAPTER_FILE = "adapter_model.safetensors"
 

@@ -7,12 +7,12 @@ the model is prompted and stops in transformers as it does here.
 import json
 from typing import Any
 
-from tpu_engine import store
 from tpu_engine.data.tokenizer import generation_stop_ids, listed_stop_ids, load_tokenizer
-from tpu_engine.hub import pin_model
-from tpu_engine.model import ShardedModel
 from tpu_engine.models import reward_head
 from tpu_engine.recipe.data import Data
+from tpu_engine.storage import store
+from tpu_engine.storage.model_files import pin_model
+from tpu_engine.weights.sharded_model import ShardedModel
 
 Files = dict[str, bytes]
 NAMED_TEMPLATES = "additional_chat_templates/"

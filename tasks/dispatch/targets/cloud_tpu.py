@@ -2,10 +2,10 @@
 
 from tasks.dispatch.connection import Host
 from tasks.dispatch.targets.remote import RemoteTarget
-from tpu_engine import store
 from tpu_engine.errors import BadInput
-from tpu_engine.events import OnEvent
+from tpu_engine.protocol.events import OnEvent
 from tpu_engine.recipe.compute import Tpu
+from tpu_engine.storage import store
 
 
 class CloudTpuTarget(RemoteTarget):

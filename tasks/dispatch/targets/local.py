@@ -7,10 +7,10 @@ from tasks.dispatch import children
 from tasks.dispatch.connection import Host
 from tasks.dispatch.locks import lock
 from tasks.dispatch.targets.protocol import Target
-from tpu_engine import chips
-from tpu_engine.events import OnEvent, StageResult
-from tpu_engine.job import Job
-from tpu_engine.process import jobs_folder
+from tpu_engine.hardware import chips
+from tpu_engine.protocol.events import OnEvent, StageResult
+from tpu_engine.protocol.job import Job
+from tpu_engine.worker.process import jobs_folder
 
 
 class LocalTarget(Target):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import IO, ClassVar, Protocol
 
 from tasks.dispatch.connection import Host
-from tpu_engine.events import OnEvent, StageResult
-from tpu_engine.job import Job
+from tpu_engine.protocol.events import OnEvent, StageResult
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe.compute import Compute
 
 

@@ -13,12 +13,12 @@ from tasks.dispatch.follow import RemoteRank
 from tasks.dispatch.gang import Gang
 from tasks.dispatch.targets.protocol import Target
 from tasks.dispatch.tokens import host_environment
-from tpu_engine.agent_messages import StartAnswer, StartRequest
 from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped, StopReason
-from tpu_engine.events import Event, LogEvent, OnEvent, StageResult, StepEvent
-from tpu_engine.job import Job
-from tpu_engine.process import SAVE_SECONDS
+from tpu_engine.protocol.events import Event, LogEvent, OnEvent, StageResult, StepEvent
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe.compute import Compute
+from tpu_engine.worker.agent_messages import StartAnswer, StartRequest
+from tpu_engine.worker.process import SAVE_SECONDS
 
 CANCEL_SECONDS = 15  # Prefect kills a cancelled flow after 30 s, and the slice is still to be deleted.
 

@@ -3,7 +3,7 @@
 from tasks.dispatch import pod_config
 from tasks.dispatch.connection import Host, ssh_host
 from tasks.dispatch.targets.remote import RemoteTarget
-from tpu_engine.events import OnEvent
+from tpu_engine.protocol.events import OnEvent
 from tpu_engine.recipe.compute import Compute
 
 

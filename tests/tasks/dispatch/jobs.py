@@ -8,10 +8,10 @@ import psutil
 
 from tasks.dispatch import lease
 from tests.waiting import wait_for
-from tpu_engine import store
-from tpu_engine.events import LogEvent
-from tpu_engine.job import Job
+from tpu_engine.protocol.events import LogEvent
+from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage import store
 
 # A PYTHONPATH for jobs: the scripts, and this checkout's engine rather than an installed one.
 SCRIPTED = f"{Path(__file__).parent / 'scripted'}:{Path(__file__).parents[3]}"
@@ -19,7 +19,7 @@ SCRIPTED = f"{Path(__file__).parent / 'scripted'}:{Path(__file__).parents[3]}"
 ORCHESTRATOR = """
 import json, sys
 from tasks.dispatch import lease
-from tpu_engine.job import Job
+from tpu_engine.protocol.job import Job
 
 job = Job.model_validate_json(sys.argv[1])
 with lease(job.recipe, job.run_dir) as workers:

@@ -9,10 +9,11 @@ from tasks.dispatch import run_here, stop_local_jobs
 from tasks.dispatch.gang import Gang
 from tests.tasks.dispatch.jobs import SCRIPTED, finish, make_job, orchestrator, processes_of, run_job, said, started
 from tests.waiting import is_alive, wait_for
-from tpu_engine import agent, chips, host
-from tpu_engine.agent_messages import TpuRequest
 from tpu_engine.errors import BadInput, HostFailure, PodtuneError, Stopped, StopReason
-from tpu_engine.events import ErrorEvent, ExitEvent, OutputEvent, StepEvent, emit, parse_event
+from tpu_engine.hardware import chips
+from tpu_engine.protocol.events import ErrorEvent, ExitEvent, OutputEvent, StepEvent, emit, parse_event
+from tpu_engine.worker import agent, startup
+from tpu_engine.worker.agent_messages import TpuRequest
 
 
 def test_processes_form_one_job_with_one_voice(tmp_path):
@@ -127,7 +128,7 @@ def test_a_locked_tpu_is_an_error_that_names_its_holder_who_can_be_evicted(tmp_p
     monkeypatch.setenv("JAX_PLATFORMS", "")
     with open(chips.HELD_FILES[0], "w") as lock, subprocess.Popen(["sleep", "60"], stdout=lock) as holder:
         with pytest.raises(PodtuneError, match=rf"held by process {holder.pid} \(sleep\)"):
-            host.join(make_job("describe", tmp_path / "run"))
+            startup.join(make_job("describe", tmp_path / "run"))
         agent.tpu(TpuRequest(evict=True))
         assert holder.wait() == -signal.SIGKILL
 

@@ -8,7 +8,7 @@ import pytest
 from tasks.dispatch import children, lease, leases, locks, run_here
 from tests.tasks.dispatch.jobs import make_job, run_job, said
 from tests.waiting import wait_for
-from tpu_engine import conditional, store
+from tpu_engine.storage import conditional, store
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from tests.standins import gcloud
 from tests.standins.tpu_api import TPU
 from tests.tasks.dispatch.jobs import finish, make_job, orchestrator, processes_of, run_job, said, started
 from tests.waiting import is_alive, wait_for
-from tpu_engine import conditional, store
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
-from tpu_engine.events import OutputEvent
+from tpu_engine.protocol.events import OutputEvent
+from tpu_engine.storage import conditional, store
 
 pytestmark = pytest.mark.full
 

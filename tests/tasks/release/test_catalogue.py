@@ -2,14 +2,14 @@ from pathlib import Path
 
 import pytest
 
-from tasks import warnings
 from tasks.dispatch import locks
 from tasks.release import catalogue
 from tasks.release.pruning import protected, prune
+from tasks.reporting import warnings
 from tests import tiny
 from tests.engine import Engine
-from tpu_engine import champions, exports, records, store
 from tpu_engine.errors import BadInput
+from tpu_engine.storage import champions, exports, records, store
 
 
 def add(root, name, number, status="completed", uses=()):

@@ -20,8 +20,8 @@ from tpu_engine.data.layouts import RowParser
 from tpu_engine.data.text_encoder import TextEncoder
 from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import pin_model
 from tpu_engine.recipe.data import Data, DataSource
+from tpu_engine.storage.model_files import pin_model
 
 TALK = [user("hi"), assistant("assistant"), user("assistant\nagain"), assistant("a")]
 TRIMMING = PLAIN.replace("m.content", "m.content | trim")

@@ -13,13 +13,14 @@ from markdown_it import MarkdownIt
 from pydantic import TypeAdapter
 from rich.console import Console
 
+from tasks.reporting import audit_report
 from tests.tpu_engine.data.workshop import PLAIN, examples, numbered, runs
-from tpu_engine import store
-from tpu_engine.data import audit_report, example_selection, packing
+from tpu_engine.data import example_selection, packing
 from tpu_engine.data.audit_records import Audit
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.recipe.data import Holdout
+from tpu_engine.storage import store
 
 quick = settings(
     max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

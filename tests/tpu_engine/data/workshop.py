@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerFast
 from tpu_engine.data.preparation import pin_data, prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import load_tokenizer
-from tpu_engine.hub import pin_model
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
+from tpu_engine.storage.model_files import pin_model
 
 SHARED = Path(__file__).parents[4] / "shared" / "data"
 PLAIN = (

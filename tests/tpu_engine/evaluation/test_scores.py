@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tasks.release.verdict import numbers, verdict
 from tests import tiny
 from tests.engine import Engine
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import generated, intervals
-from tpu_engine.evaluation.gate import numbers, verdict
 from tpu_engine.recipe import Recipe
 
 TRUTHS = [

@@ -6,15 +6,15 @@ import jax
 import numpy as np
 
 from tests import tiny
-from tpu_engine.hub import pin_model
+from tpu_engine.hardware.sharding import make_mesh, sharding
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.families import architecture
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.setup import Setup
 from tpu_engine.models.weight_specs import weight_specs
-from tpu_engine.sharding import make_mesh, sharding
-from tpu_engine.weights.checkpoint import open_checkpoint
+from tpu_engine.storage.model_files import pin_model
+from tpu_engine.weights.hf_checkpoint import open_checkpoint
 
 COMMON = {"vocab_size": 264, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}

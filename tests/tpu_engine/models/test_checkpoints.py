@@ -13,9 +13,9 @@ from tests.reference.fixture import ROOT
 from tests.tpu_engine.models import cases
 from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
-from tpu_engine.hub import pin_model
+from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.recipe.data import Data
-from tpu_engine.sampler import Sampling, generate
+from tpu_engine.storage.model_files import pin_model
 
 
 def written(reference, folder, name, **how):

@@ -16,13 +16,13 @@ from tests.tpu_engine.models import cases
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
-from tpu_engine.model import ShardedModel
+from tpu_engine.methods.objective import run
 from tpu_engine.models.config import read_config
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.objectives.base import run
 from tpu_engine.recipe import load_recipe
-from tpu_engine.source import pin_source
 from tpu_engine.weights import saving
+from tpu_engine.weights.model_source import pin_source
+from tpu_engine.weights.sharded_model import ShardedModel
 
 TEMPLATE = tiny.TEMPLATE.replace(
     "{{ m.content }}",

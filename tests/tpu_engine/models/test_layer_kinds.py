@@ -23,10 +23,10 @@ from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.kind import LayerCost, LayerKind, LayerOutput, count_weights
 from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.rope import plain_rope
+from tpu_engine.models.sampler import Sampling, generate
+from tpu_engine.models.scorer import score
 from tpu_engine.models.shapes import Spec, StateSpec
 from tpu_engine.models.weight_specs import weight_specs
-from tpu_engine.sampler import Sampling, generate
-from tpu_engine.scorer import score
 
 close = functools.partial(np.testing.assert_allclose, rtol=0, atol=3e-5)
 

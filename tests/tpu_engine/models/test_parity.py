@@ -7,11 +7,11 @@ import pytest
 
 from tests.engine import Engine
 from tests.tpu_engine.models import cases
-from tpu_engine.model import ShardedModel
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.families import architecture
 from tpu_engine.recipe import load_recipe
 from tpu_engine.weights import saving
+from tpu_engine.weights.sharded_model import ShardedModel
 from tpu_engine.weights.side_files import write_side_files
 
 pytestmark = pytest.mark.full

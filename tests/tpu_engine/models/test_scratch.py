@@ -8,8 +8,8 @@ import pytest
 from tests import tiny
 from tests.engine import Engine, assert_same, tensors
 from tests.tpu_engine.models import cases
-from tpu_engine import stages
 from tpu_engine.errors import Stopped
+from tpu_engine.worker import handlers
 
 
 def write_project(folder, model_type, **config):
@@ -36,7 +36,7 @@ def test_a_preset_trains_resumes_samples_and_reloads(tmp_path, preset):
     assert scores["tuned"]["loss"] < scores["base"]["loss"] - 1
 
     again = Engine(recipe, {"model": {"source": f"{engine.dir}/model"}})
-    reloaded = stages.run(again.job("evaluate").model_copy(update={"run_dir": ""}), again.devices)["base"]
+    reloaded = handlers.run(again.job("evaluate").model_copy(update={"run_dir": ""}), again.devices)["base"]
     assert (reloaded["loss"], reloaded["answers"]) == (scores["tuned"]["loss"], scores["tuned"]["answers"])
 
 

@@ -6,12 +6,11 @@ import jax
 import numpy as np
 import pytest
 
+from tasks.checks import preflight
 from tests import tiny
 from tests.tpu_engine.models import cases
-from tpu_engine import preflight
 from tpu_engine.data.preparation import prepare
 from tpu_engine.errors import BadInput
-from tpu_engine.model import ShardedModel
 from tpu_engine.models.architecture import Dropout
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.decoder import Decoder
@@ -19,9 +18,10 @@ from tpu_engine.models.dropout import dropout, token_seeds
 from tpu_engine.models.families import architecture
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.kernel_choice import choose_kernel
+from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.recipe import load_recipe
-from tpu_engine.sampler import Sampling, generate
-from tpu_engine.source import pin_source
+from tpu_engine.weights.model_source import pin_source
+from tpu_engine.weights.sharded_model import ShardedModel
 
 
 def config_of(name, **changes):

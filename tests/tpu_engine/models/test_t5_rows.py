@@ -10,7 +10,7 @@ from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import load_recipe
-from tpu_engine.source import pin_source
+from tpu_engine.weights.model_source import pin_source
 
 EOS, START = "<|im_end|>", "<|endoftext|>"
 

@@ -5,7 +5,7 @@ import queue
 import jax
 
 from tpu_engine.inference import LoadedModel
-from tpu_engine.sampler import Sampling, generate
+from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.serving.batcher import Batcher, FinishReason, GenerationRequest
 
 

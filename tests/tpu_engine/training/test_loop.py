@@ -10,12 +10,13 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.engine import Engine, assert_same, tensors
-from tpu_engine import done, runs
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 from tpu_engine.hardware.specs import CHIPS, Chip
-from tpu_engine.objectives.sft import Sft
+from tpu_engine.methods.batches import step_rows
+from tpu_engine.methods.sft import Sft
+from tpu_engine.protocol import done
+from tpu_engine.storage import runs
 from tpu_engine.training import loop
-from tpu_engine.training.batches import step_rows
 from tpu_engine.training.step import abstract_state, first_state
 
 

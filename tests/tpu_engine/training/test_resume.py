@@ -7,8 +7,8 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, assert_same, tensors
-from tpu_engine import store
 from tpu_engine.errors import PodtuneError, Stopped
+from tpu_engine.storage import store
 from tpu_engine.training import checkpoints
 from tpu_engine.training.checkpoints import UnreachableCheckpoint
 

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from tpu_engine.sharding import make_mesh, sharding
+from tpu_engine.hardware.sharding import make_mesh, sharding
 from tpu_engine.weights.checksum import checksum
 
 MATRIX = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)

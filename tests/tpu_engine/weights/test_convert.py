@@ -6,7 +6,7 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, tensors
-from tpu_engine import store
+from tpu_engine.storage import store
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -14,7 +14,7 @@ def test_memory_follows_the_largest_tensor(tmp_path):
     source = tiny.write_model(tmp_path / "model", hidden_size=512, intermediate_size=2048, num_hidden_layers=24)
     program = """
 import sys
-from tpu_engine.hub import pin_model
+from tpu_engine.storage.model_files import pin_model
 from tpu_engine.weights.conversion import convert
 def peak():
     return int(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]) * 1024

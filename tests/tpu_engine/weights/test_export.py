@@ -7,11 +7,11 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, tensors
-from tpu_engine import runs
 from tpu_engine.errors import PodtuneError
-from tpu_engine.objectives.base import Mean
+from tpu_engine.methods.objective import Mean
+from tpu_engine.storage import runs
 from tpu_engine.weights import merging, saving
-from tpu_engine.weights.export import kept_share
+from tpu_engine.weights.exporting import kept_share
 
 
 def test_the_export_keeps_the_sources_settings_and_has_new_weights(tmp_path):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import IO
 
-from tpu_engine import store
 from tpu_engine.data.columns import named_columns, plain
 from tpu_engine.data.readers.columnar import read_columnar
 from tpu_engine.data.readers.jsonfiles import read_json
@@ -12,6 +11,7 @@ from tpu_engine.data.readers.textfiles import lines, open_text, undecoded
 from tpu_engine.data.record import Record, Remark
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import ROLE_OF, DataSource
+from tpu_engine.storage import store
 
 TEXT_FORMATS = ("jsonl", "ndjson", "json", "csv", "tsv", "txt")
 FORMATS = (*TEXT_FORMATS, "xlsx", "parquet", "arrow")

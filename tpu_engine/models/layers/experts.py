@@ -59,7 +59,7 @@ class Experts(LayerKind):
         """Each device sorts its own tokens, and holds its slice of every expert's width."""
         import jax
 
-        from tpu_engine.sharding import sharding
+        from tpu_engine.hardware.sharding import sharding
 
         mesh = module.setup.mesh
         gate, up, down = (  # [experts, in, out]

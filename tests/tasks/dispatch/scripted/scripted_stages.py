@@ -4,9 +4,9 @@ import os
 import signal
 import time
 
-from tpu_engine import store
 from tpu_engine.errors import BadInput, Stopped, StopReason
-from tpu_engine.events import StepEvent, emit
+from tpu_engine.protocol.events import StepEvent, emit
+from tpu_engine.storage import store
 
 
 def run(job):

@@ -5,4 +5,4 @@ import sys
 if sys.orig_argv[1:4] == ["-P", "-m", "tpu_engine"]:
     import scripted_stages
 
-    sys.modules["tpu_engine.stages"] = scripted_stages
+    sys.modules["tpu_engine.worker.handlers"] = scripted_stages

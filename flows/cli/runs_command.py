@@ -1,0 +1,152 @@
+"""`podtune runs`."""
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from cyclopts import App, Parameter, validators
+from rich.table import Table
+
+from flows.cli import terminal
+from tasks.reporting import warnings
+from tpu_engine.errors import BadInput, printable
+
+app = App(name="runs", help="List, show, compare, promote, roll back and prune runs.")
+RunName = Annotated[
+    str, Parameter(help="A run's folder, NAME/FINGERPRINT, a fingerprint's start, or NAME for its champion.")
+]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class Where:
+    store: str = "podtune-store"
+    """The store, or a recipe file that names it."""
+    json: Annotated[bool, Parameter(negative=(), show_default=False)] = False
+    """Print one JSON object."""
+
+    def root(self) -> str:
+        from tpu_engine.recipe import load_recipe
+        from tpu_engine.storage import store
+
+        root = load_recipe(self.store).store if self.store.endswith((".yaml", ".yml")) else store.absolute(self.store)
+        if not store.exists(root):
+            raise BadInput(f"no store at {root}; name one with --store")
+        return root
+
+    def find(self, run: str) -> Any:
+        from tasks.release import catalogue
+        from tpu_engine.storage import store
+
+        is_folder = any(store.exists(store.join(run, name)) for name in ("lineage.json", "stages"))
+        return catalogue.StoredRun(store.absolute(run)) if is_folder else catalogue.find(self.root(), run)
+
+    def show(self, value: dict[str, Any], header: list[str], rows: list[list[Any]]) -> None:
+        if self.json:
+            return print(json.dumps(value | {"warnings": warnings.collected()}))
+        table = Table(*header, box=None, pad_edge=False)
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in rows:
+            table.add_row(*map(printable, row))
+        terminal.console(sys.stdout).print(table)
+
+
+HERE = Where()
+
+
+@app.command(name="list")
+def list_(name: str | None = None, /, *, where: Where = HERE) -> None:
+    """The runs of one name or of all, oldest first."""
+    from tasks.release import catalogue
+
+    found = [run.summary() for run in catalogue.all_runs(where.root(), name)]
+    rows = [
+        [
+            run["id"],
+            run["created"][:16],
+            run["status"] + ", champion" * run["champion"],
+            next((f"{name} {run['scores'][name]:.4g}" for name in ("loss", "reward") if name in run["scores"]), ""),
+        ]
+        for run in found
+    ]
+    where.show({"runs": found}, ["run", "started (UTC)", "status", "held out"], rows)
+
+
+@app.command
+def show(run: RunName, /, *, where: Where = HERE) -> None:
+    """A run's result."""
+    found = where.find(run)
+    summary, result = found.summary(), found.result()
+    facts = {**summary, **summary["scores"], "gate": result.get("gate", {}).get("reason"), "folder": found.directory}
+    facts |= {"report": result.get("report"), "published": result.get("publish", {}).get("url"), "scores": None}
+    for sentence in result.get("warnings", ()):
+        warnings.warn(sentence)
+    where.show(summary | result, ["run", ""], [[key, value] for key, value in facts.items() if value is not None])
+
+
+@app.command
+def compare(first: RunName, second: RunName, /, *, where: Where = HERE) -> None:
+    """Two runs' differing settings and, if they were evaluated on the same rows, their paired scores."""
+    from tasks.release import catalogue
+
+    found = catalogue.compare(where.find(first), where.find(second))
+    rows = [[key, *values, ""] for key, values in found["settings"].items()]
+    for name, score in found["scores"].items():
+        interval = " ({:+.3g} to {:+.3g})".format(*score["interval"]) if score.get("interval") else ""
+        change = f"{score['difference']:+.3g}{interval}" if found["paired"] else "other rows"
+        rows.append([name, *(f"{value:.4g}" for value in score["values"]), change])
+    where.show(found, ["", *found["runs"], "second - first (95%)"], rows)
+
+
+@app.command
+def promote(run: RunName, /, *, where: Where = HERE) -> None:
+    """Make a run the champion, whatever the gate said, and publish it if its recipe does."""
+    _promote(where.find(run), "promote by hand", where)
+
+
+@app.command
+def rollback(name: str, /, *, where: Where = HERE) -> None:
+    """Restore the champion before the present one, on the Hub too."""
+    from tasks.release import catalogue
+    from tpu_engine.storage import store
+
+    if not (earlier := catalogue.predecessor(store.join(where.root(), "runs", name))):
+        raise BadInput(f"{name} has no earlier champion to go back to")
+    _promote(earlier, "rollback", where)
+
+
+@app.command
+def prune(
+    name: str | None = None,
+    /,
+    *,
+    keep: Annotated[int, Parameter(validator=validators.Number(gte=0))] = 3,
+    dry_run: Annotated[bool, Parameter(negative=())] = False,
+    where: Where = HERE,
+) -> None:
+    """Delete old runs. Champions, the champions before them, unfinished runs and what a kept run needs all stay.
+
+    Args:
+        name: Only runs of this name.
+        keep: How many of each name's newest finished runs to keep.
+        dry_run: Only list what would go.
+    """
+    from tasks.release import pruning
+    from tpu_engine.protocol.events import print_log
+
+    doomed = pruning.prune(where.root(), name, keep, dry_run, print_log)
+    where.show(
+        {"deleted": doomed, "dry_run": dry_run}, ["would delete" if dry_run else "deleted"], [[f] for f in doomed]
+    )
+
+
+def _promote(run: Any, action: Literal["promote by hand", "rollback"], where: Where) -> None:
+    from tasks.release.promotion import promote_by_hand
+    from tpu_engine.protocol.events import print_log
+
+    published = promote_by_hand(run, action, print_log).get("publish")
+    where.show(
+        {"champion": run.id, "publish": published}, ["champion", ""], [[run.id, (published or {}).get("url", "")]]
+    )

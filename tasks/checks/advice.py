@@ -1,0 +1,65 @@
+"""Warnings about a run that would otherwise pass in silence."""
+
+from prefect import get_run_logger
+
+from tasks.release import catalogue
+from tasks.release.verdict import ROUNDING, main_score
+from tasks.reporting.warnings import warn
+from tasks.run import Run
+from tpu_engine.data.tokenizer import generation_stop_ids, listed_stop_ids, load_tokenizer
+from tpu_engine.recipe.scoring import sign
+from tpu_engine.storage import runs, store
+from tpu_engine.storage.model_files import pin_model
+
+
+def warn_of_stopped_runs(run: Run) -> None:
+    """A user who has changed something may expect a stopped run to go on, and not a new one to start."""
+    if store.exists(store.join(run.directory, "lineage.json")):
+        return
+    for other in catalogue.all_runs(run.recipe.store, run.recipe.name):
+        is_stopped = other.summary()["status"] in ("stopped", "unfinished")
+        if is_stopped and not store.exists(store.join(other.directory, "stages", "train.json")):
+            change = f"This is a new run, because {_what_changed(run, other)}"
+            warn(f"{change}. It does not resume the unfinished {other.id}, which is kept.", get_run_logger())
+
+
+def _what_changed(run: Run, other: catalogue.StoredRun) -> str:
+    try:
+        differing = catalogue.differing_settings(other.recipe(), run.recipe)
+    except store.DamagedFile:
+        differing = {}
+    ignored = ("compute.", "export.", "publish", "wandb", "gate", *(f"train.{key}" for key in runs.NOT_IN_FINGERPRINT))
+    keys = [key for key in differing if not key.startswith(ignored)]
+    return f"{', '.join(keys)} changed" if keys else "the content of the data, the model or a function changed"
+
+
+def warn_of_export(run: Run) -> None:
+    """Repeat the export's own warning, or say what an export with no digest was not checked for."""
+    exported = run.outcomes["export"].result
+    if "note" in exported:
+        warn(exported["note"], get_run_logger())
+    if "digest" in exported:
+        return
+    folder = run.export_folder()
+    released = "This model was exported by an earlier release"
+    if exported["dtype"] != "float32":
+        problem = f"which scored it before it was rounded to {exported['dtype']}, so it may be worse than its scores"
+        warn(f"{released}, {problem}. export.dtype: float32 exports and scores it again.", get_run_logger())
+    tokenizer = load_tokenizer(pin_model(store.join(folder, "model")).side_folder(), run.recipe.data)
+    if run.recipe.method != "reward" and generation_stop_ids(tokenizer) != listed_stop_ids(tokenizer):
+        remedy = f"Delete {store.join(folder, 'stages', 'export.json')} to export it again"
+        warn(f"{released}, and transformers will not stop at the end of its turn. {remedy}.", get_run_logger())
+
+
+def warn_of_regression(run: Run) -> None:
+    if "evaluate" not in run.outcomes:
+        return
+    scores = run.outcomes["evaluate"].result
+    name = main_score(run.recipe)
+    if name not in scores["tuned"]:
+        return
+    before = scores["base"][name]
+    after = scores["tuned"][name]
+    if sign(name) * (before - after) > ROUNDING:
+        change = f"its held-out {name} went from {before:.6g} to {after:.6g}"
+        warn(f"The tuned model is worse than the base: {change}.", get_run_logger())

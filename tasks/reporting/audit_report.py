@@ -1,0 +1,139 @@
+"""The audit for people: in a terminal, and as Markdown. Whatever came from the data stays plain text in both."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tasks.reporting import markdown as md
+from tpu_engine.data.audit_records import Audit, DecodedSample, Place, SamplePart, SideAudit, audit_sides
+
+_INVISIBLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BRANCHES = {1: "chosen", 2: "rejected"}
+SHOWN = 5  # Rows named for each finding. The JSON has more.
+
+
+class _AuditTable(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def show(audit: Audit, console: Console) -> None:
+    for title, header, rows in _tables(audit):
+        table = Table(*header, title=title, title_justify="left", title_style="bold", box=None, header_style="dim")
+        for column in table.columns:
+            column.overflow = "fold"
+        for row in rows:
+            table.add_row(*(Text(_visible(cell)) for cell in row))
+        console.print(table, "")
+    for sample in _samples(audit):
+        console.print(Text(_visible(f"Sample from {_place(sample)}; ⟦this⟧ is trained on"), style="bold"))
+        parts = ((_marked(part), "green" if part["supervised"] else "dim") for part in sample["parts"])
+        console.print(Text.assemble(*parts), "", sep="\n")
+    for note in _advice(audit):
+        console.print(Text(_visible(note), style="yellow"))
+
+
+def markdown(audit: Audit) -> str:
+    blocks = ["## Data audit", *(f"- {md.text(_visible(note))}" for note in _advice(audit))]
+    for title, header, rows in _tables(audit):
+        blocks += [f"### {title}", md.table(header, ([_visible(cell) for cell in row] for row in rows))]
+    for sample in _samples(audit):
+        blocks += [f"### Sample from {md.text(_visible(_place(sample)))}", "⟦This⟧ is trained on."]
+        blocks.append(md.fenced("".join(map(_marked, sample["parts"])), "text"))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _tables(audit: Audit) -> Iterator[_AuditTable]:
+    sides = audit_sides(audit)
+    yield _AuditTable("Sources", ["for", "source", "detected", "examples"], list(_sources(sides)))
+
+    reasons = list(dict.fromkeys(reason for side in sides.values() for reason in side["dropped"]))
+    columns = [_counts(side, reasons) for side in sides.values()]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    yield _AuditTable("Rows", ["", *sides], rows)
+
+    if findings := [row for side in sides.values() for row in _findings(side)]:
+        yield _AuditTable("Rows to look at", ["where", "what"], findings)
+
+    name, side = next(iter(sides.items()))
+    yield _AuditTable(f"Lengths in {name}", ["tokens up to", "rows", ""], list(_histogram(side)))
+
+
+def _sources(sides: dict[str, SideAudit]) -> Iterator[list[str]]:
+    for name, side in sides.items():
+        if side.get("held_out"):
+            yield [name, "held out of train", "", f"{side['examples']:,}"]
+        for source in side["sources"]:
+            found = [", ".join(source["layouts"]), *dict.fromkeys(note["note"] for note in source["notes"])]
+            if source["unused_columns"]:
+                found.append(f"columns not used: {', '.join(source['unused_columns'])}")
+            yield [name, source["source"], "; ".join(found), f"{source['examples']:,}"]
+
+
+def _counts(side: SideAudit, reasons: list[str]) -> dict[str, str]:
+    counts = {
+        "rows read": side["rows_read"],
+        "rows used": side["rows_used"],
+        **{f"dropped: {reason}": side["dropped"].get(reason, 0) for reason in reasons},
+        "truncated": side["truncated"],
+        "duplicates": side["duplicates"],
+        "tokens": side["tokens"],
+        "supervised tokens": side["supervised_tokens"],
+        "packed rows": side["packed_rows"],
+    }
+    return {label: f"{count:,}" for label, count in counts.items()} | {"fill": f"{side['fill']:.1%}"}
+
+
+def _findings(side: SideAudit) -> Iterator[list[str]]:
+    for reason in side["dropped"]:
+        for row in [row for row in side["dropped_rows"] if row["reason"] == reason][:SHOWN]:
+            yield [_place(row), f"dropped: {row['detail']}"]
+    kept = {"truncated": side["truncated_rows"]}
+    if "duplicate" not in side["dropped"]:
+        kept["the same as an earlier row"] = side["duplicates_rows"]
+    if "in_eval" not in side["dropped"]:
+        kept["also in the evaluation data"] = side.get("overlap_rows", [])
+    for what, places in kept.items():
+        yield from ([_place(place), what] for place in places[:SHOWN])
+
+
+def _histogram(side: SideAudit) -> Iterator[list[str]]:
+    bins = side["lengths"]["histogram"]
+    tallest = max(entry["rows"] for entry in bins)
+    for entry in bins:
+        yield [f"{entry['up_to']:,}", f"{entry['rows']:,}", "█" * math.ceil(30 * entry["rows"] / tallest)]
+
+
+def _advice(audit: Audit) -> Iterator[str]:
+    yield f"max_length is {audit['max_length']}; the rows' lengths suggest {audit['suggested_max_length']}."
+    if train := audit["train"]:
+        yield f"An epoch is {train['steps_per_epoch']:,} step(s) of about {train['examples_per_step']:g} examples."
+        if train["duplicates"] and "duplicate" not in train["dropped"]:
+            yield f"{train['duplicates']:,} training row(s) repeat another; data.remove_duplicates drops them."
+        if train["overlap"] and "in_eval" not in train["dropped"]:
+            yield f"{train['overlap']:,} training row(s) are evaluated on too; data.remove_overlap drops them."
+    yield from (f"{note[0].upper()}{note[1:]}." for note in audit["notes"])
+
+
+def _samples(audit: Audit) -> list[DecodedSample]:
+    return next(iter(audit_sides(audit).values()))["samples"]
+
+
+def _place(row: Place) -> str:
+    return f"{row['file']}, line {row['line']}"
+
+
+def _marked(part: SamplePart) -> str:
+    text = _visible(part["text"])
+    label = f"{_BRANCHES[part['branch']]}: " if part["branch"] in _BRANCHES else ""
+    return f"⟦{label}{text}⟧" if part["supervised"] else text
+
+
+def _visible(text: str) -> str:
+    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)

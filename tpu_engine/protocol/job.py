@@ -1,0 +1,41 @@
+"""What the orchestrator asks of a host. A `Job` goes in as a file, and `events` come out."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from tpu_engine.recipe import Recipe
+from tpu_engine.storage import store
+
+
+class Job(BaseModel):
+    """One stage of one run, as `python -P -m tpu_engine JOB.json` does it. It holds no secret."""
+
+    stage: Literal["devices", "convert", "plan", "train", "evaluate", "export"]
+    recipe: Recipe
+    converted: str = ""
+    run_dir: str = ""
+    train_data: str | None = None
+    eval_data: str | None = None
+    champion: str = ""  # Converted, for the evaluation to score too.
+    others: dict[str, str] = {}  # The converted reference and reward models, by their source in the recipe.
+    plan: dict[str, Any] = {}  # For the plan stage: the slice, and the configs of the models.
+    code: dict[str, str] = {}  # The user's Python files, by their path in the recipe.
+    task_files: str | None = None  # A digest of evaluate.task_folder.
+
+    def inputs(self) -> list[str]:
+        """The models and the prepared data that the run is made from."""
+        prepared = (self.train_data or self.eval_data or "").rpartition("/")[0]
+        used = [self.recipe.model.source, self.converted, self.champion, prepared, *self.others, *self.others.values()]
+        return [uri for uri in used if uri.startswith(("/", "gs://"))]
+
+    @property
+    def has_work(self) -> bool:
+        return self.stage != "evaluate" or bool(
+            self.eval_data or self.recipe.evaluate.prompts or self.recipe.evaluate.tasks
+        )
+
+    @property
+    def id(self) -> str:
+        """The same work has the same id, in any process."""
+        return f"{self.stage}-{store.digest(self.model_dump(mode='json'))}"

@@ -1,0 +1,57 @@
+"""Recognising a full disk, whichever library met it. No retry can mend one, so it must not pass for a crash."""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tpu_engine.errors import DiskFull, PodtuneError
+from tpu_engine.storage import store
+
+# tensorstore, safetensors, SQLite and datasets give no errno.
+SIGNS = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "database or disk is full", "Not enough disk space")
+
+
+def mentions_full_disk(text: str) -> bool:
+    return any(sign in text for sign in SIGNS)
+
+
+def as_disk_full(error: BaseException, folder: str) -> DiskFull | None:
+    """The error to raise in place of `error`, if a full disk caused it. `folder` is where the work was writing."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, DiskFull):
+            return cause
+        if not isinstance(cause, PodtuneError) and mentions_full_disk(str(cause)):  # Ours may quote a user's text.
+            return DiskFull(_place(cause, folder))
+        cause = cause.__cause__ or cause.__context__
+    return None
+
+
+@contextlib.contextmanager
+def naming_full_disk(folder: str) -> Iterator[None]:
+    """Turn an error that a full disk caused into `DiskFull`."""
+    try:
+        yield
+    except Exception as error:
+        if full := as_disk_full(error, folder):
+            raise full from None
+        raise
+
+
+def _place(error: BaseException, folder: str) -> str:
+    """A failed write seldom names its file. Then it is the fullest of the places to which podtune writes."""
+    if isinstance(error, OSError) and isinstance(error.filename, str):
+        return os.path.dirname(os.path.abspath(error.filename))
+    places = [folder] if folder and store.is_local(folder) else []
+    with contextlib.suppress(OSError):
+        places.append(str(store.cache_dir()))
+    return min([*places, tempfile.gettempdir()], key=_free_bytes)
+
+
+def _free_bytes(folder: str) -> int:
+    path = Path(folder).absolute()
+    return shutil.disk_usage(next(part for part in (path, *path.parents) if part.exists())).free

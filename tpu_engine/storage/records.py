@@ -1,0 +1,77 @@
+"""A stage's record: the note in a run's folder that the stage is done, from what, and which files it wrote."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from tpu_engine.storage import runs, store
+
+
+class StageRecord(BaseModel):
+    format: int = runs.FORMAT
+    inputs: str
+    """A digest of the settings that the stage followed."""
+    read: str | None = None
+    """Names what the stage before it had made: the trained weights for an export, and the export for an evaluation."""
+    result: dict[str, Any]
+    outputs: dict[str, dict[str, int]] = {}
+    """For each folder that it wrote, the size of each file."""
+    digests: dict[str, dict[str, str]] = {}
+    """Of those files' contents, by their paths, under the kind of store that can check them."""
+
+    def files(self) -> dict[str, int]:
+        """The size of each output, by its path in the run."""
+        return {f"{folder}/{name}": size for folder, sizes in self.outputs.items() for name, size in sizes.items()}
+
+
+def record_path(folder: str, stage: str) -> str:
+    return store.join(folder, "stages", f"{stage}.json")
+
+
+def save_record(folder: str, stage: str, record: StageRecord) -> None:
+    store.write_json(record_path(folder, stage), record.model_dump())
+
+
+def load_record(folder: str, stage: str) -> StageRecord | None:
+    """None if it is missing or damaged: either way, the stage is done again."""
+    try:
+        return store.read_stored(record_path(folder, stage), StageRecord, runs.FORMAT)
+    except (FileNotFoundError, NotADirectoryError, store.DamagedFile):
+        return None
+
+
+def remember(folder: str, stage: str, inputs: Any, result: dict[str, Any]) -> None:
+    """Note the result of a stage that writes no files."""
+    save_record(folder, stage, StageRecord(inputs=store.digest(inputs), result=result))
+
+
+def recall(folder: str, stage: str, inputs: Any) -> dict[str, Any] | None:
+    """The result that `remember` noted, if it was for these inputs."""
+    record = load_record(folder, stage)
+    return record.result if record and record.inputs == store.digest(inputs) else None
+
+
+def list_outputs(folder: str, names: list[str]) -> dict[str, dict[str, int]]:
+    return {name: store.files(store.join(folder, name)) for name in names}
+
+
+def digest_outputs(folder: str, outputs: dict[str, dict[str, int]]) -> dict[str, str]:
+    paths = [f"{name}/{file}" for name, files in outputs.items() for file in files]
+    return {path: store.file_digest(store.join(folder, path)) for path in paths}
+
+
+def damage(folder: str, record: StageRecord, suffix: str = "") -> str | None:
+    """What is wrong with the record's files whose names end in `suffix`; None if they are as they were written."""
+    present = record.model_copy(update={"outputs": list_outputs(folder, list(record.outputs))}).files()
+    digests = record.digests.get(store.kind(folder), {})
+    for path, size in record.files().items():
+        uri = store.join(folder, path)
+        if not path.endswith(suffix):
+            continue
+        if path not in present:
+            return f"{uri} is missing"
+        if present[path] != size:
+            return f"{uri} has {present[path]:,} bytes, and was written with {size:,}"
+        if path in digests and store.file_digest(uri) != digests[path]:
+            return f"{uri} has changed since it was written"
+    return None

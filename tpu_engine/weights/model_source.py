@@ -1,0 +1,65 @@
+"""A recipe's model: its source, with the changes in `model.config`, and without weights if it starts from scratch."""
+
+import difflib
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tpu_engine.data.tokenizer import load_tokenizer
+from tpu_engine.errors import BadInput
+from tpu_engine.models.config import read_written, with_defaults
+from tpu_engine.models.families import Config, family
+from tpu_engine.recipe.data import Data
+from tpu_engine.recipe.schema import Model
+from tpu_engine.storage import store
+from tpu_engine.storage.model_files import PinnedModel, cached_folder, pin_model
+
+
+def pin_source(settings: Model) -> PinnedModel:
+    is_new = "model_type" in settings.config  # Then the source gives only its tokenizer.
+    model = pin_model(settings.source, settings.revision, needs_config=not is_new)
+    if not (settings.config or settings.from_scratch):
+        return model
+
+    def write(folder: Path) -> None:
+        if is_new:
+            tokenizer = load_tokenizer(model.side_folder(), Data())
+            tokenizer.save_pretrained(folder)  # This names its class, which the source's model_type may have implied.
+            config = _blank_config(settings.config["model_type"], tokenizer)
+        else:
+            for name in model.side_files():
+                (folder / name).parent.mkdir(exist_ok=True)
+                shutil.copyfile(model.side_folder() / name, folder / name)
+            config = read_written(model.uri("config.json"))
+        known = with_defaults(config, "model.config") | config
+        if "rope_parameters" in settings.config:  # transformers would prefer the old spelling.
+            config.pop("rope_scaling", None)
+        config = _changed(config, settings.config, known, "model.config")
+        complete = with_defaults(config, "model.config")
+        store.write_json(str(folder / "config.json"), config | complete if family(config).defaults else config)
+
+    folder = cached_folder(store.digest([model.side_digest(), settings.config]), write)
+    return replace(model, changed=str(folder), has_weights=not settings.from_scratch)
+
+
+def _blank_config(model_type: Any, tokenizer: Any) -> Config:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    config = {"model_type": model_type, "vocab_size": len(tokenizer), **ids}
+    if not (family(config).defaults or model_type in CLASSES):
+        raise BadInput(f"model.config.model_type: to train {model_type} from scratch, make such a model the source")
+    return config | ({"architectures": [CLASSES[model_type]]} if model_type in CLASSES else {})
+
+
+def _changed(config: Config, changes: Config, known: Config, where: str) -> Config:
+    result = dict(config)
+    for key, value in changes.items():
+        if key not in known:
+            near = difflib.get_close_matches(key, known, n=1, cutoff=0.5)
+            raise BadInput(f"{where}: unknown key '{key}'" + "".join(f"; did you mean '{name}'?" for name in near))
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(known[key], dict):
+            value = _changed(config.get(key) or known[key], value, known[key], f"{where}.{key}")
+        result[key] = value
+    return result

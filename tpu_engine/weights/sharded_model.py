@@ -1,0 +1,170 @@
+"""A recipe's model on a mesh: its settings resolved, and its weights split into those that train and the rest."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from tasks.checks import preflight
+from tpu_engine.data.tokenizer import load_tokenizer
+from tpu_engine.hardware.sharding import make_mesh, platform, shards
+from tpu_engine.models import reward_head
+from tpu_engine.models.cost import ModelCost
+from tpu_engine.models.families import Config, architecture
+from tpu_engine.models.kernel_choice import choose_kernel
+from tpu_engine.models.lora import adapter_specs
+from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.shapes import Spec
+from tpu_engine.models.weight_specs import is_vision, weight_specs
+from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.data import Data
+from tpu_engine.storage import runs, store
+from tpu_engine.storage.model_files import pin_model
+from tpu_engine.weights.loading import abstract, restore
+from tpu_engine.weights.scratch import added_weights, random_weights
+
+AbstractWeights = dict[str, jax.ShapeDtypeStruct]
+
+
+@dataclass(frozen=True)
+class ShardedModel:
+    """A model as a recipe trains it on a mesh. It describes and loads the weights, and does not hold them."""
+
+    recipe: Recipe
+    config: Config
+    setup: Setup
+    new_head: bool = False  # A reward model's, which the source lacks.
+
+    @classmethod
+    def on(cls, mesh: Mesh, recipe: Recipe, config: Config) -> "ShardedModel":
+        new_head = recipe.method == "reward" and not architecture(config).scores
+        if new_head:
+            config = config | reward_head.head_settings(config)
+        arch = architecture(config)
+        dtype: str = recipe.model.dtype
+        if dtype == "auto":
+            dtype = "float32" if platform(mesh) == "cpu" else "bfloat16"
+        dropout = recipe.method == "sft"  # The others compare log-probabilities, which dropout would blur.
+        kernel = choose_kernel(arch, recipe.model.attention, platform(mesh), dtype, dropout)
+        setup = Setup(arch, mesh, dtype, kernel, dropout=dropout)
+        if lora := recipe.model.lora:
+            setup = replace(setup, lora_scale=lora.alpha / lora.rank, lora_dropout=lora.dropout)
+        return cls(recipe, config, setup, new_head)
+
+    @classmethod
+    def open(cls, recipe: Recipe, converted: str, devices: Sequence[Any], training: bool = False) -> "ShardedModel":
+        """The converted model, on the mesh that the recipe makes of these devices."""
+        config = manifest(converted)["config"]
+        sizes = preflight.mesh_sizes(recipe, architecture(config), len(devices), training)
+        return cls.on(make_mesh(sizes, devices), recipe, config)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that the model was made for."""
+        text = self.config.get("text_config") or self.config
+        return text.get("max_position_embeddings") or text.get("n_positions") or text.get("max_seq_len") or 2048
+
+    def added_specs(self) -> dict[str, Spec]:
+        """What trains whether or not the source's weights do: LoRA's pairs, and a reward model's head."""
+        specs = {}
+        if self.setup.arch.scores:
+            specs["score.weight"] = weight_specs(self.setup.arch)["score.weight"]
+        if lora := self.recipe.model.lora:
+            specs |= adapter_specs(self.config, lora, vision=self.recipe.model.vision == "trained")
+        return specs
+
+    def trained(self) -> AbstractWeights:
+        """The weights that train. They are always float32: in bfloat16 a small update rounds to nothing."""
+        specs = self.added_specs() | weight_specs(self.setup.arch)
+        frozen = self.frozen()
+        return {name: abstract(spec, self.setup.mesh, "float32") for name, spec in specs.items() if name not in frozen}
+
+    def frozen(self) -> AbstractWeights:
+        """The weights that do not train: under LoRA all of the source's, and otherwise at most a vision tower's."""
+        added = self.added_specs()
+        source = {name: x for name, x in self.untrained().items() if name not in added}
+        if self.recipe.model.lora:
+            return source
+        if self.recipe.model.vision == "frozen":
+            return {name: x for name, x in source.items() if is_vision(name)}
+        return {}
+
+    def untrained(self) -> AbstractWeights:
+        """The model as it is held when it does not train: matrices in the compute type, and the small rest exact."""
+        return {
+            name: abstract(spec, self.setup.mesh, self.setup.dtype if "embed" in spec.axes else "float32")
+            for name, spec in weight_specs(self.setup.arch).items()
+        }
+
+    def other(self, converted: str) -> tuple["ShardedModel", Weights]:
+        """A reference or a reward model, loaded on the same mesh."""
+        # Not sft, whose dropout would rule out kernels.
+        plain = {"method": "dpo", "model": self.recipe.model.model_copy(update={"lora": None})}
+        model = ShardedModel.on(self.setup.mesh, self.recipe.model_copy(update=plain), manifest(converted)["config"])
+        folder = store.join(converted, "weights")
+        if not store.exists(folder):  # The start of a run from scratch.
+            return model, model.load_start(converted)
+        return model, restore(folder, model.untrained())
+
+    def load_frozen(self, converted: str) -> Weights:
+        return _restore_converted(converted, self.frozen())
+
+    def load_start(self, converted: str) -> Weights:
+        """The trained weights, before the first step."""
+        trained = self.trained()
+        if self.recipe.model.from_scratch:
+            draw = partial(random_weights, self.config, weight_specs(self.setup.arch))
+            return jax.jit(draw, out_shardings={name: x.sharding for name, x in trained.items()})(self.recipe.seed)
+        new = {name: spec for name, spec in self.added_specs().items() if "lora_" in name or self.new_head}
+        stored = {name: x for name, x in trained.items() if name not in new}
+        draw_new = jax.jit(partial(added_weights, new), out_shardings={name: trained[name].sharding for name in new})
+        return _restore_converted(converted, stored) | draw_new(self.recipe.seed)
+
+    def with_remat(self, rows: int, width: int) -> "ShardedModel":
+        """The model with its remat policy, for passes of this many rows of `width` tokens."""
+        remat = self.recipe.train.remat
+        if remat == "auto":
+            remat = "none" if self._fits_without_remat(rows, width) else "full"
+        return replace(self, setup=replace(self.setup, remat=remat))
+
+    def _fits_without_remat(self, rows: int, width: int) -> bool:
+        """Whether every activation fits in half the memory that the weights leave, by a rough count."""
+        setup = self.setup
+        cost = ModelCost.of(setup.arch)
+        itemsize = jnp.dtype(setup.dtype).itemsize
+        scored_keys = width if setup.attention in ("vanilla", "sdpa") else 0
+        activations = cost.kept_without_remat(scored_keys) * rows * width * itemsize / shards(setup.mesh, "tokens")
+        gathered = cost.weights * itemsize  # FSDP keeps each layer's gathered weights for the backward pass.
+        state = 4 * _bytes_a_device(self.trained()) + _bytes_a_device(self.frozen())
+        return activations + gathered < (_device_memory(setup.mesh) - state) / 2
+
+
+def manifest(converted: str) -> dict[str, Any]:
+    record = store.read_json(store.join(converted, store.MANIFEST))
+    store.check_format(converted, record, runs.FORMAT)
+    return record
+
+
+def tokenizer_of(converted: str, data: Data) -> Any:
+    return load_tokenizer(pin_model(store.join(converted, "source")).side_folder(), data)
+
+
+def _restore_converted(converted: str, like: AbstractWeights) -> Weights:
+    return restore(store.join(converted, "weights"), like) if like else {}
+
+
+def _bytes_a_device(weights: AbstractWeights) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in weights.values())
+
+
+def _device_memory(mesh: Mesh) -> int:
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["bytes_limit"]
+    # The CPU's devices share memory with each other. Every process must choose alike, so free memory is no guide.
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // mesh.size

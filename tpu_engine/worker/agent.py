@@ -1,0 +1,269 @@
+"""The program through which the orchestrator works a host: `python -P -m tpu_engine.worker.agent VERB`, over ssh.
+
+The request is one JSON line on stdin, so neither a user's text nor a token passes through a shell or argv. A job runs
+under a detached supervisor and writes to a log, so it outlives any connection.
+"""
+
+import contextlib
+import fcntl
+import io
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import IO, Any
+
+from packaging.utils import canonicalize_name
+from pydantic import BaseModel
+
+from tpu_engine.hardware import chips
+from tpu_engine.protocol.events import ExitEvent
+from tpu_engine.storage import store
+from tpu_engine.worker import agent_messages as messages
+from tpu_engine.worker.agent_messages import CurrentJob, FollowAnswer, FollowMode, HostStatus
+from tpu_engine.worker.process import SAVE_SECONDS, JobProcess, jobs_folder
+
+RESERVED_SECONDS = 60  # Between its stages, a run keeps the host.
+KEPT_JOBS = 20
+
+
+def status() -> HostStatus:
+    """The newest job here, and whether it has the host."""
+    current = _current()
+    with _open_host_lock() as lock:
+        running = not _try_lock(lock, fcntl.LOCK_SH)
+    return HostStatus(**current.model_dump(), running=running, reserved=_heartbeat_age() < RESERVED_SECONDS)
+
+
+def start(request: messages.StartRequest) -> messages.StartAnswer:
+    """Start a job under a supervisor, unless the host is taken."""
+    with _open_host_lock() as lock:
+        if not _try_lock(lock, fcntl.LOCK_EX):
+            return messages.StartAnswer(started=False)
+        _set_current(CurrentJob())  # The last job's number must not be signalled now that the lock is held again.
+        coordinator = _coordinator(request.env["PODTUNE_COORDINATOR"])
+        for old in sorted(jobs_folder().glob("*/"), key=os.path.getmtime)[:-KEPT_JOBS]:
+            shutil.rmtree(old, ignore_errors=True)
+        folder = jobs_folder() / request.attempt
+        store.write_bytes(str(folder / "job.json"), request.spec.encode())
+        _heartbeat_file().touch()
+        with (folder / "log").open("ab") as log:
+            supervisor = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tpu_engine.worker.agent", messages.SuperviseRequest.verb],
+                env={**os.environ, **request.env, "PODTUNE_COORDINATOR": coordinator},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+        _set_current(CurrentJob(run=request.run, job=request.job, attempt=request.attempt, pid=supervisor.pid))
+        order = messages.SuperviseRequest(
+            attempt=request.attempt, lock=lock.fileno(), orphan_timeout=request.orphan_timeout
+        )
+        assert supervisor.stdin
+        with supervisor.stdin as stdin:
+            stdin.write(order.model_dump_json().encode())
+    return messages.StartAnswer(started=True, coordinator=coordinator)
+
+
+def supervise(request: messages.SuperviseRequest) -> None:
+    """Run the job to its end, and stop it if the orchestrator's heartbeats cease."""
+
+    def halt(*_: object) -> None:
+        _set_current(_current().model_copy(update={"stopping": True}))
+        process.stop()
+
+    def watchdog() -> None:
+        while _heartbeat_age() < request.orphan_timeout:
+            time.sleep(1)
+        print(f"No orchestrator for {request.orphan_timeout:.0f} s: saving and stopping.", flush=True)
+        halt()
+        time.sleep(SAVE_SECONDS)
+        process.kill()
+
+    folder = jobs_folder() / request.attempt
+    process = JobProcess(str(folder / "job.json"), os.environ, sys.stdout, [request.lock])
+    signal.signal(signal.SIGTERM, halt)
+    threading.Thread(target=watchdog, daemon=True).start()
+    store.write_json(str(folder / "exit.json"), process.wait().model_dump(exclude={"message"}))
+
+
+def follow(request: messages.FollowRequest) -> None:
+    """Send the log's lines until the job ends. Each further line on stdin is a `FollowMode`, and a heartbeat."""
+    mode = request.mode
+    offset = request.offset
+    last_contact = time.monotonic()
+    with (jobs_folder() / request.attempt / "log").open("rb") as log:
+        while time.monotonic() - last_contact < RESERVED_SECONDS:
+            host = status()  # Before the log is read, so that a job that is over has written all of it.
+            offset = _send_whole_lines(log, offset)
+            if not host.running or host.attempt != request.attempt:
+                _answer(FollowAnswer(exit=_exit_of(request.attempt)))
+                return
+            if mode is FollowMode.READ:
+                _answer(FollowAnswer())
+                return
+            if mode in (FollowMode.STOP, FollowMode.KILL):
+                _end_job(host, kill=mode is FollowMode.KILL)
+            if select.select([0], [], [], 0.1)[0]:
+                words = os.read(0, 4096).decode().split()
+                if not words:
+                    return
+                mode = FollowMode(words[-1])
+                last_contact = time.monotonic()
+                if mode is not FollowMode.WATCH:
+                    _heartbeat_file().touch()
+
+
+def stop(request: messages.StopRequest) -> messages.StopAnswer:
+    """End a run's job and free the host."""
+    host = status()
+    deadline = time.monotonic() + request.patience
+    if host.run is None or request.run not in (None, host.run):
+        return messages.StopAnswer(stopped=None)
+    while status().running and _current().attempt == host.attempt:
+        if time.monotonic() > deadline + 30:
+            raise TimeoutError("the host's lock is still held")
+        _end_job(host, kill=time.monotonic() >= deadline)
+        time.sleep(0.1)
+    if _current().run == host.run:
+        _heartbeat_file().unlink(missing_ok=True)
+    return messages.StopAnswer(stopped=host.job if host.running else None)
+
+
+def check_store(request: messages.StoreRequest) -> messages.StoreAnswer:
+    """Find whether this host can read a file that the orchestrator wrote, and write beside it."""
+    probe = f"{request.uri}.{os.urandom(4).hex()}"
+    try:
+        store.write_bytes(probe, store.read_bytes(request.uri))
+        store.remove(probe)
+    except Exception as error:
+        # gcsfs raises a plain OSError for a 403.
+        is_permanent = isinstance(error, FileNotFoundError | PermissionError) or "Forbidden" in str(error)
+        return messages.StoreAnswer(problem=f"{type(error).__name__}: {error}", is_permanent=is_permanent)
+    return messages.StoreAnswer()
+
+
+def tpu(request: messages.TpuRequest) -> messages.TpuAnswer:
+    """Count the chips and name the processes that hold them, killing those if asked to."""
+    holders = chips.holders()
+    if request.evict:
+        for pid in holders:
+            os.kill(pid, signal.SIGKILL)
+    return messages.TpuAnswer(chips=chips.count(), holders=", ".join(holders.values()))
+
+
+def versions(request: messages.VersionsRequest) -> messages.VersionsAnswer:
+    """The installed version of each named package."""
+    installed = {str(canonicalize_name(package.name)): package.version for package in metadata.distributions()}
+    found = {name: installed.get(name, "missing").partition("+")[0] for name in request.names}
+    return messages.VersionsAnswer(versions=found)
+
+
+def _coordinator(given: str) -> str:
+    """The coordinator's address and port. What is not given is this host's."""
+    if ":" in given:
+        return given
+    address = given or os.environ["SSH_CONNECTION"].split()[2]  # Behind NAT, this is the inner address.
+    if ":" in address:
+        address = f"[{address}]"
+    with socket.create_server(("", 0)) as free:
+        return f"{address}:{free.getsockname()[1]}"
+
+
+def _send_whole_lines(log: IO[bytes], offset: int) -> int:
+    """Send the lines from `offset`, and return the offset after them."""
+    log.seek(offset)
+    for line in log:
+        if not line.endswith(b"\n"):
+            break
+        offset += len(line)
+        _answer(FollowAnswer(line=line.decode(errors="replace"), offset=offset))
+    return offset
+
+
+def _exit_of(attempt: str) -> ExitEvent:
+    path = jobs_folder() / attempt / "exit.json"
+    if not path.exists():  # The supervisor was killed.
+        return ExitEvent(code=-signal.SIGKILL)
+    return ExitEvent.model_validate_json(path.read_bytes())
+
+
+def _end_job(job: CurrentJob, kill: bool) -> None:
+    """Signal the job. While the host's lock is held its group has a member, so its number is nobody else's."""
+    if job.pid is None:
+        return
+    with contextlib.suppress(ProcessLookupError):
+        if kill:
+            os.killpg(job.pid, signal.SIGKILL)
+        elif not _current().stopping:
+            os.kill(job.pid, signal.SIGTERM)
+
+
+def _open_host_lock() -> IO[str]:
+    return (jobs_folder() / "host.lock").open("a")
+
+
+def _try_lock(lock: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(lock, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _current() -> CurrentJob:
+    path = jobs_folder() / "current.json"
+    return CurrentJob.model_validate_json(path.read_bytes()) if path.exists() else CurrentJob()
+
+
+def _set_current(job: CurrentJob) -> None:
+    store.write_json(str(jobs_folder() / "current.json"), job.model_dump(exclude_defaults=True))
+
+
+def _heartbeat_file() -> Path:
+    return jobs_folder() / "heard"  # The supervisors of earlier releases watch this name.
+
+
+def _heartbeat_age() -> float:
+    try:
+        return time.time() - _heartbeat_file().stat().st_mtime
+    except FileNotFoundError:
+        return float("inf")
+
+
+def _answer(answer: BaseModel) -> None:
+    print(messages.ANSWER_MARK + json.dumps(answer.model_dump()), flush=True)
+
+
+HANDLERS: dict[type[messages.AgentRequest], Callable[[Any], BaseModel | None]] = {
+    messages.StatusRequest: lambda request: status(),
+    messages.StartRequest: start,
+    messages.SuperviseRequest: supervise,
+    messages.FollowRequest: follow,
+    messages.StopRequest: stop,
+    messages.StoreRequest: check_store,
+    messages.TpuRequest: tpu,
+    messages.VersionsRequest: versions,
+}
+
+
+def main(verb: str) -> None:
+    (kind,) = (kind for kind in HANDLERS if kind.verb == verb)
+    line = io.FileIO(0, closefd=False).readline()  # Unbuffered, because `follow` reads on.
+    if answer := HANDLERS[kind](kind.model_validate_json(line)):
+        _answer(answer)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
