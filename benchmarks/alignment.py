@@ -12,6 +12,7 @@ from pathlib import Path
 from tasks.checks.pinning import pin_recipe
 from tasks.release.verdict import numbers
 from tpu_engine.data.preparation import prepare
+from tpu_engine.methods.method import method_of
 from tpu_engine.recipe import load_recipe
 from tpu_engine.worker import handlers
 
@@ -41,7 +42,7 @@ def main(method: str, source: str) -> None:
         Path(folder, "rewards.py").write_text(SHORT)
         Path(folder, "recipe.yaml").write_text(json.dumps(recipe))
         pinned = pin_recipe(load_recipe(f"{folder}/recipe.yaml"))
-        job = pinned.job(prepare(pinned.recipe, pinned.model))
+        job = pinned.job(prepare(pinned.recipe, pinned.model, method_of(pinned.recipe).form))
         for each in (*pinned.conversions(), job, job.model_copy(update={"stage": "evaluate"})):
             result = handlers.run(each)
     scores = {name: numbers(found) for name, found in result.items()}

@@ -14,9 +14,8 @@ from pathlib import Path
 from throughput import KEYS, llama
 
 from tpu_engine.models.config import read_config
-from tpu_engine.planning.plans import PlanRequest
 from tpu_engine.planning.search import plan
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.job import Job, PlanRequest
 from tpu_engine.recipe.reader import bundled, load_recipe
 
 CONFIGS = {

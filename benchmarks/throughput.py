@@ -13,12 +13,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from tasks.checks import preflight
 from tpu_engine.hardware.sharding import make_mesh
 from tpu_engine.methods import batches
-from tpu_engine.methods.sft import Sft
+from tpu_engine.methods.sft import SftObjective
 from tpu_engine.models.config import read_config
 from tpu_engine.models.families import Config, architecture
+from tpu_engine.models.mesh_sizes import mesh_sizes
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.reader import load_recipe
 from tpu_engine.recipe.strict_yaml import parse_yaml
@@ -78,15 +78,15 @@ def main() -> None:
         jax.distributed.initialize()
     overrides = {key: parse_yaml(value, key) for key, value in (item.split("=", 1) for item in asked.set)}
     recipe, config = recipe_for(asked.shape, {"train.batch_size": asked.rows, **overrides})
-    mesh = make_mesh(preflight.mesh_sizes(recipe, architecture(config), jax.device_count()), jax.devices())
+    mesh = make_mesh(mesh_sizes(recipe, architecture(config), jax.device_count()), jax.devices())
     model = ShardedModel.on(mesh, recipe, config)
     passes = model.recipe.train.passes
     model = model.with_remat(asked.rows // passes, asked.length)
-    state = step.first_state(model, Sft(), random_like(model.trained()))
+    state = step.first_state(model, SftObjective(), random_like(model.trained()))
     frozen = random_like(model.frozen())
     shape = (passes, asked.rows // passes, asked.length)
     batch = batches.load_batch(FullRows(), np.arange(asked.rows), shape, model.setup)
-    run = step.train_step(model, Sft())
+    run = step.train_step(model, SftObjective())
     seconds = []
     losses = []
     for number in range(asked.steps + 1):

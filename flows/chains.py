@@ -6,11 +6,12 @@ from flows.finetune import finetune
 from flows.pipeline import Overrides, pipeline, starting_from
 from tasks.pin import pin
 from tasks.prepare import prepare
+from tasks.release.run_result import RunResult
 from tpu_engine.recipe import load_recipe
 
 
 @pipeline("align")
-def align(sft: str, dpo: str, overrides: Overrides = None) -> dict[str, Any]:
+def align(sft: str, dpo: str, overrides: Overrides = None) -> RunResult:
     """Supervised fine-tuning, then DPO from its model.
 
     Args:
@@ -20,11 +21,11 @@ def align(sft: str, dpo: str, overrides: Overrides = None) -> dict[str, Any]:
     """
     first = _checked(overrides, sft=sft, dpo=dpo)
     tuned = finetune(sft, first)
-    return _together(sft=tuned, dpo=finetune(dpo, _following(overrides, "dpo", tuned["model_dir"])))
+    return _together(sft=tuned, dpo=finetune(dpo, _following(overrides, "dpo", _model_of(tuned))))
 
 
 @pipeline("rlhf")
-def rlhf(sft: str, reward: str, grpo: str, overrides: Overrides = None) -> dict[str, Any]:
+def rlhf(sft: str, reward: str, grpo: str, overrides: Overrides = None) -> RunResult:
     """Supervised fine-tuning, a reward model from its model, then GRPO against that reward.
 
     Args:
@@ -35,11 +36,16 @@ def rlhf(sft: str, reward: str, grpo: str, overrides: Overrides = None) -> dict[
     """
     first = _checked(overrides, sft=sft, reward=reward, grpo=grpo)
     tuned = finetune(sft, first)
-    judge = finetune(reward, _following(overrides, "reward", tuned["model_dir"]))
-    last = _following(overrides, "grpo", tuned["model_dir"])
+    judge = finetune(reward, _following(overrides, "reward", _model_of(tuned)))
+    last = _following(overrides, "grpo", _model_of(tuned))
     rewards = [source.model_dump(exclude_defaults=True) for source in load_recipe(grpo, last).grpo.rewards]
-    policy = finetune(grpo, last | {"grpo.rewards": [*rewards, {"model": judge["model_dir"]}]})
+    policy = finetune(grpo, last | {"grpo.rewards": [*rewards, {"model": _model_of(judge)}]})
     return _together(sft=tuned, reward=judge, grpo=policy)
+
+
+def _model_of(result: RunResult) -> str:
+    assert result["model_dir"]
+    return result["model_dir"]
 
 
 def _following(overrides: Overrides, method: str, source: str) -> dict[str, Any]:
@@ -58,6 +64,6 @@ def _checked(overrides: Overrides, sft: str, **later: str) -> dict[str, Any]:
     return first
 
 
-def _together(**runs: dict[str, Any]) -> dict[str, Any]:
+def _together(**runs: RunResult) -> RunResult:
     """The last run's result, with every run's under `chain`."""
     return {**list(runs.values())[-1], "chain": runs}

@@ -1,7 +1,5 @@
 """The whole pipeline."""
 
-from typing import Any
-
 from flows.pipeline import Overrides, pipeline
 from tasks.checks.advice import warn_of_export, warn_of_regression
 from tasks.dispatch import lease
@@ -11,6 +9,7 @@ from tasks.gate import compare_with_champion, gate
 from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice
 from tasks.publish import publish
+from tasks.release.run_result import RunResult
 from tasks.report import report
 from tasks.run import Run, open_run
 from tasks.train import train
@@ -18,7 +17,7 @@ from tpu_engine.errors import Rejected
 
 
 @pipeline("finetune")
-def finetune(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+def finetune(recipe: str, overrides: Overrides = None) -> RunResult:
     """Fine-tune, export, evaluate and publish a model. Stages that are done are not done again.
 
     Args:
@@ -37,7 +36,7 @@ def finetune(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
         return conclude(run)
 
 
-def conclude(run: Run) -> dict[str, Any]:
+def conclude(run: Run) -> RunResult:
     """Gate, promote and report, with the workers already released."""
     warn_of_export(run)
     warn_of_regression(run)

@@ -9,6 +9,7 @@ from flows.pipeline import Overrides, pipeline, starting_from
 from tasks.dispatch.locks import lock_folder
 from tasks.pin import pin
 from tasks.prepare import prepare
+from tasks.release.run_result import RunResult
 from tasks.reporting import warnings
 from tpu_engine.errors import Rejected
 from tpu_engine.protocol import done
@@ -54,8 +55,8 @@ def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "ch
         return result
 
 
-def _brief(result: dict[str, Any]) -> dict[str, Any]:
-    return {key: result[key] for key in ("run_dir", "status")}
+def _brief(result: RunResult) -> RunResult:
+    return RunResult(run_dir=result["run_dir"], status=result["status"])
 
 
 def _skipped(reason: str) -> Any:

@@ -16,23 +16,23 @@ from tasks.gate import compare_with_champion
 from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice, plan
 from tasks.prepare import prepare
+from tasks.release.run_result import RunResult
 from tasks.report import report
 from tasks.reporting.warnings import warn
 from tasks.run import open_run, state
 from tasks.train import train
 from tpu_engine.errors import BadInput
-from tpu_engine.storage import runs
 
 
 @pipeline("convert")
-def convert_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+def convert_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Convert the recipe's model to Orbax."""
     outcome = convert(pin(read_recipe(recipe, overrides), "convert"))
     return {"status": "completed", "stages": {"convert": state(outcome.cached)}, "convert": outcome.result}
 
 
 @pipeline("prepare")
-def prepare_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+def prepare_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Tokenise, pack and audit the recipe's data, without loading weights."""
     data = prepare(pin(read_recipe(recipe, overrides), "prepare"))
     return {"status": "completed", "stages": {"prepare": state(data.cached)}, "data": data.audit}
@@ -57,7 +57,7 @@ def plan_flow(
 
 
 @pipeline("train")
-def train_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+def train_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Train to the last checkpoint, without evaluating or exporting."""
     pinned = pin(read_recipe(recipe, overrides), "convert", "prepare", "train")
     with open_run(pinned) as run:
@@ -68,7 +68,7 @@ def train_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
 
 
 @pipeline("evaluate")
-def evaluate_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+def evaluate_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Evaluate `model.source` on the recipe's evaluation data."""
     with open_run(pin(read_recipe(recipe, overrides), "convert", "prepare", "evaluate")) as opened:
         run = replace(opened, directory="")
@@ -80,11 +80,11 @@ def evaluate_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
 
 
 @pipeline("export")
-def export_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+def export_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Export and verify the model that this recipe trained."""
     with open_run(pin(read_recipe(recipe, overrides), "convert", "prepare")) as run:
         run.recall("train")
-        runs.describe(run.job("train"))
+        run.describe()
         with lease(run.recipe, run.directory) as workers:
             run.outcomes["export"] = export(run, workers)
         run.recall("evaluate", required=False)
@@ -94,7 +94,7 @@ def export_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
 
 
 @pipeline("publish")
-def publish_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
+def publish_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Publish the model that this recipe exported."""
     settings = read_recipe(recipe, overrides)
     if not settings.publish:
@@ -104,5 +104,5 @@ def publish_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
         run.recall("export")
         compare_with_champion(run)
         run.recall("evaluate", required=bool(settings.gate))
-        runs.describe(run.job("train"))  # A rollback publishes to where the run's recipe.yaml says.
+        run.describe()  # A rollback publishes to where the run's recipe.yaml says.
         return conclude(run)

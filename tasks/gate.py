@@ -4,7 +4,7 @@ from tasks.checks import preflight
 from tasks.checks.pinning import Pinned
 from tasks.convert import convert
 from tasks.release.catalogue import StoredRun
-from tasks.release.verdict import verdict
+from tasks.release.verdict import judge
 from tasks.reporting.artifacts import show_markdown
 from tasks.reporting.markdown import table
 from tasks.run import Run
@@ -34,7 +34,7 @@ def compare_with_champion(run: Run) -> None:
 
 @stage()
 def gate(run: Run) -> Outcome:
-    found = verdict(run.recipe, run.outcomes["evaluate"].result if "evaluate" in run.outcomes else {})
+    found = judge(run.recipe, run.outcomes["evaluate"].result if "evaluate" in run.outcomes else {})
     rows = [["passed" if check["passed"] else "FAILED", check["text"]] for check in found["checks"]]
     show_markdown(table(["gate", "check"], rows), key="gate")
     return Outcome(found, cached="evaluate" not in run.outcomes or run.outcomes["evaluate"].cached)

@@ -10,15 +10,18 @@ from tasks.checks import preflight
 from tasks.checks.pinning import Pinned, pin_recipe
 from tasks.dispatch import check_target, lease
 from tasks.dispatch.targets import target_for
-from tasks.dispatch.tokens import load_tokens
+from tasks.dispatch.tokens import load_tokens, load_wandb_key
 from tasks.release.upload import check_access
 from tasks.reporting.warnings import warn
 from tasks.stage import Relay, stage
 from tpu_engine.data.preparation import pin_data
 from tpu_engine.errors import BadInput
+from tpu_engine.methods.method import method_of
 from tpu_engine.models.families import architecture
+from tpu_engine.models.mesh_sizes import mesh_sizes
 from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe, load_recipe
+from tpu_engine.recipe.method_sections import METHODS
 from tpu_engine.recipe.overrides import reset_warnings
 from tpu_engine.recipe.reader import read_values
 
@@ -34,24 +37,26 @@ def read_recipe(recipe: str, overrides: Mapping[str, Any] | None) -> Recipe:
 
 @stage(retry_delays=(2, 10))
 def pin(recipe: Recipe, *stages: str) -> Pinned:
-    """Checks what the named later stages will need."""
+    """Pin the recipe, and check what the named later stages will need. With `chain`, an earlier run will add to it."""
     load_tokens()
+    method = method_of(recipe)
     if "train" in stages and not recipe.data.train:
         raise BadInput("data.train: name at least one source")
     if "prepare" in stages:
-        recipe = pin_data(recipe)
+        recipe = pin_data(recipe, method.form)
     pinned = pin_recipe(recipe)
-    for unused in {"dpo", "orpo", "reward", "grpo"} - {recipe.method}:
-        if getattr(recipe, unused).model_dump(exclude_defaults=True):
+    for unused in sorted(METHODS.keys() - {recipe.method}):
+        section = getattr(recipe, unused, None)
+        if section and section.model_dump(exclude_defaults=True):
             warn(f"The {unused} section does not apply, because the method is {recipe.method}.", get_run_logger())
     if "convert" in stages:
         config = preflight.check_models(pinned)
-        if recipe.method == "grpo" and not recipe.grpo.rewards and "chain" not in stages:
-            raise BadInput("grpo.rewards: name at least one, such as gsm8k, FILE.py:FUNCTION or {model: RUN}")
+        if "chain" not in stages:
+            method.check(recipe)
         if {"train", "evaluate"} & set(stages) and (devices := _devices(recipe)):
-            preflight.mesh_sizes(recipe, architecture(config), devices, training="train" in stages)
+            mesh_sizes(recipe, architecture(config), devices, training="train" in stages)
     if "train" in stages:
-        preflight.check_wandb(recipe)
+        load_wandb_key(recipe)
     if "publish" in stages and recipe.publish:
         check_access(recipe.publish)
     return pinned

@@ -14,48 +14,50 @@ from tasks.reporting.warnings import warn
 from tasks.run import Run
 from tasks.stage import Outcome, Relay, stage
 from tpu_engine.errors import BadInput
+from tpu_engine.methods.method import method_of
 from tpu_engine.models.config import read_config
-from tpu_engine.planning.plans import Plan, PlanRequest, plan_table
+from tpu_engine.planning.plans import Plan, plan_table
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.protocol import done
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.job import Job, PlanRequest
 from tpu_engine.recipe.compute import Mesh
 from tpu_engine.storage import store
 
 
 @stage(retry_delays=(2,))
 def plan(pinned: Pinned, tpu: str, train_data: str | None) -> Outcome:
-    recipe, config = pinned.recipe, read_config(pinned.model.uri("config.json"))
+    recipe = pinned.recipe
+    config = read_config(pinned.model.uri("config.json"))
     preflight.check_model(recipe, config)
-    judges = pinned.others.values() if recipe.method == "grpo" else ()
+    resident = {other.source for other in method_of(recipe).other_models(recipe) if other.stays_loaded}
     request = PlanRequest(
         tpu=SliceType.named(tpu).name,
         config=config,
-        resident=[read_config(judge.uri("config.json")) for judge in judges],
+        resident=[read_config(pinned.others[source].uri("config.json")) for source in sorted(resident)],
         mesh=recipe.compute.mesh,
         compile=bool(importlib.util.find_spec("libtpu")),
     )
-    asked = request.model_dump()
     if not request.compile:
         warn("The TPU compiler is not installed (the tpu extra), so this plan is arithmetic alone.", get_run_logger())
     settings = recipe.model_dump(mode="json", include={"method", "model", "data", "train", recipe.method})
     versions = [metadata.version(name) for name in ("podtune", "jax")]
-    memo = store.cache_dir("plans") / store.digest([asked, settings, train_data, versions])
-    if not (cached := memo.exists()):
-        store.write_json(
-            str(memo), run_here(Job(stage="plan", recipe=recipe, train_data=train_data, plan=asked), Relay())
-        )
-    found = store.read_json(str(memo))
+    memo = str(store.cache_dir("plans") / store.digest([request.model_dump(), settings, train_data, versions]))
+    cached = store.exists(memo)
+    if not cached:
+        store.write_json(memo, run_here(Job(stage="plan", recipe=recipe, train_data=train_data, plan=request), Relay()))
+    found = store.read_json(memo)
     show_markdown(table(["plan", ""], plan_table(Plan.model_validate(found))), key="plan")
     return Outcome(found, cached)
 
 
 def fit_to_slice(run: Run, pinned: Pinned) -> None:
     """For a named slice: refuse a job that cannot fit, and give the run the settings that were found."""
-    recipe, compute = run.recipe, run.recipe.compute
+    recipe = run.recipe
+    compute = recipe.compute
     if not (compute.tpu and compute.tpu.type and compute.wanted_platform() == "tpu"):
         return
-    if all(done.finished(job) for job in map(run.job, ("train", "export", "evaluate")) if job.has_work):
+    jobs = [run.job("train"), run.job("export"), run.job("evaluate")]
+    if all(done.finished(job) for job in jobs if job.has_work):
         return
     try:
         SliceType.named(compute.tpu.type)

@@ -9,11 +9,12 @@ from tasks.reporting.warnings import warn
 from tasks.stage import stage
 from tpu_engine.data import preparation as engine
 from tpu_engine.data.audit_records import audit_sides
+from tpu_engine.methods.method import method_of
 
 
 @stage(retry_delays=(2, 10, 30))
 def prepare(pinned: Pinned) -> engine.Prepared:
-    prepared = engine.prepare(pinned.recipe, pinned.model)
+    prepared = engine.prepare(pinned.recipe, pinned.model, method_of(pinned.recipe).form)
     for split, audit in audit_sides(prepared.audit).items():
         if audit["rows_read"]:
             dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in audit["dropped"].items())

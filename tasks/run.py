@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal
 
 from tasks.checks.pinning import Pinned
 from tasks.convert import convert
 from tasks.dispatch import stop_local_jobs
 from tasks.prepare import prepare
 from tasks.release.pruning import protected
+from tasks.release.run_result import RunResult, Status
 from tasks.reporting import warnings
 from tasks.stage import Outcome
 from tpu_engine.data.preparation import Prepared
@@ -19,7 +20,7 @@ from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage import runs, store
 
-RESULT_KEYS = {"evaluate": "eval"}
+RunStage = Literal["train", "export", "evaluate"]
 
 
 @dataclass
@@ -27,16 +28,20 @@ class Run:
     train_job: Job
     directory: str  # Empty when only the source model is evaluated.
     data: Prepared
-    held: contextlib.ExitStack
-    outcomes: dict[str, Outcome] = field(default_factory=dict)
+    held: contextlib.ExitStack  # The locks that keep `prune` away.
+    outcomes: dict[str, Outcome]  # By stage, in the order in which they ended.
     champion: str | None = None  # The run that the gate compares with; empty if there was none to compare with.
 
     @property
     def recipe(self) -> Recipe:
         return self.train_job.recipe
 
-    def job(self, stage: str) -> Job:
+    def job(self, stage: RunStage) -> Job:
         return self.train_job.model_copy(update={"stage": stage, "run_dir": self.directory})
+
+    def describe(self) -> None:
+        """Write its recipe.yaml and lineage.json."""
+        runs.describe(self.directory, self.recipe, self.train_job.inputs())
 
     def protect(self, uri: str) -> None:
         """Keep `prune` from deleting something in the store, until the flow ends."""
@@ -44,9 +49,10 @@ class Run:
 
     def export_folder(self) -> str:
         """The folder that holds `model/`. A champion's new export stays staged until it has passed the gate."""
-        return done.export_folder(self.job("export")) or self.directory
+        exported = done.current_export(self.job("export"))
+        return exported.folder if exported else self.directory
 
-    def recall(self, stage: str, required: bool = True) -> None:
+    def recall(self, stage: RunStage, required: bool = True) -> None:
         """Take a stage's outcome from the store, for a flow that does not run that stage."""
         if (result := done.finished(self.job(stage))) is not None:
             self.outcomes[stage] = Outcome(result, cached=True)
@@ -54,33 +60,35 @@ class Run:
             command = "run" if stage == "evaluate" else stage
             raise BadInput(f"the {stage} stage is not done in {self.directory}: run `podtune {command}` first")
 
-    def result(self, status: str = "completed") -> dict[str, Any]:
-        cached = {"prepare": self.data.cached} | {name: outcome.cached for name, outcome in self.outcomes.items()}
-        paths: dict[str, str | None] = dict.fromkeys(["model_dir", "report"])
+    def result(self, status: Status = "completed") -> RunResult:
+        stages = {name: state(outcome.cached) for name, outcome in self.outcomes.items()}
+        result = RunResult(
+            format=runs.FORMAT,
+            status=status,
+            run_dir=self.directory or None,
+            model_dir=self._exported("model"),
+            report=store.join(self.directory, "report.html") if "export" in self.outcomes else None,
+            stages={"prepare": state(self.data.cached), **stages},
+            data=self.data.audit,
+            eval={},
+            warnings=warnings.collected(),
+        )
         if self.recipe.model.lora:
-            paths["adapter_dir"] = None
-        if "export" in self.outcomes:
-            folder = self.export_folder()
-            places = {"model_dir": f"{folder}/model", "adapter_dir": f"{folder}/adapter"}
-            paths = {key: places.get(key, f"{self.directory}/report.html") for key in paths}
-        return {
-            "format": runs.FORMAT,
-            "status": status,
-            "run_dir": self.directory or None,
-            **paths,
-            "stages": {name: state(was) for name, was in cached.items()},
-            "data": self.data.audit,
-            "eval": {},
-            "warnings": warnings.collected(),
-            **{RESULT_KEYS.get(name, name): outcome.result for name, outcome in self.outcomes.items()},
-        }
-
-    def save_result(self, status: str = "completed") -> dict[str, Any]:
-        store.write_json(store.join(self.directory, "result.json"), result := self.result(status))
+            result["adapter_dir"] = self._exported("adapter")
+        for name, outcome in self.outcomes.items():
+            result["eval" if name == "evaluate" else name] = outcome.result  # type: ignore[literal-required]
         return result
 
+    def save_result(self, status: Status = "completed") -> RunResult:
+        result = self.result(status)
+        store.write_json(store.join(self.directory, "result.json"), result)
+        return result
 
-def state(cached: bool) -> str:
+    def _exported(self, name: str) -> str | None:
+        return store.join(self.export_folder(), name) if "export" in self.outcomes else None
+
+
+def state(cached: bool) -> Literal["cached", "ran"]:
     return "cached" if cached else "ran"
 
 

@@ -15,7 +15,7 @@ from tasks.reporting.artifacts import ProgressBar
 from tasks.reporting.warnings import warn
 from tpu_engine.errors import PodtuneError
 from tpu_engine.protocol import done
-from tpu_engine.protocol.events import Event, LogEvent, OutputEvent, StageResult, StepEvent
+from tpu_engine.protocol.events import Event, LogEvent, OutputEvent, StepEvent
 from tpu_engine.protocol.job import Job
 from tpu_engine.storage.disk import naming_full_disk
 
@@ -30,7 +30,9 @@ REPORT_EVERY_SECONDS = 10
 
 @dataclass(frozen=True)
 class Outcome:
-    result: StageResult
+    """What a stage gave, and whether that was there already."""
+
+    result: Any  # The stage's record in `protocol/results.py`.
     cached: bool
 
 

@@ -9,19 +9,25 @@ from tasks.stage import Outcome, run_job, stage
 from tpu_engine.errors import Stopped
 from tpu_engine.storage import runs
 
+ROWS_SHOWN = 20
 COLUMNS = ("step", "loss", "learning_rate", "grad_norm", "tokens_per_second")
 
 
 @stage(retry_delays=(1, 10, 60))
 def train(run: Run, workers: Workers) -> Outcome:
     warn_of_stopped_runs(run)
-    runs.describe(run.job("train"))
+    run.describe()
     try:
         outcome = run_job(run.job("train"), workers)
     except Stopped as stop:
         stop.result = run.save_result("stopped")
         raise
-    rows = runs.read_metrics(run.directory)
-    sample = rows[:: -(len(rows) // 20 + 1)][::-1]
+    sample = _evenly_spaced(runs.read_metrics(run.directory))
     show_markdown(table(COLUMNS, [[f"{row[c]:.6g}" for c in COLUMNS] for row in sample]), key="training")
     return outcome
+
+
+def _evenly_spaced(rows: list[runs.MetricsRow]) -> list[runs.MetricsRow]:
+    """At most `ROWS_SHOWN` of the rows, ending with the last."""
+    stride = len(rows) // ROWS_SHOWN + 1
+    return rows[(len(rows) - 1) % stride :: stride]

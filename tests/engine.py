@@ -7,11 +7,11 @@ from tasks.checks import preflight
 from tasks.checks.pinning import pin_recipe
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
-from tpu_engine.methods import objective_for
+from tpu_engine.methods.method import method_of, objective_for
+from tpu_engine.methods.placement import open_model
 from tpu_engine.recipe import load_recipe
 from tpu_engine.storage import runs, store
 from tpu_engine.training.step import gradients
-from tpu_engine.weights.sharded_model import ShardedModel
 from tpu_engine.weights.tensor_files import read_header
 from tpu_engine.worker import handlers
 
@@ -20,7 +20,7 @@ class Engine:
     def __init__(self, path, overrides=None, devices=1):
         pinned, self.devices = pin_recipe(load_recipe(path, overrides)), jax.devices()[:devices]
         preflight.check_models(pinned)
-        self.recipe, self.data = pinned.recipe, prepare(pinned.recipe, pinned.model)
+        self.recipe, self.data = pinned.recipe, prepare(pinned.recipe, pinned.model, method_of(pinned.recipe).form)
         self.train_job = pinned.job(self.data)
         self.converted, self.dir = self.train_job.converted, self.train_job.run_dir
         for job in pinned.conversions():
@@ -31,11 +31,11 @@ class Engine:
 
     def run(self, *names):
         if self.train_job.run_dir:
-            runs.describe(self.train_job)
+            runs.describe(self.dir, self.recipe, self.train_job.inputs())
         return [handlers.run(self.job(name), self.devices) for name in names][-1]
 
     def model(self):
-        return ShardedModel.open(self.recipe, self.converted, self.devices)
+        return open_model(self.recipe, self.converted, self.devices)
 
     def start_weights(self):
         return self.model().load_frozen(self.converted) | self.model().load_start(self.converted)
@@ -57,17 +57,17 @@ def whole_gradient(engine, noise=0.1, alter=lambda batch: batch):
     """The metrics and the gradient of one step that holds all of the training rows."""
     model, rows, train = engine.model(), Rows(engine.data.train), engine.recipe.train
     assert len(rows) <= train.batch_size
-    feed = objective_for(engine.recipe).feed(engine.job("train"), model, rows, training=True)
-    loaded, frozen = feed.load(np.arange(len(rows)), train.accumulation), model.load_frozen(engine.converted)
-    batch, _ = feed.complete(loaded, engine.start_weights(), {}, 1)
+    source = objective_for(engine.recipe).batch_source(engine.job("train"), model, rows, training=True)
+    loaded, frozen = source.load(np.arange(len(rows)), train.accumulation), model.load_frozen(engine.converted)
+    batch, _ = source.complete(loaded, engine.start_weights(), {}, 1)
     # Away from the start, where LoRA's B is zero and hides the rest.
     start = model.load_start(engine.converted)
     weights = {
         name: x + noise * np.random.default_rng(0).standard_normal(x.shape, np.float32) for name, x in start.items()
     }
     compiled = jax.jit(gradients, static_argnums=(0, 1))
-    setup = model.with_remat(*feed.shape).setup
-    return jax.device_get(compiled(setup, feed.objective, weights, frozen, alter(batch), jax.random.key(0)))
+    setup = model.with_remat(*source.shape).setup
+    return jax.device_get(compiled(setup, source.objective, weights, frozen, alter(batch), jax.random.key(0)))
 
 
 def unshared(example):

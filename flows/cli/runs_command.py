@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -42,9 +43,9 @@ class Where:
         is_folder = any(store.exists(store.join(run, name)) for name in ("lineage.json", "stages"))
         return catalogue.StoredRun(store.absolute(run)) if is_folder else catalogue.find(self.root(), run)
 
-    def show(self, value: dict[str, Any], header: list[str], rows: list[list[Any]]) -> None:
+    def show(self, value: Mapping[str, object], header: list[str], rows: list[list[Any]]) -> None:
         if self.json:
-            return print(json.dumps(value | {"warnings": warnings.collected()}))
+            return print(json.dumps({**value, "warnings": warnings.collected()}))
         table = Table(*header, box=None, pad_edge=False)
         for column in table.columns:
             column.overflow = "fold"
@@ -148,5 +149,5 @@ def _promote(run: Any, action: Literal["promote by hand", "rollback"], where: Wh
 
     published = promote_by_hand(run, action, print_log).get("publish")
     where.show(
-        {"champion": run.id, "publish": published}, ["champion", ""], [[run.id, (published or {}).get("url", "")]]
+        {"champion": run.id, "publish": published}, ["champion", ""], [[run.id, published["url"] if published else ""]]
     )

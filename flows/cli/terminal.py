@@ -69,7 +69,7 @@ def _summarise(result: Result, console: Console) -> None:
         from tasks.reporting.audit_report import show
 
         return show(result["data"], console)
-    from tasks.release.verdict import numbers
+    from tpu_engine.protocol.results import numbers
 
     scores = result.get("eval", {})
     for prompt in scores.get("base", {}).get("answers", ()):

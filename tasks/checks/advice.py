@@ -3,12 +3,13 @@
 from prefect import get_run_logger
 
 from tasks.release import catalogue
-from tasks.release.verdict import ROUNDING, main_score
+from tasks.release.verdict import ROUNDING
 from tasks.reporting.warnings import warn
 from tasks.run import Run
 from tpu_engine.data.tokenizer import generation_stop_ids, listed_stop_ids, load_tokenizer
-from tpu_engine.recipe.scoring import sign
-from tpu_engine.storage import runs, store
+from tpu_engine.methods.method import main_score, method_of, score_sign
+from tpu_engine.storage import store
+from tpu_engine.storage.fingerprints import NOT_IN_FINGERPRINT
 from tpu_engine.storage.model_files import pin_model
 
 
@@ -28,7 +29,7 @@ def _what_changed(run: Run, other: catalogue.StoredRun) -> str:
         differing = catalogue.differing_settings(other.recipe(), run.recipe)
     except store.DamagedFile:
         differing = {}
-    ignored = ("compute.", "export.", "publish", "wandb", "gate", *(f"train.{key}" for key in runs.NOT_IN_FINGERPRINT))
+    ignored = ("compute.", "export.", "publish", "wandb", "gate", *(f"train.{key}" for key in NOT_IN_FINGERPRINT))
     keys = [key for key in differing if not key.startswith(ignored)]
     return f"{', '.join(keys)} changed" if keys else "the content of the data, the model or a function changed"
 
@@ -46,7 +47,7 @@ def warn_of_export(run: Run) -> None:
         problem = f"which scored it before it was rounded to {exported['dtype']}, so it may be worse than its scores"
         warn(f"{released}, {problem}. export.dtype: float32 exports and scores it again.", get_run_logger())
     tokenizer = load_tokenizer(pin_model(store.join(folder, "model")).side_folder(), run.recipe.data)
-    if run.recipe.method != "reward" and generation_stop_ids(tokenizer) != listed_stop_ids(tokenizer):
+    if not method_of(run.recipe).trains_classifier and generation_stop_ids(tokenizer) != listed_stop_ids(tokenizer):
         remedy = f"Delete {store.join(folder, 'stages', 'export.json')} to export it again"
         warn(f"{released}, and transformers will not stop at the end of its turn. {remedy}.", get_run_logger())
 
@@ -60,6 +61,6 @@ def warn_of_regression(run: Run) -> None:
         return
     before = scores["base"][name]
     after = scores["tuned"][name]
-    if sign(name) * (before - after) > ROUNDING:
+    if score_sign(run.recipe, name) * (before - after) > ROUNDING:
         change = f"its held-out {name} went from {before:.6g} to {after:.6g}"
         warn(f"The tuned model is worse than the base: {change}.", get_run_logger())

@@ -1,18 +1,22 @@
 """A recipe with everything that it names fixed to a content: models, templates and the user's code."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from tasks.release.verdict import check_names
+from tasks.release.verdict import check_score_names
 from tpu_engine.data.preparation import Prepared
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import recipe_template
 from tpu_engine.errors import BadInput
 from tpu_engine.methods import graders
+from tpu_engine.methods.method import method_of
 from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.reader import make_recipe
 from tpu_engine.recipe.schema import Model
 from tpu_engine.storage import exports, runs, store
+from tpu_engine.storage.fingerprints import fingerprint
 from tpu_engine.storage.model_files import PinnedModel, pin_model
 from tpu_engine.weights.model_source import pin_source
 
@@ -21,14 +25,14 @@ from tpu_engine.weights.model_source import pin_source
 class Pinned:
     recipe: Recipe
     model: PinnedModel
-    others: dict[str, PinnedModel]  # The reference and the reward models, by source.
-    code: dict[str, str]
+    others: dict[str, PinnedModel]  # The method's other models, by source.
+    code: dict[str, str]  # The user's Python files, by path.
 
     def converted(self, model: PinnedModel) -> str:
         return runs.converted_dir(self.recipe, model.digest())
 
     def conversions(self) -> list[Job]:
-        """The recipe's own model comes first."""
+        """A job for each model. The recipe's own comes first."""
         jobs = [Job(stage="convert", recipe=self.recipe, converted=self.converted(self.model))]
         for other in self.others.values():
             recipe = self.recipe.model_copy(update={"model": Model(source=other.source, revision=other.revision)})
@@ -37,25 +41,60 @@ class Pinned:
 
     def job(self, data: Prepared) -> Job:
         """The run's train job; its other jobs differ in their stage alone."""
-        contents = {source: model.digest() for source, model in self.others.items()}
-        contents |= {path: store.digest(source) for path, source in self.code.items()}
-        check_names(self.recipe, has_rows=bool(data.eval))
-        if self.recipe.evaluate.metrics and data.eval and "patches" in (rows := Rows(data.eval)).take([-1], rows.width):
+        check_score_names(self.recipe, has_rows=bool(data.eval))
+        if self.recipe.evaluate.metrics and data.eval and _has_images(Rows(data.eval)):
             raise BadInput("evaluate.metrics: the sampler takes no images, and the evaluation rows have them")
-        if self.recipe.evaluate.selects and data.eval:
-            contents["data.eval"] = Rows(data.eval).digest
-        fingerprint = runs.fingerprint(self.recipe, self.model.digest(), data.train_digest, contents)
+        run_dir = store.join(self.recipe.store, "runs", self.recipe.name, self._fingerprint(data))
         return Job(
             stage="train",
             recipe=self.recipe,
             converted=self.converted(self.model),
-            run_dir=store.join(self.recipe.store, "runs", self.recipe.name, fingerprint) if data.train else "",
+            run_dir=run_dir if data.train else "",
             train_data=data.train,
             eval_data=data.eval,
             others={source: self.converted(model) for source, model in self.others.items()},
             code=self.code,
             task_files=_task_files(self.recipe),
         )
+
+    def _fingerprint(self, data: Prepared) -> str:
+        contents = {source: model.digest() for source, model in self.others.items()}
+        contents |= {path: store.digest(source) for path, source in self.code.items()}
+        if self.recipe.evaluate.selects and data.eval:
+            contents["data.eval"] = Rows(data.eval).digest
+        more = method_of(self.recipe).also_fingerprinted(self.recipe)
+        return fingerprint(self.recipe, self.model.digest(), data.train_digest, contents, more)
+
+
+def pin_recipe(recipe: Recipe) -> Pinned:
+    method = method_of(recipe)
+    model = pin_source(recipe.model.model_copy(update={"source": exports.model_of(recipe.model.source)}))
+    changes = {
+        "model.source": model.source,
+        "model.revision": model.revision,
+        "data.chat_template": recipe_template(recipe.data),  # The hosts do not have the file.
+    }
+    others = {}
+    for other in method.other_models(recipe):
+        with _blaming(other.source_key):
+            pinned = pin_model(exports.model_of(other.source), other.revision)
+        others[pinned.source] = pinned
+        changes |= {other.source_key: pinned.source, other.revision_key: pinned.revision}
+    functions = [name for name in [*recipe.evaluate.metrics, *method.graders(recipe)] if ":" in name]
+    return Pinned(make_recipe(recipe.model_dump(), changes, recipe.name), model, others, graders.read_code(functions))
+
+
+@contextlib.contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    """Make the errors about a model name the key that it came from."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(str(error).replace("model.source", key)) from None
+
+
+def _has_images(rows: Rows) -> bool:
+    return "patches" in rows.take([-1], rows.width)
 
 
 def _task_files(recipe: Recipe) -> str | None:
@@ -65,29 +104,3 @@ def _task_files(recipe: Recipe) -> str | None:
         return None
     names = [name for name in store.files(folder) if "__pycache__" not in name]
     return store.digest({name: store.file_digest(store.join(folder, name)) for name in names}) if names else None
-
-
-def pin_recipe(recipe: Recipe) -> Pinned:
-    values, others = recipe.model_dump(), {}
-    functions = [metric for metric in recipe.evaluate.metrics if ":" in metric]
-
-    def pin(section: dict[str, Any], source: str, revision: str, key: str) -> PinnedModel:
-        try:
-            place = {"source": exports.model_of(section[source]), "revision": section[revision]}
-            model = pin_source(recipe.model.model_copy(update=place)) if key == "model.source" else pin_model(**place)
-        except BadInput as error:
-            raise BadInput(str(error).replace("model.source", key)) from None
-        section.update({source: model.source, revision: model.revision})
-        return model
-
-    model = pin(values["model"], "source", "revision", "model.source")
-    if recipe.method == "dpo" and recipe.dpo.reference:
-        reference = pin(values["dpo"], "reference", "reference_revision", "dpo.reference")
-        others[reference.source] = reference
-    for number, reward in enumerate(values["grpo"]["rewards"] if recipe.method == "grpo" else ()):
-        if reward["model"]:
-            judge = pin(reward, "model", "revision", f"grpo.rewards.{number}.model")
-            others[judge.source] = judge
-        functions += filter(None, [reward["function"]])
-    values["data"]["chat_template"] = recipe_template(recipe.data)  # The hosts do not have the file.
-    return Pinned(Recipe.model_validate(values), model, others, graders.read_code(functions))

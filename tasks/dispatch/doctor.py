@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from huggingface_hub import errors, whoami
 
-from tasks.checks.preflight import check_wandb
 from tasks.dispatch.bootstrap import requirements, set_up
 from tasks.dispatch.connection import Host, on_all
-from tasks.dispatch.tokens import tokens
+from tasks.dispatch.tokens import load_wandb_key, tokens
 from tpu_engine.errors import BadInput, HostFailure
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Compute
@@ -48,7 +47,7 @@ def _tokens(recipe: Recipe | None) -> Iterator[Finding]:
     needed = {"HF_TOKEN": bool(recipe and recipe.publish), "WANDB_API_KEY": False}
     try:
         if recipe:
-            check_wandb(recipe)  # It also finds the key of `wandb login`.
+            load_wandb_key(recipe)  # It also finds the key of `wandb login`.
     except BadInput:
         needed["WANDB_API_KEY"] = True
     found = tokens()

@@ -1,9 +1,12 @@
 """Hub and W&B tokens: from the environment or Prefect Secret blocks, to the hosts, and into no log."""
 
 import contextlib
+import netrc
 import os
 
 from tasks.reporting import server
+from tpu_engine.errors import BadInput
+from tpu_engine.recipe import Recipe
 
 BLOCKS = {"HF_TOKEN": "hf-token", "WANDB_API_KEY": "wandb-api-key"}
 SETTINGS = ("HF_ENDPOINT", "WANDB_BASE_URL", "WANDB_MODE", "WANDB_ENTITY")
@@ -42,3 +45,18 @@ def redacted(text: str) -> str:
         if len(token := os.environ.get(name, "")) >= 8:
             text = text.replace(token, f"<{name}>")
     return text
+
+
+def load_wandb_key(recipe: Recipe) -> None:
+    """If the recipe needs a key and the environment has none, put there the one that `wandb login` left."""
+    if not recipe.wandb or os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_MODE") in ("offline", "disabled"):
+        return
+    host = os.environ.get("WANDB_BASE_URL", "api.wandb.ai").rpartition("//")[2].strip("/")
+    try:
+        logged_in = netrc.netrc(os.environ.get("NETRC")).authenticators(host)
+    except (OSError, netrc.NetrcParseError):
+        logged_in = None
+    if not logged_in:
+        raise BadInput("wandb: no API key; set WANDB_API_KEY, run `wandb login`, or set WANDB_MODE=offline")
+    _, _, key = logged_in
+    os.environ["WANDB_API_KEY"] = key  # Remote hosts get their tokens from the environment.

@@ -2,14 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 from pydantic import BaseModel, ConfigDict
 
-from tasks.release.verdict import numbers
+from tasks.release.run_result import RunResult
 from tasks.reporting.warnings import warn
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import intervals
+from tpu_engine.protocol.results import numbers
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage import champions, exports, runs, store
 
@@ -23,6 +24,13 @@ class RunSummary(TypedDict):
     champion: bool
     steps: int | None
     scores: dict[str, float]
+
+
+class RunComparison(TypedDict):
+    runs: list[str]
+    settings: dict[str, list[Any]]  # Both values of each key that differs.
+    paired: bool  # Whether both were evaluated on the same rows.
+    scores: dict[str, Any]  # Both `values` of each and, if paired, their `difference` and its `interval`.
 
 
 class _ResultFile(BaseModel):
@@ -63,10 +71,11 @@ class StoredRun:
         except store.DamagedFile as error:
             raise store.DamagedFile(f"{error}. {REWRITE}") from None
 
-    def result(self) -> dict[str, Any]:
+    def result(self) -> RunResult:
         """Its result.json; empty if it has none yet."""
         try:
-            return store.read_stored(store.join(self.directory, "result.json"), _ResultFile, runs.FORMAT).model_dump()
+            stored = store.read_stored(store.join(self.directory, "result.json"), _ResultFile, runs.FORMAT)
+            return cast(RunResult, stored.model_dump())
         except FileNotFoundError:
             return {}
         except store.DamagedFile as error:
@@ -98,7 +107,7 @@ class StoredRun:
             created=self.lineage().created,
             status=result.get("status", "unfinished"),
             champion=is_champion,
-            steps=result.get("train", {}).get("steps"),
+            steps=result["train"]["steps"] if "train" in result else None,
             scores=numbers(result.get("eval", {}).get("tuned", {})),
         )
 
@@ -147,7 +156,7 @@ def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def compare(first: StoredRun, second: StoredRun) -> dict[str, Any]:
+def compare(first: StoredRun, second: StoredRun) -> RunComparison:
     old = _counts(first)
     new = _counts(second)
     is_paired = old.rows == new.rows

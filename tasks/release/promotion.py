@@ -1,6 +1,6 @@
 """Making a run its name's champion, on the Hub and then in the store."""
 
-from typing import Any
+from typing import cast
 
 from huggingface_hub import constants
 
@@ -8,16 +8,18 @@ from tasks.dispatch import locks
 from tasks.release import upload
 from tasks.release.card import model_card
 from tasks.release.catalogue import REWRITE, StoredRun
+from tasks.release.run_result import RunResult
 from tasks.reporting.warnings import warn
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.protocol.events import OnEvent
+from tpu_engine.protocol.results import ExportResult, Publication
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage import champions, exports, records, store
 
 
 def promote(
-    run: StoredRun, recipe: Recipe, result: dict[str, Any], action: champions.Action = "promote"
-) -> tuple[dict[str, Any], bool]:
+    run: StoredRun, recipe: Recipe, result: RunResult, action: champions.Action = "promote"
+) -> tuple[Publication | None, bool]:
     """Returns what was published, and whether that was there already. Call it with the name's folder locked.
 
     The store changes last, so whatever fails before it is done again by the same command.
@@ -29,7 +31,7 @@ def promote(
     if not recipe.publish:
         if champion != run.directory:
             champions.set_champion(run.directory, action, None)
-        return {}, False
+        return None, False
 
     inputs = [constants.ENDPOINT, recipe.publish.model_dump(), result["export"], result["eval"].get("tuned")]
     if champion == run.directory and (earlier := records.recall(run.directory, "publish", inputs)):
@@ -46,7 +48,7 @@ def promote(
     return published, False
 
 
-def promote_by_hand(run: StoredRun, action: champions.Action, on_event: OnEvent) -> dict[str, Any]:
+def promote_by_hand(run: StoredRun, action: champions.Action, on_event: OnEvent) -> RunResult:
     """Promote with the publishing settings that the run last had. Returns its new result.json."""
     with locks.exclusive(run.home, on_event):
         result = _installed_result(run)
@@ -64,7 +66,7 @@ def promote_by_hand(run: StoredRun, action: champions.Action, on_event: OnEvent)
     return result
 
 
-def _installed_result(run: StoredRun) -> dict[str, Any]:
+def _installed_result(run: StoredRun) -> RunResult:
     """The run's result with the export and the scores of its `model/`. result.json may be of a later try."""
     folder, exported = exports.verified_export(run.directory)
     result = run.result()
@@ -72,8 +74,7 @@ def _installed_result(run: StoredRun) -> dict[str, Any]:
         raise BadInput(f"{run.id} has no result of a finished run. {REWRITE}")
     evaluated = records.load_record(folder, "evaluate")
     is_scored = evaluated is not None and evaluated.read == exported.result.get("digest")
-    return result | {
-        "model_dir": store.join(folder, "model"),
-        "export": exported.result,
-        "eval": evaluated.result if evaluated and is_scored else {},
-    }
+    result["model_dir"] = store.join(folder, "model")
+    result["export"] = cast(ExportResult, exported.result)
+    result["eval"] = evaluated.result if evaluated and is_scored else {}
+    return result

@@ -9,6 +9,7 @@ from tasks.dispatch import leases, locks
 from tasks.release import catalogue
 from tasks.release.catalogue import StoredRun
 from tasks.reporting.warnings import warn
+from tpu_engine.methods.method import method_of
 from tpu_engine.protocol.events import OnEvent
 from tpu_engine.storage import store
 
@@ -80,8 +81,7 @@ def _uses(root: str, run: StoredRun) -> set[str]:
     used = [store.join(root, path) for path in run.lineage().uses]
     with contextlib.suppress(store.DamagedFile):
         recipe = run.recipe()
-        models = [recipe.model.source, recipe.dpo.reference, *(reward.model for reward in recipe.grpo.rewards)]
-        used += filter(None, models)
+        used += [recipe.model.source, *(other.source for other in method_of(recipe).other_models(recipe))]
     return set(filter(None, (_deletable_folder(root, uri) for uri in used)))
 
 

@@ -9,6 +9,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ge
 from huggingface_hub.errors import HfHubHTTPError
 
 from tpu_engine.errors import BadInput
+from tpu_engine.protocol.results import Publication
 from tpu_engine.recipe.schema import Publish
 from tpu_engine.storage import store
 from tpu_engine.storage.model_files import INDEX, SETTINGS_FILES
@@ -33,13 +34,13 @@ def check_access(settings: Publish) -> None:
     _existing_files(settings.repo if "/" in settings.repo else f"{user.get('name', 'user')}/{settings.repo}", settings)
 
 
-def publish(settings: Publish, folder: str, uris: list[str], card: str, fingerprint: str) -> dict[str, Any]:
+def publish(settings: Publish, folder: str, uris: list[str], card: str, fingerprint: str) -> Publication:
     """Commit the card and `uris`, which are the files of the export in `folder`."""
     api = HfApi()
     try:
         repo = api.create_repo(settings.repo, private=settings.private, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=store.cache_dir("uploads")) as scratch:
-            files: dict[str, Any] = {**_local_files(folder, uris, Path(scratch)), "README.md": card.encode()}
+            files: dict[str, str | bytes] = {**_local_files(folder, uris, Path(scratch)), "README.md": card.encode()}
             stale = [
                 name
                 for name in _existing_files(repo.repo_id, settings)
@@ -57,7 +58,7 @@ def publish(settings: Publish, folder: str, uris: list[str], card: str, fingerpr
     return {"repo": repo.repo_id, "url": repo.url, "commit": commit.oid}
 
 
-def tag(published: dict[str, Any], name: str) -> str:
+def tag(published: Publication, name: str) -> str:
     HfApi().create_tag(published["repo"], tag=name, revision=published["commit"], exist_ok=True)
     return name
 

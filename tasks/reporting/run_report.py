@@ -1,121 +1,110 @@
-"""What a report says, as one HTML file and as Markdown for Prefect."""
+"""What a run's report says, as one HTML file and as Markdown for Prefect."""
 
 import statistics
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
 import jinja2
 
 from tasks.release.catalogue import StoredRun
-from tasks.release.verdict import main_score, numbers
+from tasks.release.run_result import RunResult
 from tasks.reporting import markdown
 from tasks.reporting.charts import chart
+from tasks.reporting.score_tables import TextTable, answer_table, score_table
+from tpu_engine.methods.method import main_score, method_of
 from tpu_engine.storage import runs
+from tpu_engine.storage.runs import MetricsRow
 
-Table = tuple[list[str], list[list[str]]]
-"""A header and its rows."""
-
-
-def score_table(scores: dict[str, dict[str, Any]]) -> Table:
-    """A column for each model and each comparison, with 95% intervals."""
-
-    def cell(form: str, difference: float | None = None, interval: list[float] | None = None) -> str:
-        shown = "" if difference is None else f"{difference:{form}}"
-        return f"{shown} ({interval[0]:{form}} to {interval[1]:{form}})" if interval else shown
-
-    versus = scores.get("tuned", {}).get("versus", {})
-    rows = [
-        [
-            name,
-            *(cell(".4g", found.get(name), found["intervals"].get(name)) for found in scores.values()),
-            *(cell("+.3g", **pairs.get(name, {})) for pairs in versus.values()),
-        ]
-        for name in numbers(scores.get("base", {}))
-    ]
-    return ["score", *scores, *(f"tuned - {other}" for other in versus)], rows
-
-
-def answer_table(scores: dict[str, dict[str, Any]]) -> Table:
-    prompts = scores.get("base", {}).get("answers", ())
-    return ["prompt", *scores], [
-        [prompt, *(found["answers"][prompt] for found in scores.values())] for prompt in prompts
-    ]
+DATA_COUNTS = ("rows_read", "rows_used", "truncated", "duplicates", "tokens", "supervised_tokens", "packed_rows")
+SPEED_FORMATS = {"seconds": ".3g", "tokens_per_second": ",.0f", "mfu": ".1%", "peak_memory_gib": ".3g"}
 
 
 class Report:
-    def __init__(self, run: StoredRun, result: dict[str, Any]) -> None:
-        self.run, self.result, self.recipe, self.rows = run, result, run.recipe(), runs.read_metrics(run.directory)
-        checks = [["passed" if c["passed"] else "failed", c["text"]] for c in result.get("gate", {}).get("checks", ())]
-        tables = {
-            "Gate": (["verdict", "check"], checks),
-            "Held-out scores, with 95% intervals": score_table(result["eval"]),
-            "Answers": answer_table(result["eval"]),
-            "Data": self._data(),
-            "Throughput": (["median step", ""], self._throughput()),
-            "Lineage": (["made from", ""], self._lineage()),
-        }
-        self.tables = {title: table for title, table in tables.items() if table[1]}
-
-    def charts(self) -> dict[str, str]:
-        def line(name: str, rows: list[dict[str, Any]]) -> list[tuple[float, float]]:
-            return [(row["step"], row[name]) for row in rows if name in row]
-
-        main, held_out = (
-            main_score(self.recipe),
-            [{"step": row["step"], **row["eval"]} for row in self.rows if "eval" in row],
-        )
-        names = [main, *["accuracy"] * ("accuracy" in self.rows[0]), "learning_rate"] if self.rows else []
-        lines = {name: {"train": line(name, self.rows), "held out": line(name, held_out)} for name in names}
-        return {name: chart(name.replace("_", " ").capitalize(), each) for name, each in lines.items()}
+    def __init__(self, run: StoredRun, result: RunResult) -> None:
+        self.run = run
+        self.result = result
+        self.recipe = run.recipe()
+        self.rows = runs.read_metrics(run.directory)
 
     def html(self) -> str:
-        template = (resources.files("tasks.reporting") / "run_report.html").read_text()
-        return jinja2.Environment(autoescape=True).from_string(template).render(vars(self), charts=self.charts())
+        source = (resources.files("tasks.reporting") / "run_report.html").read_text()
+        template = jinja2.Environment(autoescape=True).from_string(source)
+        return template.render(vars(self), charts=self._charts(), tables=self._tables())
 
     def markdown(self) -> str:
         parts = [f"# {markdown.text(self.run.id)}: {self.result['status']}"]
         parts += [f"**Warning:** {markdown.text(sentence)}" for sentence in self.result["warnings"]]
-        parts += [f"![{name}]({uri})" for name, uri in self.charts().items()]
-        return "\n\n".join(parts + [f"## {title}\n\n{markdown.table(*table)}" for title, table in self.tables.items()])
+        parts += [f"![{name}]({uri})" for name, uri in self._charts().items()]
+        parts += [f"## {title}\n\n{markdown.table(*table)}" for title, table in self._tables().items()]
+        return "\n\n".join(parts)
 
-    def _data(self) -> Table:
-        keys = ("rows_read", "rows_used", "truncated", "duplicates", "tokens", "supervised_tokens", "packed_rows")
-        rows = [
-            [
-                side,
-                *(f"{audit[key]:,}" for key in keys),
-                ", ".join(f"{n:,} {why}" for why, n in audit["dropped"].items()),
-            ]
-            for side in ("train", "eval")
-            if (audit := self.result["data"][side])
-        ]
-        return ["", *(key.replace("_", " ") for key in keys), "dropped"], rows
+    def _charts(self) -> dict[str, str]:
+        held_out = [{"step": row["step"], **row["eval"]} for row in self.rows if "eval" in row]
+        charts = {}
+        for name in (main_score(self.recipe), "accuracy", "learning_rate"):
+            lines = {"train": _line(name, self.rows), "held out": _line(name, held_out)}
+            if lines["train"]:
+                charts[name] = chart(name.replace("_", " ").capitalize(), lines)
+        return charts
 
-    def _throughput(self) -> list[list[str]]:
-        forms = {"seconds": ".3g", "tokens_per_second": ",.0f", "mfu": ".1%", "peak_memory_gib": ".3g"}
-        found = {name: [row[name] for row in self.rows if row[name] is not None] for name in forms}
-        return [[name.replace("_", " "), f"{statistics.median(x):{forms[name]}}"] for name, x in found.items() if x]
+    def _tables(self) -> dict[str, TextTable]:
+        tables = {
+            "Gate": self._gate(),
+            "Held-out scores, with 95% intervals": score_table(self.result["eval"]),
+            "Answers": answer_table(self.result["eval"]),
+            "Data": self._data(),
+            "Throughput": self._throughput(),
+            "Lineage": self._lineage(),
+        }
+        return {title: table for title, table in tables.items() if table.rows}
 
-    def _lineage(self) -> list[list[str]]:
-        recipe, lineage, export = self.recipe, self.run.lineage(), self.result.get("export", {})
-        pinned: list[tuple[str, Any, str | None]] = [("model", recipe.model.source, recipe.model.revision)]
-        pinned += [("reference", recipe.dpo.reference, recipe.dpo.reference_revision)] * bool(
-            recipe.method == "dpo" and recipe.dpo.reference
-        )
-        pinned += [
-            ("reward", r.builtin or r.function or r.model or "", r.revision)
-            for r in recipe.grpo.rewards
-            if recipe.method == "grpo"
-        ]
-        pinned += [("data", entry.source, entry.revision) for entry in recipe.data.train]
-        return [
-            *([kind, f"{source} at {revision}" if revision else str(source)] for kind, source, revision in pinned),
+    def _gate(self) -> TextTable:
+        checks = self.result["gate"]["checks"] if "gate" in self.result else []
+        return TextTable(["verdict", "check"], [["passed" if c["passed"] else "failed", c["text"]] for c in checks])
+
+    def _data(self) -> TextTable:
+        sides: dict[str, Mapping[str, Any] | None] = {
+            "train": self.result["data"]["train"],
+            "eval": self.result["data"]["eval"],
+        }
+        rows = []
+        for side, audit in sides.items():
+            if audit:
+                dropped = ", ".join(f"{count:,} {reason}" for reason, count in audit["dropped"].items())
+                rows.append([side, *(f"{audit[key]:,}" for key in DATA_COUNTS), dropped])
+        return TextTable(["", *(key.replace("_", " ") for key in DATA_COUNTS), "dropped"], rows)
+
+    def _throughput(self) -> TextTable:
+        rows = []
+        for name, form in SPEED_FORMATS.items():
+            values = [row[name] for row in self.rows if row[name] is not None]
+            if values:
+                rows.append([name.replace("_", " "), f"{statistics.median(values):{form}}"])
+        return TextTable(["median step", ""], rows)
+
+    def _lineage(self) -> TextTable:
+        recipe = self.recipe
+        method = method_of(recipe)
+        lineage = self.run.lineage()
+        export = self.result["export"]
+        rows = [["model", _at(recipe.model.source, recipe.model.revision)]]
+        rows += [[other.role, _at(other.source, other.revision)] for other in method.other_models(recipe)]
+        rows += [["reward", grader] for grader in method.graders(recipe)]
+        rows += [["data", _at(entry.source, entry.revision)] for entry in recipe.data.train]
+        rows += [
             ["method", recipe.method + (f", LoRA of rank {recipe.model.lora.rank}" if recipe.model.lora else "")],
-            ["export", f"step {self.result['train']['final_step']}, {export.get('dtype')}. {export.get('note', '')}"],
+            ["export", f"step {self.result['train']['final_step']}, {export['dtype']}. {export.get('note', '')}"],
             ["started", f"{lineage.created}, podtune {lineage.podtune}"],
-            *(
-                [["published", "{url} at {commit}".format(**self.result["publish"])]]
-                if "publish" in self.result
-                else []
-            ),
         ]
+        if "publish" in self.result:
+            rows.append(["published", _at(self.result["publish"]["url"], self.result["publish"]["commit"])])
+        return TextTable(["made from", ""], rows)
+
+
+def _line(name: str, rows: list[MetricsRow]) -> list[tuple[float, float]]:
+    return [(row["step"], row[name]) for row in rows if name in row]
+
+
+def _at(source: str, revision: str | None) -> str:
+    return f"{source} at {revision}" if revision else source

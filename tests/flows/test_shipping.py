@@ -110,7 +110,7 @@ def test_a_kill_anywhere_in_a_second_export_leaves_a_whole_model(request, tmp_pa
         assert_same(tensors(exports.model_of(engine.dir)), weights)
         if not died_at:
             break
-    assert changes > 15 and done.export_folder(engine.job("export")) == engine.dir
+    assert changes > 15 and done.current_export(engine.job("export")).folder == engine.dir
     assert not store.files(f"{engine.dir}/staged")
 
 

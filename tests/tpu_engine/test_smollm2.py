@@ -4,8 +4,8 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine
-from tpu_engine.methods.batches import step_rows
 from tpu_engine.models.sampler import Sampling, generate
+from tpu_engine.training.row_order import step_rows
 
 pytestmark = pytest.mark.full
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"

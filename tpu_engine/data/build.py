@@ -9,7 +9,7 @@ import numpy as np
 from tpu_engine.data import audit, example_selection, model_facts
 from tpu_engine.data.array_files import ArrayWriter
 from tpu_engine.data.audit_records import Audit, CopyFigures, PackedFigures, SideAudit
-from tpu_engine.data.forms import FORMS
+from tpu_engine.data.forms import Form
 from tpu_engine.data.images import ImageTextEncoder
 from tpu_engine.data.packing import pack
 from tpu_engine.data.pool import ExamplePool
@@ -41,14 +41,14 @@ class _Side(NamedTuple):
     copies: CopyFigures
 
 
-def build(recipe: Recipe, sources: list[LocatedSource], model_folder: Path, folder: str) -> BuiltData:
+def build(recipe: Recipe, form: Form, sources: list[LocatedSource], model_folder: Path, folder: str) -> BuiltData:
     """Write `train` and `eval` under `folder`."""
     data = recipe.data
     spare = store.cache_dir("scratch")
     with tempfile.TemporaryFile(dir=spare) as scratch, tempfile.TemporaryFile(dir=spare) as image_scratch:
         encoder = _encoder(model_folder, data, image_scratch)
         vocab_size = model_facts.vocab_size(model_folder) or len(encoder.tokenizer)
-        pool = ExamplePool(scratch, encoder, encoder.form(FORMS[recipe.method]), data, vocab_size)
+        pool = ExamplePool(scratch, encoder, encoder.form(form), data, vocab_size)
         for source in sources:
             pool.add(source)
         _check_positions(model_folder, min(data.max_length, int(pool.index["needed"].max())))

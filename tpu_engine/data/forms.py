@@ -21,6 +21,10 @@ class Form:
     """From the tokens of the prompt with each answer, to the example and whether it was truncated."""
     token: np.dtype = TOKEN
 
+    def widest_row(self, data: Data) -> int:
+        """The most tokens that a prepared row can have."""
+        return data.max_length * self.answers if self.answers else data.max_length - data.completion_length
+
 
 def prompt_alone(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, bool]:
     """A prompt, cut so that there is room for the model's answer."""
@@ -82,9 +86,7 @@ def _cut(tokens: np.ndarray, limit: int | None, data: Data, keep_end: bool = Fal
     return tokens[-limit:] if keep_end else tokens[:limit]
 
 
-FORMS = {
-    "sft": Form("single", 1, single),
-    **dict.fromkeys(("dpo", "orpo"), Form("pair", 2, pair)),
-    "reward": Form("scored", 2, functools.partial(pair, to_the_end=True), np.dtype([*TOKEN.descr, ("margin", "<f4")])),
-    "grpo": Form("prompt", 0, prompt_alone),
-}
+SINGLE = Form("single", 1, single)
+PAIR = Form("pair", 2, pair)
+SCORED_PAIR = Form("scored", 2, functools.partial(pair, to_the_end=True), np.dtype([*TOKEN.descr, ("margin", "<f4")]))
+PROMPT = Form("prompt", 0, prompt_alone)

@@ -9,7 +9,7 @@ from filelock import FileLock
 from tpu_engine.data.attachments import image_digests
 from tpu_engine.data.audit_records import Audit
 from tpu_engine.data.build import build
-from tpu_engine.data.forms import FORMS
+from tpu_engine.data.forms import Form
 from tpu_engine.data.model_facts import takes_images
 from tpu_engine.data.rows import FORMAT
 from tpu_engine.data.sources import LocatedSource, locate
@@ -37,9 +37,9 @@ class Prepared:
     cached: bool
 
 
-def pin_data(recipe: Recipe) -> Recipe:
+def pin_data(recipe: Recipe, form: Form) -> Recipe:
     """Check that every source is there, and pin those on the Hub to a commit."""
-    sources = _locate(recipe)
+    sources = _locate(recipe, form)
     recipe_template(recipe.data)
     pinned: dict[str, list[DataSource]] = {}
     for source in sources:
@@ -47,10 +47,10 @@ def pin_data(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.model_copy(update=pinned)})
 
 
-def prepare(recipe: Recipe, model: PinnedModel) -> Prepared:
+def prepare(recipe: Recipe, model: PinnedModel, form: Form) -> Prepared:
     """The recipe's data as packed rows in the store, made now unless they are there."""
-    sources = _locate(recipe)
-    folder = store.join(recipe.store, "prepared", _cache_key(recipe, model, sources))
+    sources = _locate(recipe, form)
+    folder = store.join(recipe.store, "prepared", _cache_key(recipe, model, form, sources))
     names = [name for source in sources for name in (source.settings.source, *source.files)]
 
     # The lock only saves work. Two machines that write at once write the same bytes, each file atomically.
@@ -58,7 +58,7 @@ def prepare(recipe: Recipe, model: PinnedModel) -> Prepared:
         manifest = store.sealed(folder, FORMAT)
         cached = manifest is not None
         if manifest is None:
-            built = build(recipe, sources, model.side_folder(), folder)
+            built = build(recipe, form, sources, model.side_folder(), folder)
             manifest = store.seal(folder, {"digests": built.digests, "audit": built.audit, "names": names}, FORMAT)
 
     audit: Audit = _renamed(manifest["audit"], dict(zip(manifest["names"], names, strict=True)))
@@ -75,22 +75,22 @@ def prepare(recipe: Recipe, model: PinnedModel) -> Prepared:
     )
 
 
-def _cache_key(recipe: Recipe, model: PinnedModel, sources: list[LocatedSource]) -> str:
+def _cache_key(recipe: Recipe, model: PinnedModel, form: Form, sources: list[LocatedSource]) -> str:
     settings = recipe.data.model_dump(exclude={"train", "eval"}) | {"chat_template": recipe_template(recipe.data)}
     inputs = [model.side_digest(), [source.identity() for source in sources], recipe.data.eval is None]
     if takes_images(model.side_folder()):
         inputs.append(image_digests(sources))
-    return store.digest([FORMAT, REVISION, FORMS[recipe.method].name, recipe.seed, settings, inputs])
+    return store.digest([FORMAT, REVISION, form.name, recipe.seed, settings, inputs])
 
 
-def _locate(recipe: Recipe) -> list[LocatedSource]:
+def _locate(recipe: Recipe, form: Form) -> list[LocatedSource]:
     data = recipe.data
     if not data.train and not data.eval:
         raise BadInput("data.train is empty; give it a source, as in `data: {train: [{source: chat.jsonl}]}`")
     for key in ("max_prompt_length", "max_completion_length"):
-        if getattr(data, key) and FORMS[recipe.method].answers == 1:
+        if getattr(data, key) and form.answers == 1:
             raise BadInput(f"data.{key} does not apply to {recipe.method}; set data.max_length")
-    if not FORMS[recipe.method].answers and data.completion_length >= data.max_length:
+    if not form.answers and data.completion_length >= data.max_length:
         raise BadInput(f"data.max_completion_length leaves no room for a prompt in data.max_length ({data.max_length})")
     sides = {"train": data.train, "eval": data.eval or []}
     return [locate(f"data.{side}.{i}", source) for side, listed in sides.items() for i, source in enumerate(listed)]

@@ -12,6 +12,7 @@ from tpu_engine.data.tokenizer import generation_stop_ids
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.evaluation.intervals import Counts, corpus_metric
 from tpu_engine.methods import graders
+from tpu_engine.methods.method import method_of
 from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.models.setup import Weights
 from tpu_engine.protocol.job import Job
@@ -31,7 +32,8 @@ def answer(model: ShardedModel, weights: Weights, tokenizer: Any, prompts: list[
 
 def generation_counts(job: Job, model: ShardedModel, weights: Weights, tokenizer: Any, rows: Rows) -> Counts:
     settings = job.recipe.evaluate
-    cases = list(itertools.islice(_cases(rows, tokenizer, job.recipe.method), settings.max_generated))
+    rows_are_prompts = method_of(job.recipe).form.answers == 0
+    cases = list(itertools.islice(_cases(rows, tokenizer, rows_are_prompts), settings.max_generated))
     notes = [note for _, note in cases]
     texts = [
         text.strip() for text in answer(model, weights, tokenizer, [ids for ids, _ in cases], settings.max_new_tokens)
@@ -49,11 +51,11 @@ def generation_counts(job: Job, model: ShardedModel, weights: Weights, tokenizer
     return counts
 
 
-def _cases(rows: Rows, tokenizer: Any, method: str) -> Iterator[tuple[list[int], PromptNote]]:
+def _cases(rows: Rows, tokenizer: Any, rows_are_prompts: bool) -> Iterator[tuple[list[int], PromptNote]]:
     """A prompt and its note for each example: all before the last supervised turn, of the chosen side in a pair."""
     for index, length in enumerate(rows.lengths):
         row = {name: column[0] for name, column in rows.take([index], length).items()}
-        if method == "grpo":
+        if rows_are_prompts:
             yield row["ids"].tolist(), rows.note(index)
             continue
         for number in range(1, row["segments"].max() + 1):

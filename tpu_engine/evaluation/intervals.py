@@ -1,12 +1,17 @@
 """Scores from per-example counts, with bootstrap intervals."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 RESAMPLES = 1000
 Counts = dict[str, list[list[float]]]
 """For each score, a row of numbers for each example. A score is a function of the rows' sum."""
+
+
+class Difference(TypedDict):
+    difference: float
+    interval: list[float] | None
 
 
 def corpus_metric(name: str) -> Any:
@@ -16,7 +21,7 @@ def corpus_metric(name: str) -> Any:
 
 
 def _scores(name: str, sums: np.ndarray) -> np.ndarray:
-    """Of each row of `sums`. Two numbers are a total and its weight; more are sacrebleu's n-gram counts."""
+    """The score of each row of `sums`. Two numbers are a total and its weight; more are sacrebleu's n-gram counts."""
     if sums.shape[1] > 2:
         metric = corpus_metric(name)
         return np.array([metric._compute_score_from_stats(row).score for row in sums.astype(int).tolist()])
@@ -29,8 +34,9 @@ def point_scores(counts: Counts) -> dict[str, float]:
 
 
 def _resampled(name: str, rows: list[list[float]]) -> np.ndarray:
-    """The draws depend on the number of examples alone, so two models' resamples are paired."""
-    table, random = np.array(rows), np.random.RandomState(0)
+    """The score of each resample. The draws depend on the number of examples alone, so two models' are paired."""
+    table = np.array(rows)
+    random = np.random.RandomState(0)
     times = (np.bincount(random.randint(len(rows), size=len(rows)), minlength=len(rows)) for _ in range(RESAMPLES))
     return _scores(name, np.array([count @ table for count in times]))
 
@@ -40,14 +46,15 @@ def _middle(values: np.ndarray) -> list[float]:
 
 
 def intervals(counts: Counts) -> dict[str, list[float]]:
-    """95%, by the percentile bootstrap over examples."""
+    """Each score's 95% interval, by the percentile bootstrap over examples."""
     return {name: _middle(_resampled(name, rows)) for name, rows in counts.items() if len(rows) > 1}
 
 
-def compare(first: Counts, second: Counts) -> dict[str, dict[str, Any]]:
+def compare(first: Counts, second: Counts) -> dict[str, Difference]:
     """`first` less `second`, scored on the same examples, with the paired interval."""
-    ours, theirs = point_scores(first), point_scores(second)
-    found: dict[str, dict[str, Any]] = {}
+    ours = point_scores(first)
+    theirs = point_scores(second)
+    found: dict[str, Difference] = {}
     for name in (name for name in first if name in second):
         found[name] = {"difference": ours[name] - theirs[name], "interval": None}
         if len(first[name]) == len(second[name]) > 1:

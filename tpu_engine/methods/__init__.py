@@ -1,19 +1,5 @@
-"""A method is an objective plugged into the one loop."""
+"""The ways to train: a file for each, which holds its `Method` record and its objective.
 
-from tpu_engine.methods.dpo import Dpo
-from tpu_engine.methods.grpo.policy_loss import Grpo
-from tpu_engine.methods.objective import Objective
-from tpu_engine.methods.orpo import Orpo
-from tpu_engine.methods.reward import Reward
-from tpu_engine.methods.sft import Sft
-from tpu_engine.recipe import Recipe
-
-
-def objective_for(recipe: Recipe) -> Objective:
-    return {
-        "sft": Sft(),
-        "dpo": Dpo(recipe.dpo),
-        "orpo": Orpo(recipe.orpo),
-        "reward": Reward(recipe.reward),
-        "grpo": Grpo.of(recipe),
-    }[recipe.method]
+The orchestrator reads the records and must not load JAX. So a method's file imports JAX, and the modules that need it,
+inside the functions that compute.
+"""

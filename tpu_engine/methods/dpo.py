@@ -1,53 +1,74 @@
 """Direct preference optimisation, and the losses that vary it."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
-from jax.nn import relu, sigmoid, softplus
+from tpu_engine.data import forms
+from tpu_engine.methods.method import PAIR_SCORES, Method, OtherModel
+from tpu_engine.methods.objective import Means, Objective
+from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.method_sections import Dpo
 
-from tpu_engine.data.rows import Rows
-from tpu_engine.methods.batches import Batch
-from tpu_engine.methods.objective import Feed, Means, Objective
-from tpu_engine.methods.pairs import Pair, answer_lengths, answer_log_probs, pair_means
-from tpu_engine.methods.reference import COLUMNS, fixed_scores, score_pairs
-from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.setup import Weights
-from tpu_engine.protocol.job import Job
-from tpu_engine.recipe import method_sections
-from tpu_engine.weights.sharded_model import ShardedModel
+if TYPE_CHECKING:
+    from jax import Array
+
+    from tpu_engine.data.rows import Rows
+    from tpu_engine.methods.batch_source import BatchSource
+    from tpu_engine.methods.batches import Batch
+    from tpu_engine.methods.pairs import Pair
+    from tpu_engine.models.decoder import Decoder
+    from tpu_engine.protocol.job import Job
+    from tpu_engine.weights.sharded_model import ShardedModel
 
 DISCOPOP_TEMPERATURE = 0.05
 EXO_SMOOTHING = 1e-3  # Its target needs some mass on the rejected answer.
 
 
 @dataclass(frozen=True)
-class Dpo(Objective):
-    settings: method_sections.Dpo
+class DpoObjective(Objective):
+    settings: Dpo
 
     def loss(self, model: Decoder, batch: Batch, key: Array | None) -> Means:
+        from tpu_engine.methods.pairs import Pair, answer_lengths, answer_log_probs, pair_means
+
         policy, penalty = answer_log_probs(model, batch, key)
-        rewards = Pair(*(self.settings.beta * (own - batch[name]) for own, name in zip(policy, COLUMNS, strict=True)))
+        rewards = Pair(
+            chosen=self.settings.beta * (policy.chosen - batch["reference_chosen"]),
+            rejected=self.settings.beta * (policy.rejected - batch["reference_rejected"]),
+        )
         return pair_means(batch, pair_loss(self.settings, rewards, answer_lengths(batch)) + penalty, rewards)
 
-    def feed(self, job: Job, model: ShardedModel, rows: Rows, training: bool = False) -> Feed:
-        return Following(self, model, rows) if training and self.follow_every else Fixed(self, job, model, rows)
+    def batch_source(self, job: Job, model: ShardedModel, rows: Rows, training: bool = False) -> BatchSource:
+        from tpu_engine.methods.reference import FixedReference, SyncedReference
+
+        if training and self.sync_reference_every:
+            return SyncedReference(self, model, rows)
+        converted = job.others[self.settings.reference] if self.settings.reference else job.converted
+        return FixedReference(self, model, rows, converted)
+
+    def precompute(self, job: Job, model: ShardedModel, rows: Rows) -> None:
+        self.batch_source(job, model, rows)
 
     @property
     def extra_columns(self) -> tuple[str, ...]:
-        return COLUMNS
+        return ("reference_chosen", "reference_rejected")
 
     @property
-    def follow_every(self) -> int | None:
+    def sync_reference_every(self) -> int | None:
         return self.settings.reference_sync_every
 
 
-def pair_loss(settings: method_sections.Dpo, rewards: Pair, lengths: Pair) -> Array:
-    """A reward is beta times an answer's log-probability less the reference's. softplus(-x) is -log sigmoid(x)."""
-    (good, bad), beta, noise = rewards, settings.beta, settings.label_smoothing
+def pair_loss(settings: Dpo, rewards: Pair, lengths: Pair) -> Array:
+    """Each pair's loss. A reward is beta times an answer's log-probability less the reference's."""
+    import jax.numpy as jnp
+    from jax.nn import relu, sigmoid, softplus  # softplus(-x) is -log sigmoid(x).
+
+    good, bad = rewards
+    beta = settings.beta
+    noise = settings.label_smoothing
     gap = good - bad
     match settings.loss:
         case "sigmoid":
@@ -77,19 +98,16 @@ def pair_loss(settings: method_sections.Dpo, rewards: Pair, lengths: Pair) -> Ar
             return sigmoid(-mix) * softplus(-gap) + jnp.exp(-gap - softplus(-mix))
 
 
-class Fixed(Feed):
-    """The reference scored every pair before training, and takes no memory now."""
-
-    def __init__(self, objective: Dpo, job: Job, model: ShardedModel, rows: Rows) -> None:
-        super().__init__(objective, model, rows)
-        self.scores = fixed_scores(job, self)
-
-    def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
-        scores = np.zeros((2, len(indices), width), np.float32)
-        scores[..., : self.scores.shape[-1]] = self.scores[:, indices] * (indices >= 0)[:, None]
-        return super().take(indices, width) | dict(zip(COLUMNS, scores, strict=True))
+def _reference(recipe: Recipe) -> list[OtherModel]:
+    dpo = recipe.dpo
+    if dpo.reference is None:
+        return []
+    return [OtherModel("reference", dpo.reference, dpo.reference_revision, "dpo.reference", "dpo.reference_revision")]
 
 
-class Following(Feed):
-    def complete(self, loaded: Any, weights: Weights, reference: Weights, step: int) -> tuple[Batch, dict[str, Any]]:
-        return loaded | dict(zip(COLUMNS, score_pairs(self.model.setup, weights | reference, loaded), strict=True)), {}
+METHOD = Method(
+    form=forms.PAIR,
+    objective=lambda recipe: DpoObjective(recipe.dpo),
+    scores=lambda recipe: PAIR_SCORES,
+    other_models=_reference,
+)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from tpu_engine.methods.batches import Batch
-from tpu_engine.methods.objective import Mean, Means, by_example, run
+from tpu_engine.methods.forward import by_example, run_model
+from tpu_engine.methods.objective import Mean, Means
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches
 from tpu_engine.models.scorer import score
@@ -20,7 +21,7 @@ class Pair(NamedTuple):
 
 
 def run_pairs(model: Decoder, batch: Batch, key: Array | None) -> tuple[Array, Array]:
-    return run(model, batch, key, Branches(batch["branches"], 2, batch["ids"].shape[1]))
+    return run_model(model, batch, key, Branches(batch["branches"], 2, batch["ids"].shape[1]))
 
 
 def by_answer(values: Array, batch: Batch) -> Pair:
@@ -33,12 +34,12 @@ def answer_log_probs(model: Decoder, batch: Batch, key: Array | None) -> tuple[P
 
 
 def answer_lengths(batch: Batch) -> Pair:
-    """At least 1, for dividing by."""
+    """Each answer's count of labels. It is at least 1, so that it can be divided by."""
     return Pair(*(jnp.maximum(count, 1) for count in by_answer(batch["supervised"], batch)))
 
 
 def pair_means(batch: Batch, loss: Array, rewards: Pair, **more: Array) -> Means:
-    there = (by_example(batch["supervised"], batch) > 0).astype(jnp.float32)
+    is_pair = (by_example(batch["supervised"], batch) > 0).astype(jnp.float32)
     margin = rewards.chosen - rewards.rejected
     values = {
         "loss": loss,
@@ -47,4 +48,4 @@ def pair_means(batch: Batch, loss: Array, rewards: Pair, **more: Array) -> Means
         "chosen_reward": rewards.chosen,
         "rejected_reward": rewards.rejected,
     }
-    return {name: Mean(value * there, there) for name, value in (values | more).items()}
+    return {name: Mean(value * is_pair, is_pair) for name, value in (values | more).items()}

@@ -1,52 +1,95 @@
-"""A fixed reference's log-probabilities of every pair, scored once and kept in the store by content."""
+"""Batches of pairs with a reference model's log-probabilities of both answers."""
 
 import io
+import time
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from tpu_engine.data.rows import Rows
 from tpu_engine.hardware.sharding import any_process, constrain
-from tpu_engine.methods.batches import Batch, prefetched
-from tpu_engine.methods.objective import Feed
-from tpu_engine.methods.pairs import answer_log_probs
+from tpu_engine.methods.batch_source import BatchSource
+from tpu_engine.methods.batches import Batch, in_parts, prefetched
+from tpu_engine.methods.objective import Objective
+from tpu_engine.methods.pairs import Pair, answer_log_probs
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.protocol.events import LogEvent, emit
-from tpu_engine.protocol.job import Job
 from tpu_engine.storage import runs, store
+from tpu_engine.storage.runs import MetricsRow
 from tpu_engine.weights.sharded_model import ShardedModel
 
-COLUMNS = ("reference_chosen", "reference_rejected")
 ROWS_A_FILE = 4096  # What a preemption can cost.
 
 
+class SyncedReference(BatchSource):
+    """The reference is an earlier copy of the trained weights, and scores each batch as it comes."""
+
+    def complete(self, loaded: Batch, weights: Weights, reference: Weights, step: int) -> tuple[Batch, MetricsRow]:
+        scores = score_pairs(self.model.setup, weights | reference, loaded)
+        return loaded | {"reference_chosen": scores.chosen, "reference_rejected": scores.rejected}, {}
+
+
+class FixedReference(BatchSource):
+    """The converted model `reference` scores every pair once, and then takes no memory. The store keeps its scores."""
+
+    def __init__(self, objective: Objective, model: ShardedModel, rows: Rows, reference: str) -> None:
+        super().__init__(objective, model, rows)
+        began = time.monotonic()
+        self.scores = self._kept_scores(reference)  # [chosen and rejected, rows, most pairs in a row]
+        self.reference_seconds = time.monotonic() - began
+
+    def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
+        scores = np.zeros((2, len(indices), width), np.float32)
+        scores[..., : self.scores.shape[-1]] = np.where(indices[:, None] >= 0, self.scores[:, indices], 0)
+        chosen, rejected = scores
+        return super().take(indices, width) | {"reference_chosen": chosen, "reference_rejected": rejected}
+
+    def _kept_scores(self, converted: str) -> np.ndarray:
+        key = store.digest([runs.FORMAT, converted.rpartition("/")[2], self.rows.digest, self.model.setup.dtype])
+        reference = None
+        parts = []
+        for indices in in_parts(np.arange(len(self.rows)), ROWS_A_FILE):
+            path = store.join(self.model.recipe.store, "references", key, f"{indices[0]}.npy")
+            scores = _read_scores(path)
+            if any_process(scores is None) or scores is None:
+                reference = reference or self.model.other(converted)
+                emit(
+                    LogEvent(
+                        message=f"Scoring rows {indices[0] + 1:,} onward of {len(self.rows):,} with the reference."
+                    )
+                )
+                scores = self._score(*reference, indices)
+                _write_scores(path, scores)
+            parts.append(scores)
+        return _joined(parts)
+
+    def _score(self, reference: ShardedModel, weights: Weights, indices: np.ndarray) -> np.ndarray:
+        plain = BatchSource(self.objective, reference, self.rows)
+        parts = []
+        for batch in prefetched(plain.load, in_parts(indices, plain.shape.rows)):
+            sharded = score_pairs(reference.setup, weights, batch)
+            scores, pairs = _on_every_host(reference.setup, sharded, batch["segments"])
+            parts.append(np.array(scores)[:, 0, :, : int(pairs)])
+        return _joined(parts)[:, : len(indices)]
+
+
 @partial(jax.jit, static_argnums=0)
-def score_pairs(setup: Setup, weights: Weights, batch: Batch) -> tuple[Array, ...]:
-    pair = jax.lax.map(lambda part: answer_log_probs(Decoder(setup, weights), part, None)[0], batch)
-    return tuple(constrain(x, setup.mesh, None, "batch", "length") for x in pair)
+def score_pairs(setup: Setup, weights: Weights, batch: Batch) -> Pair:
+    def of_one_pass(part: Batch) -> Pair:
+        log_probs, _ = answer_log_probs(Decoder(setup, weights), part, None)
+        return log_probs
+
+    return Pair(*(constrain(x, setup.mesh, None, "batch", "length") for x in jax.lax.map(of_one_pass, batch)))
 
 
-def fixed_scores(job: Job, feed: Feed) -> np.ndarray:
-    """[2, rows, most pairs in a row]: of the chosen answers, and of the rejected."""
-    source, rows = job.recipe.dpo.reference, feed.rows
-    converted = job.others[source] if source else job.converted
-    key = store.digest([runs.FORMAT, converted.rsplit("/", 1)[-1], rows.digest, feed.model.setup.dtype])
-    reference, parts = None, []
-    for start in range(0, len(rows), ROWS_A_FILE):
-        path = store.join(job.recipe.store, "references", key, f"{start}.npy")
-        kept = _read_scores(path)
-        if not any_process(kept is None) and kept is not None:
-            parts.append(kept)
-            continue
-        reference = reference or feed.model.other(converted)
-        emit(LogEvent(message=f"Scoring rows {start + 1:,} onward of {len(rows):,} with the reference."))
-        parts.append(_score(*reference, feed, np.arange(start, min(start + ROWS_A_FILE, len(rows)))))
-        if jax.process_index() == 0:
-            np.save(content := io.BytesIO(), parts[-1])
-            store.write_bytes(path, content.getvalue())
-    return _joined(parts)
+@partial(jax.jit, static_argnums=0)
+def _on_every_host(setup: Setup, scores: Pair, segments: Array) -> tuple[Array, Array]:
+    """The scores, and the most pairs in a row."""
+    return constrain(jnp.stack(scores), setup.mesh), segments.max()
 
 
 def _read_scores(path: str) -> np.ndarray | None:
@@ -57,17 +100,11 @@ def _read_scores(path: str) -> np.ndarray | None:
         return None
 
 
-def _score(reference: ShardedModel, weights: Weights, feed: Feed, indices: np.ndarray) -> np.ndarray:
-    plain, parts = Feed(feed.objective, reference, feed.rows), []
-    for batch in prefetched(plain.load, np.split(indices, range(plain.shape[0], len(indices), plain.shape[0]))):
-        scores, pairs = _everywhere(reference.setup, score_pairs(reference.setup, weights, batch), batch["segments"])
-        parts.append(np.array(scores)[:, 0, :, : int(pairs)])
-    return _joined(parts)[:, : len(indices)]
-
-
-@partial(jax.jit, static_argnums=0)
-def _everywhere(setup: Setup, scores: tuple[Array, ...], segments: Array) -> tuple[Array, Array]:
-    return constrain(jax.numpy.stack(scores), setup.mesh), segments.max()
+def _write_scores(path: str, scores: np.ndarray) -> None:
+    if jax.process_index() == 0:
+        content = io.BytesIO()
+        np.save(content, scores)
+        store.write_bytes(path, content.getvalue())
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

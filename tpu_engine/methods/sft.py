@@ -1,22 +1,40 @@
 """Supervised fine-tuning: negative log-likelihood of the supervised tokens."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from jax import Array
+from tpu_engine.data import forms
+from tpu_engine.methods.method import Method, Score
+from tpu_engine.methods.objective import Mean, Means, Objective
 
-from tpu_engine.methods.batches import Batch
-from tpu_engine.methods.objective import Mean, Means, Objective, by_example, run
-from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.scorer import score
+if TYPE_CHECKING:
+    from jax import Array
+
+    from tpu_engine.methods.batches import Batch
+    from tpu_engine.models.decoder import Decoder
 
 
 @dataclass(frozen=True)
-class Sft(Objective):
+class SftObjective(Objective):
     def loss(self, model: Decoder, batch: Batch, key: Array | None) -> Means:
-        hidden, penalty = run(model, batch, key)
+        from tpu_engine.methods.forward import by_example, run_model
+        from tpu_engine.models.scorer import score
+
+        hidden, penalty = run_model(model, batch, key)
         log_probs = by_example(score(model, hidden, batch["ids"], batch["supervised"]), batch)
         count = by_example(batch["supervised"], batch)
         return {"loss": Mean(penalty * count - log_probs, count)}
 
-    def settle(self, means: Means) -> Means:
+    def evaluation_scores(self, means: Means) -> Means:
         return means | {"perplexity": means["loss"]}  # `intervals` takes the exponential of this one.
+
+
+METHOD = Method(
+    form=forms.SINGLE,
+    objective=lambda recipe: SftObjective(),
+    scores=lambda recipe: [Score("loss", lower_is_better=True), Score("perplexity", lower_is_better=True)],
+    uses_dropout=True,
+    decoders_only=False,
+)

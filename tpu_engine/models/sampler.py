@@ -19,7 +19,6 @@ from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.models.weight_specs import layer_axes
-from tpu_engine.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -31,11 +30,6 @@ class Sampling:
     top_p: float = 1.0
     group: int = 1  # Answers for each prompt; they share its prefill.
     int8_cache: bool = False
-
-    @classmethod
-    def for_grpo(cls, recipe: Recipe, stop_ids: tuple[int, ...]) -> "Sampling":
-        same = recipe.grpo.model_dump(include={"temperature", "top_k", "top_p", "int8_cache"})
-        return cls(recipe.data.completion_length, stop_ids, group=recipe.grpo.group_size, **same)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from jax.experimental import topologies
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.hardware.sharding import make_mesh, round_up, sharding, shards
-from tpu_engine.methods import objective_for
 from tpu_engine.methods.batches import pass_shape
+from tpu_engine.methods.method import objective_for
+from tpu_engine.methods.placement import place_model
 from tpu_engine.models import sampler
 from tpu_engine.planning.estimate import GIB, StepLayout, Workload
 from tpu_engine.planning.slice_types import SliceType
@@ -46,7 +47,7 @@ def _set_libtpu_environment(tpu: SliceType) -> None:
 def model_for(work: Workload, layout: StepLayout) -> ShardedModel:
     train = work.recipe.train.model_copy(update={"accumulation": layout.accumulation})
     mesh = make_mesh(layout.mesh, described_devices(work.tpu))
-    model = ShardedModel.on(mesh, work.recipe.model_copy(update={"train": train}), work.config)
+    model = place_model(mesh, work.recipe.model_copy(update={"train": train}), work.config)
     return replace(model, setup=replace(model.setup, remat=layout.remat))
 
 
@@ -79,14 +80,16 @@ def peak_gib(work: Workload, layout: StepLayout, rows: Rows | None) -> float:
     """A chip's peak HBM, with the models that stay beside the step."""
     model = model_for(work, layout)
     peak = _compiled_peak_gib(lower_step(work, model, rows))
-    if work.recipe.method == "grpo":
-        peak = max(peak, _compiled_peak_gib(_lower_rollout(work, model, rows)) + work.memory(layout).optimizer)
+    if sampling := objective_for(work.recipe).sampling(work.recipe, (0,)):
+        sampling_peak = _compiled_peak_gib(_lower_sampler(work, model, sampling, rows))
+        peak = max(peak, sampling_peak + work.memory(layout).optimizer)
     return peak + work.resident * jax.numpy.dtype(model.setup.dtype).itemsize / layout.weight_shards / GIB
 
 
-def _lower_rollout(work: Workload, model: ShardedModel, rows: Rows | None) -> jax.stages.Lowered:
+def _lower_sampler(
+    work: Workload, model: ShardedModel, sampling: sampler.Sampling, rows: Rows | None
+) -> jax.stages.Lowered:
     data = work.recipe.data
-    sampling = sampler.Sampling.for_grpo(work.recipe, (0,))
     count = round_up(work.rows, shards(model.setup.mesh, "batch"))
     width = sampler.prompt_width(rows.width if rows else data.max_length - data.completion_length, model.setup)
     ids = _replicated(model, (count, width), "int32")

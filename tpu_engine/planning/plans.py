@@ -1,17 +1,6 @@
-"""What the plan stage is asked, and what it answers. The answer's fields are `podtune plan`'s JSON keys."""
+"""What the plan stage answers. The fields are `podtune plan`'s JSON keys."""
 
 from pydantic import BaseModel
-
-from tpu_engine.models.config_values import Config
-from tpu_engine.recipe.compute import Mesh
-
-
-class PlanRequest(BaseModel):
-    tpu: str  # The slice's type, such as v5e-16.
-    config: Config  # Of the model to train.
-    resident: list[Config] = []  # Of the reward models, which stay on the chips.
-    mesh: Mesh | None = None  # None lets the plan choose.
-    compile: bool = True  # False without the TPU compiler: the plan is then arithmetic alone.
 
 
 class PeakMemory(BaseModel):

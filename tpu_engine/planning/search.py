@@ -4,15 +4,15 @@ from typing import Any, NamedTuple
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.grpo.policy_loss import full_row
+from tpu_engine.methods.method import method_of
 from tpu_engine.models.cost import ModelCost
 from tpu_engine.models.families import architecture
 from tpu_engine.planning.compiler import peak_gib
 from tpu_engine.planning.estimate import BEST_SHARE_OF_PEAK, WORST_SHARE_OF_PEAK, StepLayout, Workload
-from tpu_engine.planning.plans import PeakMemory, Plan, PlanRequest
+from tpu_engine.planning.plans import PeakMemory, Plan
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.protocol.events import LogEvent, emit
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.job import Job, PlanRequest
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.schema import Lora
@@ -29,7 +29,8 @@ class _ChosenLayout(NamedTuple):
 
 
 def plan(job: Job) -> Plan:
-    request = PlanRequest.model_validate(job.plan)
+    request = job.plan
+    assert request
     rows = Rows(job.train_data) if job.train_data else None
     recipe = job.recipe.model_copy(update={"compute": Compute(mesh=request.mesh)})
     work = describe(recipe, request, SliceType.named(request.tpu), rows)
@@ -86,14 +87,12 @@ def _choose_layout(work: Workload, rows: Rows | None, may_compile: bool) -> _Cho
 
 def describe(recipe: Recipe, request: PlanRequest, tpu: SliceType, rows: Rows | None) -> Workload:
     """The recipe's step on a slice. Without data, every row is taken to be full."""
-    data = recipe.data
     count = min(recipe.train.batch_size, len(rows)) if rows else recipe.train.batch_size
-    width = rows.width if rows else data.max_length * (1 if recipe.method in ("sft", "grpo") else 2)
+    method = method_of(recipe)
+    width = method.row_width(recipe, rows.width if rows else method.form.widest_row(recipe.data))
     others = list(request.resident)
-    if recipe.method == "grpo":
-        width = full_row(recipe, min(width, data.max_length - data.completion_length))
-        if recipe.grpo.beta and not recipe.model.lora:
-            others.append(request.config)
+    if method.keeps_start_model(recipe):
+        others.append(request.config)
     resident = sum(ModelCost.of(architecture(config)).weights for config in others)
     return Workload(recipe, request.config, tpu, count, width, resident)
 

@@ -1,13 +1,23 @@
 """Which of a run's stages are done. A stage is keyed by its settings, and by what the stage before it made."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from tpu_engine.protocol.events import StageResult
 from tpu_engine.protocol.job import Job
 from tpu_engine.storage import exports, records, runs, store
 from tpu_engine.storage.records import StageRecord
 
 
-def finished(job: Job) -> dict[str, Any] | None:
+class CurrentExport(NamedTuple):
+    folder: str  # The one that holds `model/`: the run's, or its staging folder.
+    record: StageRecord
+
+    @property
+    def digest(self) -> str | None:
+        return self.record.result.get("digest")
+
+
+def finished(job: Job) -> StageResult | None:
     """The result of a run's train, export or evaluate job, if it need not run again."""
     if not job.run_dir:
         return None
@@ -37,14 +47,14 @@ def stage_settings(job: Job, stage: str) -> Any:
     return None
 
 
-def export_folder(job: Job) -> str | None:
-    """The folder whose `model/` is whole, and is the export of the run's present weights under the job's settings."""
+def current_export(job: Job) -> CurrentExport | None:
+    """The export that is whole, and is of the run's present weights under the job's settings."""
     trained = records.load_record(job.run_dir, "train")
     if trained is None:
         return None
     for folder in (job.run_dir, exports.staging_folder(job.run_dir)):
-        if _matching(job, "export", folder, trained.result.get("digest")):
-            return folder
+        if record := _matching(job, "export", folder, trained.result.get("digest")):
+            return CurrentExport(folder, record)
     return None
 
 
@@ -60,21 +70,20 @@ def _finished_training(job: Job) -> StageRecord | None:
     if record is None:
         return None
     # Only the export reads the checkpoints, so deleting those of an exported run is no reason to train again.
-    return record if records.damage(job.run_dir, record) is None or export_folder(job) else None
+    return record if records.damage(job.run_dir, record) is None or current_export(job) else None
 
 
 def _finished_export(job: Job) -> StageRecord | None:
-    folder = export_folder(job)
-    return records.load_record(folder, "export") if folder else None
+    exported = current_export(job)
+    return exported.record if exported else None
 
 
 def _finished_evaluation(job: Job) -> StageRecord | None:
-    staged_or_installed = export_folder(job)
-    exported = staged_or_installed and records.load_record(staged_or_installed, "export")
-    if not (staged_or_installed and exported):
+    exported = current_export(job)
+    if exported is None:
         return None
-    for folder in (staged_or_installed, job.run_dir):  # A new export may have the very bytes of the installed one.
-        record = _matching(job, "evaluate", folder, exported.result.get("digest"))
+    for folder in (exported.folder, job.run_dir):  # A staged export may have the very bytes of the installed one.
+        record = _matching(job, "evaluate", folder, exported.digest)
         if record and _has_scored_champion(job, record) and _has_whole_counts(folder):
             return record
     return None

@@ -5,7 +5,16 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.compute import Mesh
 from tpu_engine.storage import store
+
+
+class PlanRequest(BaseModel):
+    tpu: str  # The slice's type, such as v5e-16.
+    config: dict[str, Any]  # Of the model to train.
+    resident: list[dict[str, Any]] = []  # Of the other models that stay on the chips.
+    mesh: Mesh | None = None  # None lets the plan choose.
+    compile: bool = True  # False without the TPU compiler: the plan is then arithmetic alone.
 
 
 class Job(BaseModel):
@@ -18,8 +27,8 @@ class Job(BaseModel):
     train_data: str | None = None
     eval_data: str | None = None
     champion: str = ""  # Converted, for the evaluation to score too.
-    others: dict[str, str] = {}  # The converted reference and reward models, by their source in the recipe.
-    plan: dict[str, Any] = {}  # For the plan stage: the slice, and the configs of the models.
+    others: dict[str, str] = {}  # The method's other models, converted, by their source in the recipe.
+    plan: PlanRequest | None = None
     code: dict[str, str] = {}  # The user's Python files, by their path in the recipe.
     task_files: str | None = None  # A digest of evaluate.task_folder.
 

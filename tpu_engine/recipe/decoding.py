@@ -24,9 +24,16 @@ def decode(content: bytes, origin: str) -> str:
 
 def encoding_of(file: IO[bytes]) -> str:
     """The encoding of a file that is open at its start."""
-    encoding = json.detect_encoding(file.read(4))  # Tells UTF-8, UTF-16 and UTF-32 apart, in any text.
+    start = file.read(4096)
     file.seek(0)
-    return "cp1252" if encoding == "utf-8" and _is_windows_1252(file) else encoding
+    encoding = json.detect_encoding(start)  # Tells UTF-8, UTF-16 and UTF-32 apart, in any text.
+    if encoding != "utf-8":
+        return encoding
+    # That call needs a byte-order mark or an ASCII first character. UTF-16 with neither still has its zero bytes.
+    zeros_first = start[0::2].count(0) - start[1::2].count(0)
+    if abs(zeros_first) > len(start) / 16:
+        return "utf-16-be" if zeros_first > 0 else "utf-16-le"
+    return "cp1252" if _is_windows_1252(file) else encoding
 
 
 def _is_windows_1252(file: IO[bytes]) -> bool:

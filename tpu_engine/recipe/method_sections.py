@@ -1,4 +1,4 @@
-"""The recipe's sections for the alignment methods."""
+"""The register of methods, and the recipe's section for each."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -14,6 +14,24 @@ from pydantic import (
 )
 
 from tpu_engine.recipe.section import Section, Source, anchored
+
+METHODS = {
+    "sft": "tpu_engine.methods.sft",
+    "dpo": "tpu_engine.methods.dpo",
+    "orpo": "tpu_engine.methods.orpo",
+    "reward": "tpu_engine.methods.reward",
+    "grpo": "tpu_engine.methods.grpo",
+}
+"""The register of methods: each name, and the module whose `METHOD` it is."""
+
+
+def _registered(name: str) -> str:
+    if name not in METHODS:
+        raise ValueError(f"the methods are {', '.join(METHODS)}")
+    return name
+
+
+MethodName = Annotated[str, AfterValidator(_registered), Field(json_schema_extra={"enum": list(METHODS)})]
 
 
 def _function(name: str, info: ValidationInfo) -> str:

@@ -14,7 +14,7 @@ from pydantic import (
 
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
-from tpu_engine.recipe.method_sections import Dpo, Grpo, Orpo, Reward
+from tpu_engine.recipe.method_sections import METHODS, Dpo, Grpo, MethodName, Orpo, Reward
 from tpu_engine.recipe.scoring import Evaluate, Gate
 from tpu_engine.recipe.section import Auto, Duration, Listed, Location, Section, Source
 
@@ -133,12 +133,7 @@ class Train(Section):
 
 
 class Export(Section):
-    """Every export is read back the way any checkpoint is.
-
-    Its bits must match what was written, and its loss is compared with the trainer's in float32, on 16 held-out rows or
-    one batch, whichever is more; without held-out rows, on training rows. So a float32 export needs room for 4 bytes a
-    weight on the devices, also after LoRA.
-    """
+    """Every export is [read back and compared with the trainer's model](evaluation.md#the-export)."""
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` keeps the source's type if that keeps at least 90% of what training changed, and else writes float32 and
@@ -183,8 +178,8 @@ class Recipe(Section):
     name: str = Field("run", min_length=1, max_length=100)
     """Runs of one name share a folder and a champion. Neither `name` nor `store` can hold `[`, `]`, `*` or `?`: Orbax
     reads those as a pattern, and writes checkpoints that it cannot load."""
-    method: Literal["sft", "dpo", "orpo", "reward", "grpo"] = "sft"
-    """How to train. Each method but `sft` has a section of its name."""
+    method: MethodName = "sft"
+    """How to train: `sft`, `dpo`, `orpo`, `reward` or `grpo`. Each but `sft` has a section of its name."""
     store: Location = Field("podtune-store", validate_default=True)
     """A folder or a `gs://` prefix. A bundled recipe's store is in the working folder."""
     seed: int = Field(0, ge=0, lt=2**31)
@@ -218,7 +213,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _method_is_not_forgotten(self) -> "Recipe":
-        sections = {"dpo", "orpo", "reward", "grpo"} & self.model_fields_set
+        sections = METHODS.keys() & self.model_fields_set
         if sections and "method" not in self.model_fields_set:
             raise ValueError(f"there is a {min(sections)} section and no method; add `method: {min(sections)}`")
         return self

@@ -7,23 +7,8 @@ from pydantic import Field, JsonValue, NonNegativeFloat, PositiveInt, model_vali
 from tpu_engine.recipe.method_sections import Function
 from tpu_engine.recipe.section import Listed, Location, Section
 
-LOWER_IS_BETTER = (
-    "loss",
-    "perplexity",
-    "nll",
-    "odds_loss",
-    "word_perplexity",
-    "byte_perplexity",
-    "bits_per_byte",
-    "ter",
-)
 Allowance = NonNegativeFloat | Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
 """In the score's own unit, or as a percentage of the other model's score."""
-
-
-def sign(score: str) -> int:
-    """1 if more of it is better, else -1. A harness task's score is named TASK/METRIC."""
-    return -1 if score.rpartition("/")[2] in LOWER_IS_BETTER else 1
 
 
 class Evaluate(Section):

@@ -61,10 +61,17 @@ def install(run_dir: str) -> None:
         if store.exists(store.join(staged, path)):
             store.copy(store.join(staged, path), store.join(run_dir, path))
     records.save_record(run_dir, "export", record)
-    discard_staged(run_dir)
+    _discard_staged(run_dir)
 
 
-def discard_staged(run_dir: str) -> None:
+def clear_staging(run_dir: str) -> None:
+    """Empty the staging folder. If an installation was cut short, it holds the only whole model: finish that first."""
+    if not has_export(run_dir):
+        install(run_dir)
+    _discard_staged(run_dir)
+
+
+def _discard_staged(run_dir: str) -> None:
     store.remove(records.record_path(staging_folder(run_dir), "export"))  # First, so that half of it never counts.
     store.remove(staging_folder(run_dir))
 

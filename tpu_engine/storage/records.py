@@ -1,5 +1,6 @@
 """A stage's record: the note in a run's folder that the stage is done, from what, and which files it wrote."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -40,13 +41,13 @@ def load_record(folder: str, stage: str) -> StageRecord | None:
         return None
 
 
-def remember(folder: str, stage: str, inputs: Any, result: dict[str, Any]) -> None:
+def remember(folder: str, stage: str, inputs: Any, result: Mapping[str, object]) -> None:
     """Note the result of a stage that writes no files."""
-    save_record(folder, stage, StageRecord(inputs=store.digest(inputs), result=result))
+    save_record(folder, stage, StageRecord(inputs=store.digest(inputs), result=dict(result)))
 
 
-def recall(folder: str, stage: str, inputs: Any) -> dict[str, Any] | None:
-    """The result that `remember` noted, if it was for these inputs."""
+def recall(folder: str, stage: str, inputs: Any) -> Any:
+    """The result that `remember` noted, if it was for these inputs; otherwise None."""
     record = load_record(folder, stage)
     return record.result if record and record.inputs == store.digest(inputs) else None
 

@@ -14,7 +14,7 @@ from tpu_engine.errors import PodtuneError
 from tpu_engine.hardware.sharding import any_process
 from tpu_engine.storage import store
 from tpu_engine.training.selection import Selection
-from tpu_engine.training.step import State
+from tpu_engine.training.step import TrainState
 from tpu_engine.weights.checksum import checksum, plain_sum
 from tpu_engine.weights.loading import restore
 
@@ -58,7 +58,7 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(preservation_policy=self.retention, cleanup_tmp_directories=True)
         self.manager = ocp.CheckpointManager(self.folder, options=options)
 
-    def save(self, step: int, state: State, selection: Selection) -> None:
+    def save(self, step: int, state: TrainState, selection: Selection) -> None:
         """Start to save a step. Old checkpoints go when it is done, but never the selection's best."""
         self.manager.wait_until_finished()  # The last save may still be deleting old ones.
         self.retention.best = selection.kept
@@ -74,7 +74,7 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(self.manager.all_steps())
 
-    def read(self, step: int, like: State) -> State:
+    def read(self, step: int, like: TrainState) -> TrainState:
         items = {name: read_item(self.folder, step, name, item) for name, item in like._asdict().items() if item}
         return like._replace(**items)
 

@@ -22,13 +22,13 @@ class Metrics:
         self.steps = steps
         self.active = jax.process_index() == 0
         # Steps after the checkpoint are about to run again.
-        self.earlier = [row for row in runs.read_metrics(run_dir) if row["step"] <= resumed_at]
-        self.lines = [json.dumps(row) + "\n" for row in self.earlier]
+        earlier = [row for row in runs.read_metrics(run_dir) if row["step"] <= resumed_at]
+        self.lines = [json.dumps(row) + "\n" for row in earlier]
         self.uploaded = 0.0
         self.wandb = WandbRun(recipe, run_dir) if self.active and recipe.wandb else None
         self._rewrite()
 
-    def log(self, row: dict[str, Any]) -> None:
+    def log(self, row: runs.MetricsRow) -> None:
         if not self.active:
             return
         self.lines.append(json.dumps(row) + "\n")

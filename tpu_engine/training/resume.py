@@ -10,19 +10,19 @@ from tpu_engine.protocol.job import Job
 from tpu_engine.storage import runs
 from tpu_engine.training.checkpoints import Checkpoints, DamagedCheckpoint, read_facts, read_item
 from tpu_engine.training.selection import Selection
-from tpu_engine.training.step import State
+from tpu_engine.training.step import TrainState
 
-Score = Callable[[Weights], dict[str, float]]
+HeldOutScorer = Callable[[Weights], dict[str, float]]
 """Gives the held-out scores of trained weights."""
 
 
 class ResumePoint(NamedTuple):
     step: int
-    state: State | None  # None at step 0.
+    state: TrainState | None  # None at step 0.
     selection: Selection
 
 
-def resume(job: Job, checkpoints: Checkpoints, like: State, steps: int, score: Score) -> ResumePoint:
+def resume(job: Job, checkpoints: Checkpoints, like: TrainState, steps: int, score: HeldOutScorer) -> ResumePoint:
     """The newest checkpoint that is whole and, under `keep_best`, whose best step is whole too.
 
     Later checkpoints are deleted, because their steps are about to be trained and saved again.
@@ -48,7 +48,9 @@ def resume(job: Job, checkpoints: Checkpoints, like: State, steps: int, score: S
     return point
 
 
-def _selection(job: Job, checkpoints: Checkpoints, step: int, like: State, steps: int, score: Score) -> Selection:
+def _selection(
+    job: Job, checkpoints: Checkpoints, step: int, like: TrainState, steps: int, score: HeldOutScorer
+) -> Selection:
     """The selection as it was when `step` was saved."""
     saved = read_facts(checkpoints.folder, step).evaluations
     selection = Selection(job.recipe, saved)
@@ -64,7 +66,7 @@ def _selection(job: Job, checkpoints: Checkpoints, step: int, like: State, steps
     return selection
 
 
-def _is_whole(checkpoints: Checkpoints, step: int, like: State) -> bool:
+def _is_whole(checkpoints: Checkpoints, step: int, like: TrainState) -> bool:
     try:
         read_item(checkpoints.folder, step, "weights", like.weights)
     except DamagedCheckpoint:

@@ -1,8 +1,7 @@
 """Evaluation during training: which step is best, and when to stop waiting for a better one."""
 
-from tasks.release.verdict import main_score
+from tpu_engine.methods.method import main_score, score_sign
 from tpu_engine.recipe import Recipe
-from tpu_engine.recipe.scoring import sign
 
 
 class Selection:
@@ -11,6 +10,7 @@ class Selection:
     def __init__(self, recipe: Recipe, scores: dict[int, float] | None = None) -> None:
         self.settings = recipe.evaluate
         self.metric = self.settings.best_by or main_score(recipe)
+        self.sign = score_sign(recipe, self.metric)
         self.scores = dict(scores or {})
 
     def is_due(self, step: int, steps: int) -> bool:
@@ -23,7 +23,7 @@ class Selection:
     @property
     def best(self) -> int | None:
         """The step with the best score; of equal ones, the first."""
-        return max(sorted(self.scores), key=lambda step: sign(self.metric) * self.scores[step], default=None)
+        return max(sorted(self.scores), key=lambda step: self.sign * self.scores[step], default=None)
 
     @property
     def kept(self) -> int | None:

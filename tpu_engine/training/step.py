@@ -16,32 +16,34 @@ from tpu_engine.training import optimizer
 from tpu_engine.weights.sharded_model import ShardedModel
 
 
-class State(NamedTuple):
-    """With the step's number, which fixes the data position and the RNG, this is all that training carries."""
+class TrainState(NamedTuple):
+    """All that training carries, but for the step's number, which fixes the data position and the RNG."""
 
     weights: Any
     optimizer: Any
-    reference: Any  # An earlier copy of the weights, for an objective that follows them; else empty.
+    reference: Any  # An earlier copy of the weights, for an objective that syncs its reference; else empty.
 
 
-def abstract_state(model: ShardedModel, objective: Objective) -> State:
+def abstract_state(model: ShardedModel, objective: Objective) -> TrainState:
     weights = model.trained()
     moments = optimizer.abstract_state(model.recipe.train, weights, model.setup.mesh)
-    return State(weights, moments, weights if objective.follow_every else {})
+    return TrainState(weights, moments, weights if objective.sync_reference_every else {})
 
 
 def shardings(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.sharding, tree)
 
 
-def first_state(model: ShardedModel, objective: Objective, weights: Weights) -> State:
-    """The optimizer's state is born sharded: it never exists whole."""
+def first_state(model: ShardedModel, objective: Objective, weights: Weights) -> TrainState:
+    """The state before the first step. The optimizer's part is born sharded: it never exists whole."""
     placed = shardings(abstract_state(model, objective).optimizer)
-    state = State(weights, jax.jit(optimizer.direction(model.recipe.train).init, out_shardings=placed)(weights), {})
-    return followed(state) if objective.follow_every else state
+    state = TrainState(
+        weights, jax.jit(optimizer.direction(model.recipe.train).init, out_shardings=placed)(weights), {}
+    )
+    return with_synced_reference(state) if objective.sync_reference_every else state
 
 
-def followed(state: State) -> State:
+def with_synced_reference(state: TrainState) -> TrainState:
     return state._replace(reference=jax.tree.map(jnp.copy, state.weights))
 
 
@@ -54,7 +56,8 @@ def gradients(
         sums = jax.tree.map(jnp.sum, objective.loss(Decoder(setup, frozen | weights), part, key))
         return sums["loss"].total, sums
 
-    one, batch = partial(jax.grad(total, has_aux=True), weights), objective.balance(batch)
+    one = partial(jax.grad(total, has_aux=True), weights)
+    batch = objective.with_step_columns(batch)
     first = jax.tree.map(lambda x: x[0], batch)
     if len(batch["ids"]) == 1:  # No second copy of the gradient.
         grads, sums = one(first)
@@ -68,7 +71,7 @@ def gradients(
 def train_step(model: ShardedModel, objective: Objective) -> Any:
     """A jitted `(state, frozen, batch, rate, seed, step) -> (state, metrics)`, which reuses the state's memory."""
 
-    def step(state: State, frozen: Weights, batch: Batch, rate: Array, seed: Array, number: Array) -> Any:
+    def step(state: TrainState, frozen: Weights, batch: Batch, rate: Array, seed: Array, number: Array) -> Any:
         key = jax.random.fold_in(jax.random.key(seed), number)
         metrics, grads = gradients(model.setup, objective, state.weights, frozen, batch, key)
         weights, moments, norm = optimizer.update(model.recipe.train, state.weights, state.optimizer, grads, rate)
@@ -79,7 +82,7 @@ def train_step(model: ShardedModel, objective: Objective) -> Any:
             "supervised_tokens": batch["supervised"].sum(),
             "attended": jnp.where(real, batch["positions"] + 1.0, 0).sum(),
         }
-        return State(weights, moments, state.reference), {**metrics, "grad_norm": norm, **counts}
+        return TrainState(weights, moments, state.reference), {**metrics, "grad_norm": norm, **counts}
 
     placed = shardings(abstract_state(model, objective)), sharding(model.setup.mesh)
     return jax.jit(step, donate_argnums=0, out_shardings=placed)

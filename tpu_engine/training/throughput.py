@@ -28,7 +28,7 @@ def steps_between_waits(model: ShardedModel, tokens: int) -> int:
     not a timing, as all hosts must agree.
     """
     peak = _peak_flops(model)
-    if peak is None or model.recipe.method == "grpo":  # The host grades each step's answers.
+    if peak is None:
         return 1
     return max(1, min(MOST_QUEUED, int(peak * QUEUED_SECONDS_AT_PEAK / step_flops(model, tokens, tokens, 0))))
 

@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from tpu_engine.errors import PodtuneError
-from tpu_engine.evaluation.held_out import measure
 from tpu_engine.hardware.sharding import any_process, on_first_process
-from tpu_engine.methods.objective import Feed, Mean
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.weight_specs import weight_specs
 from tpu_engine.protocol.events import LogEvent, emit
+from tpu_engine.protocol.results import ExportResult
 from tpu_engine.storage import store
 from tpu_engine.weights import merging, reloading, saving
 from tpu_engine.weights.checksum import checksum
@@ -25,31 +23,46 @@ LEAST_KEPT = 0.9  # Of what training changed, for `auto` to choose a 16-bit type
 # The most that an export's loss may differ from the trainer's, as a share of that loss or of 1, whichever is more.
 LARGEST_GAP = {"float32": 1e-3, "bfloat16": 0.05, "float16": 0.05}
 NOISE = 1e-6  # Equal weights give losses this far apart in two programs.
-ROWS_COMPARED = 16
 
 
-def export(feed: Feed, read_trained: Callable[[], Weights], converted: str, folder: str) -> dict[str, Any]:
+class ExampleLosses(NamedTuple):
+    """The objective's loss of each of some examples, as a sum and its weight."""
+
+    total: np.ndarray
+    weight: np.ndarray
+
+    @property
+    def mean(self) -> float:
+        return float(self.total.sum() / self.weight.sum())
+
+
+def export(
+    model: ShardedModel,
+    read_trained: Callable[[], Weights],
+    losses: Callable[[Weights], ExampleLosses],
+    converted: str,
+    folder: str,
+) -> ExportResult:
     """Write `model/` and `adapter/` in `folder`. Only one copy of the model is on the devices at a time."""
-    model = feed.model = _in_float32(feed.model)
     source = manifest(converted)
     asked = model.recipe.export.dtype
     dtype = source["dtype"] if asked == "auto" else asked
     scale = model.setup.lora_scale
 
     weights = _exact_base(model, converted)
-    start = _losses(feed, weights | model.load_start(converted))
+    start = losses(weights | model.load_start(converted))
     weights |= read_trained()
-    trained = _losses(feed, weights)
+    trained = losses(weights)
     if model.recipe.model.lora:
         _write_adapter(model, weights, store.join(folder, "adapter"))
     probes = merging.probe_adapted(weights, scale)
     weights = merging.merge(weights, scale, dtype)
 
-    result: dict[str, Any] = {}
-    if dtype != "float32" and (kept := kept_share(start, trained, _losses(feed, weights))) < LEAST_KEPT:
+    note = None
+    if dtype != "float32" and (kept := kept_share(start, trained, losses(weights))) < LEAST_KEPT:
         outcome = ", so the export is float32." if asked == "auto" else "; export.dtype: float32 keeps it all."
-        result["note"] = f"Rounding to {dtype} keeps only {kept:.0%} of what training changed{outcome}"
-        emit(LogEvent(level="warning", message=result["note"]))
+        note = f"Rounding to {dtype} keeps only {kept:.0%} of what training changed{outcome}"
+        emit(LogEvent(level="warning", message=note))
         if asked == "auto":
             dtype = "float32"
             weights.clear()
@@ -61,39 +74,38 @@ def export(feed: Feed, read_trained: Callable[[], Weights], converted: str, fold
     if checksum(weights) != written:
         raise PodtuneError(f"the weights read back from {folder}/model are not the trained weights")
     merging.check_merged(weights, probes)
-    reloaded = _losses(feed, weights)
-    _check_gap(_mean(trained), _mean(reloaded), dtype)
-    losses = {"start_loss": _mean(start), "trainer_loss": _mean(trained), "reloaded_loss": _mean(reloaded)}
-    return {"dtype": dtype, **losses, "kept": kept_share(start, trained, reloaded), **result}
+    reloaded = losses(weights)
+    _check_gap(trained.mean, reloaded.mean, dtype)
+    result = ExportResult(
+        dtype=dtype,
+        start_loss=start.mean,
+        trainer_loss=trained.mean,
+        reloaded_loss=reloaded.mean,
+        kept=kept_share(start, trained, reloaded),
+    )
+    if note:
+        result["note"] = note
+    return result
 
 
-def kept_share(start: Mean, trained: Mean, exported: Mean) -> float:
+def kept_share(start: ExampleLosses, trained: ExampleLosses, exported: ExampleLosses) -> float:
     """The share of training's change to the losses that an export keeps, from 0 to 1.
 
     It is the lower of two shares: of the mean loss, and of the examples' own. The second sees a change that is no gain.
     """
-    noise = NOISE * max(1, abs(_mean(trained)))
+    noise = NOISE * max(1, abs(trained.mean))
     distances = [
-        (abs(_mean(exported) - _mean(trained)), abs(_mean(trained) - _mean(start))),
+        (abs(exported.mean - trained.mean), abs(trained.mean - start.mean)),
         (_distance(exported, trained), _distance(trained, start)),
     ]
     lost = [error / max(change, noise) for error, change in distances if error > noise]
     return max(0.0, 1 - max(lost, default=0.0))
 
 
-def _mean(losses: Mean) -> float:
-    return float(losses.total.sum() / losses.weight.sum())
-
-
-def _distance(first: Mean, second: Mean) -> float:
+def _distance(first: ExampleLosses, second: ExampleLosses) -> float:
     """The root mean square of the differences between the examples' losses."""
     differences = (first.total - second.total) / first.weight
     return float(np.sqrt(np.average(differences**2, weights=first.weight)))
-
-
-def _losses(feed: Feed, weights: Weights) -> Mean:
-    with jax.default_matmul_precision("highest"):
-        return measure(feed, weights, max(ROWS_COMPARED, feed.model.recipe.train.batch_size))["loss"]
 
 
 def _check_gap(trained: float, reloaded: float, dtype: str) -> None:
@@ -102,8 +114,8 @@ def _check_gap(trained: float, reloaded: float, dtype: str) -> None:
         raise PodtuneError(f"the {dtype} export's loss is {reloaded:.6g}, and the trainer's is {trained:.6g}{remedy}")
 
 
-def _in_float32(model: ShardedModel) -> ShardedModel:
-    """Models are compared in float32, or the compute type's own rounding would hide the export's."""
+def in_float32(model: ShardedModel) -> ShardedModel:
+    """The model as it is compared with its export, whose rounding the compute type's own would hide."""
     kernel = "sdpa" if model.setup.attention == "cudnn" else model.setup.attention
     return replace(model, setup=replace(model.setup, dtype="float32", attention=kernel))
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from tasks.checks import preflight
 from tpu_engine.data.tokenizer import load_tokenizer
-from tpu_engine.hardware.sharding import make_mesh, platform, shards
+from tpu_engine.hardware.sharding import platform, shards
 from tpu_engine.models import reward_head
 from tpu_engine.models.cost import ModelCost
 from tpu_engine.models.families import Config, architecture
@@ -42,27 +40,22 @@ class ShardedModel:
     new_head: bool = False  # A reward model's, which the source lacks.
 
     @classmethod
-    def on(cls, mesh: Mesh, recipe: Recipe, config: Config) -> "ShardedModel":
-        new_head = recipe.method == "reward" and not architecture(config).scores
+    def on(
+        cls, mesh: Mesh, recipe: Recipe, config: Config, *, as_classifier: bool = False, dropout: bool = True
+    ) -> "ShardedModel":
+        """The model on a mesh. `as_classifier` gives it a head with one score, and `dropout` applies its config's."""
+        new_head = as_classifier and not architecture(config).scores
         if new_head:
             config = config | reward_head.head_settings(config)
         arch = architecture(config)
         dtype: str = recipe.model.dtype
         if dtype == "auto":
             dtype = "float32" if platform(mesh) == "cpu" else "bfloat16"
-        dropout = recipe.method == "sft"  # The others compare log-probabilities, which dropout would blur.
         kernel = choose_kernel(arch, recipe.model.attention, platform(mesh), dtype, dropout)
         setup = Setup(arch, mesh, dtype, kernel, dropout=dropout)
         if lora := recipe.model.lora:
             setup = replace(setup, lora_scale=lora.alpha / lora.rank, lora_dropout=lora.dropout)
         return cls(recipe, config, setup, new_head)
-
-    @classmethod
-    def open(cls, recipe: Recipe, converted: str, devices: Sequence[Any], training: bool = False) -> "ShardedModel":
-        """The converted model, on the mesh that the recipe makes of these devices."""
-        config = manifest(converted)["config"]
-        sizes = preflight.mesh_sizes(recipe, architecture(config), len(devices), training)
-        return cls.on(make_mesh(sizes, devices), recipe, config)
 
     @property
     def context(self) -> int:
@@ -104,9 +97,9 @@ class ShardedModel:
 
     def other(self, converted: str) -> tuple["ShardedModel", Weights]:
         """A reference or a reward model, loaded on the same mesh."""
-        # Not sft, whose dropout would rule out kernels.
-        plain = {"method": "dpo", "model": self.recipe.model.model_copy(update={"lora": None})}
-        model = ShardedModel.on(self.setup.mesh, self.recipe.model_copy(update=plain), manifest(converted)["config"])
+        recipe = self.recipe.model_copy(update={"model": self.recipe.model.model_copy(update={"lora": None})})
+        # It never trains, and dropout would rule out kernels.
+        model = ShardedModel.on(self.setup.mesh, recipe, manifest(converted)["config"], dropout=False)
         folder = store.join(converted, "weights")
         if not store.exists(folder):  # The start of a run from scratch.
             return model, model.load_start(converted)

@@ -289,3 +289,10 @@ def test_public_data_needs_no_column_mapping(shop, name):
     source = {"languages": ["en", "fr"]} if layout == "translation" else {}
     audit = shop.prepare(str(SHARED / name), source, chat_template=WITH_TOOLS, max_length=32_768).audit["train"]
     assert (audit["sources"][0]["layouts"], audit["rows_used"], audit["dropped"]) == ({layout: count}, count, {})
+
+
+@pytest.mark.parametrize("code", ["utf-16-le", "utf-16-be"])
+def test_utf_16_needs_no_mark_and_no_ascii_start(shop, code):
+    text = "Море: the tide comes in.\nThe tide goes out.\n"
+    found, expected = (shop.prepare(shop.write(text.encode(each), f"{each}.txt")) for each in (code, "utf-8"))
+    assert found.train_digest == expected.train_digest

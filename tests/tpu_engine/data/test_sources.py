@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.tpu_engine.data.workshop import numbered
+from tpu_engine.data import forms
 from tpu_engine.data.preparation import pin_data
 from tpu_engine.errors import BadInput
 
@@ -61,7 +62,7 @@ def test_save_to_disk_folders(shop):
 )
 def test_pinning_refuses_what_is_not_there(shop, source, message):
     with pytest.raises(BadInput, match=message):
-        pin_data(shop.recipe(numbered(1), source))
+        pin_data(shop.recipe(numbered(1), source), forms.SINGLE)
 
 
 COMMIT = "a1" * 20
@@ -112,8 +113,8 @@ from tpu_engine.data.preparation import pin_data, prepare
 datasets.config.USE_PARQUET_EXPORT = False  # It would ask a second host, which we do not stand in for.
 for text in sys.argv[1:]:
     try:
-        given = pin_data(recipe.Recipe.model_validate_json(text))
-        found = prepare(given, hub.pin_model(given.model.source))
+        given = pin_data(recipe.Recipe.model_validate_json(text), forms.SINGLE)
+        found = prepare(given, model_files.pin_model(given.model.source), forms.SINGLE)
         print(given.data.train[0].revision, found.train_digest, found.audit["eval"]["rows_read"])
     except errors.BadInput as error:
         print(repr(error))

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from tpu_engine.data.preparation import pin_data, prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import load_tokenizer
+from tpu_engine.methods.method import method_of
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage.model_files import pin_model
@@ -101,7 +102,9 @@ class Workshop:
         return Recipe.model_validate(values | {"data": {"train": sources, "eval": [], "packing": False, **data}})
 
     def prepare(self, *args, **options):
-        return prepare(pin_data(self.recipe(*args, **options)), pin_model(self.model))
+        recipe = self.recipe(*args, **options)
+        form = method_of(recipe).form
+        return prepare(pin_data(recipe, form), pin_model(self.model), form)
 
     def labels(self, *args, **options):
         return [runs(self.tokenizer, example) for example in examples(self.prepare(*args, **options).train)]

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tasks.release.verdict import numbers, verdict
+from tasks.release.verdict import judge
 from tests import tiny
 from tests.engine import Engine
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import generated, intervals
+from tpu_engine.protocol.results import numbers
 from tpu_engine.recipe import Recipe
 
 TRUTHS = [
@@ -78,7 +79,7 @@ SCORES = {
     ],
 )
 def test_the_gate(gate, reason):
-    found = verdict(Recipe.model_validate({"model": {"source": "m"}, "gate": gate}), SCORES)
+    found = judge(Recipe.model_validate({"model": {"source": "m"}, "gate": gate}), SCORES)
     assert found["passed"] == (reason is None) and (reason is None or reason in found["reason"])
 
 

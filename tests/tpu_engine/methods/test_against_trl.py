@@ -7,9 +7,9 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, assert_same, unshared, whole_gradient
-from tpu_engine.methods.batches import step_rows
 from tpu_engine.models.families import tensor_table
 from tpu_engine.recipe.method_sections import Dpo
+from tpu_engine.training.row_order import step_rows
 
 pytestmark = pytest.mark.full
 STEP = {"batch_size": 6, "accumulation": 2}

@@ -11,7 +11,7 @@ from tests.engine import Engine, assert_same, tensors, unshared
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, Stopped
 from tpu_engine.evaluation.held_out import measure
-from tpu_engine.methods import objective_for
+from tpu_engine.methods.method import objective_for
 from tpu_engine.methods.orpo import log_odds
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches, Tokens
@@ -96,5 +96,5 @@ def test_the_reward_responds_to_the_last_turn(tmp_path):
     turns = [{"role": role, "content": "hi"} for role in ("user", "assistant", "user")]
     tiny.write_rows(tmp_path / "eval.jsonl", [{"prompt": turns, "chosen": "YES", "rejected": "no"}])
     engine = Engine(recipe, {"model.source": trained.dir})
-    feed = objective_for(engine.recipe).feed(engine.job("evaluate"), engine.model(), Rows(engine.data.eval))
-    assert abs(measure(feed, engine.start_weights())["margin"].total.item()) > 1e-3
+    source = objective_for(engine.recipe).batch_source(engine.job("evaluate"), engine.model(), Rows(engine.data.eval))
+    assert abs(measure(source, engine.start_weights())["margin"].total.item()) > 1e-3

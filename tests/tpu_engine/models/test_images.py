@@ -13,10 +13,11 @@ from tokenizers import Tokenizer
 from tests import tiny
 from tests.engine import Engine, tensors
 from tests.tpu_engine.models import cases
+from tpu_engine.data import forms
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.objective import run
+from tpu_engine.methods.forward import run_model
 from tpu_engine.models.config import read_config
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.recipe import load_recipe
@@ -62,7 +63,7 @@ def prepared(recipe, rows=None, **data):
     if rows:
         tiny.write_rows(recipe.with_name("train.jsonl"), rows)
     recipe = load_recipe(recipe, {f"data.{key}": value for key, value in data.items()})
-    return prepare(recipe, pin_source(recipe.model))
+    return prepare(recipe, pin_source(recipe.model), forms.SINGLE)
 
 
 def batch_of(data, width=256):
@@ -71,7 +72,7 @@ def batch_of(data, width=256):
 
 def logits(setup, weights, batch):
     def compute(weights, batch):
-        return (model := Decoder(setup, weights)).head(run(model, batch, None)[0])
+        return (model := Decoder(setup, weights)).head(run_model(model, batch, None)[0])
 
     return np.asarray(jax.jit(compute)(weights, batch))
 

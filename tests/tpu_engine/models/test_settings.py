@@ -9,8 +9,10 @@ import pytest
 from tasks.checks import preflight
 from tests import tiny
 from tests.tpu_engine.models import cases
+from tpu_engine.data import forms
 from tpu_engine.data.preparation import prepare
 from tpu_engine.errors import BadInput
+from tpu_engine.methods.placement import place_model
 from tpu_engine.models.architecture import Dropout
 from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.decoder import Decoder
@@ -21,7 +23,6 @@ from tpu_engine.models.kernel_choice import choose_kernel
 from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.recipe import load_recipe
 from tpu_engine.weights.model_source import pin_source
-from tpu_engine.weights.sharded_model import ShardedModel
 
 
 def config_of(name, **changes):
@@ -88,7 +89,7 @@ def test_nothing_goes_past_the_last_learned_position(tmp_path):
     config = cases.FAMILIES["gpt2"] | {"n_positions": 20}
     recipe = load_recipe(cases.write_project(tmp_path, config))
     with pytest.raises(BadInput, match=r"data\.max_length.*20 positions"):
-        prepare(recipe, pin_source(recipe.model))
+        prepare(recipe, pin_source(recipe.model), forms.SINGLE)
     setup, weights = cases.random_model(config)
     assert [len(answer.ids) for answer in generate(setup, weights, [[5] * 18, [5] * 3], Sampling(8))] == [3, 8]
     with pytest.raises(BadInput, match="21 tokens"):
@@ -111,7 +112,7 @@ def test_each_dropout_rate_acts_in_supervised_training_only(tmp_path):
     tokens = Tokens(cases.example(8)[None], np.arange(8)[None], np.ones((1, 8), int))
     setups = [replace(setup, arch=replace(setup.arch, dropout=Dropout(**{site: 0.5}))) for site in Dropout._fields]
     dpo = load_recipe(tiny.write_project(tmp_path, method="dpo"))
-    setups.append(ShardedModel.on(setup.mesh, dpo, config_of("gpt2", n_layer=1)).setup)
+    setups.append(place_model(setup.mesh, dpo, config_of("gpt2", n_layer=1)).setup)
 
     def changes(weights):
         plain = Decoder(setup, weights)(tokens)

@@ -5,6 +5,7 @@ import pytest
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
 from tests.tpu_engine.models import cases
+from tpu_engine.data import forms
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
 from tpu_engine.data.tokenizer import encode_prompt, load_tokenizer
@@ -20,7 +21,7 @@ def sides(folder, row, max_length=64, **source):
     data = {"train": [{"source": "train.jsonl", **source}], "eval": [], "max_length": max_length}
     recipe = load_recipe(cases.write_project(folder, cases.FAMILIES["t5"], data=data))
     tiny.write_rows(folder / "train.jsonl", [row])
-    batch = Rows(prepare(recipe, pin_source(recipe.model)).train).take([0], max_length)
+    batch = Rows(prepare(recipe, pin_source(recipe.model), forms.SINGLE).train).take([0], max_length)
     decode, real = load_tokenizer(folder / "model", recipe.data).decode, batch["segments"] > 0
     return tuple(decode(batch["ids"][real & (batch["supervised"] == side)]) for side in (False, True))
 

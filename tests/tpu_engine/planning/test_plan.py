@@ -11,9 +11,9 @@ from tpu_engine.errors import BadInput
 from tpu_engine.models.config import read_config
 from tpu_engine.planning import compiler
 from tpu_engine.planning.estimate import StepLayout
-from tpu_engine.planning.plans import PlanRequest
 from tpu_engine.planning.search import describe
 from tpu_engine.planning.slice_types import SliceType
+from tpu_engine.protocol.job import PlanRequest
 from tpu_engine.recipe import load_recipe
 
 needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is for x86-64 Linux")

@@ -12,11 +12,11 @@ from tests import tiny
 from tests.engine import Engine, assert_same, tensors
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 from tpu_engine.hardware.specs import CHIPS, Chip
-from tpu_engine.methods.batches import step_rows
-from tpu_engine.methods.sft import Sft
+from tpu_engine.methods.sft import SftObjective
 from tpu_engine.protocol import done
 from tpu_engine.storage import runs
-from tpu_engine.training import loop
+from tpu_engine.training import trainer
+from tpu_engine.training.row_order import step_rows
 from tpu_engine.training.step import abstract_state, first_state
 
 
@@ -106,7 +106,7 @@ def test_a_checkpoint_from_a_later_release_is_refused_and_kept(recipe):
 
 @pytest.mark.parametrize(("rate", "save_every"), [(np.inf, 1), (np.inf, 2), (np.nan, 2)])
 def test_a_non_finite_run_stops_and_keeps_the_last_good_checkpoint(recipe, monkeypatch, rate, save_every):
-    monkeypatch.setattr(loop, "learning_rate", lambda train, step, steps: rate if step == 3 else 0.01)
+    monkeypatch.setattr(trainer, "learning_rate", lambda train, step, steps: rate if step == 3 else 0.01)
     engine = Engine(recipe, {"train.save_every": save_every, "train.keep_checkpoints": 1})
     with pytest.raises(PodtuneError, match="not finite"):
         engine.run("train")
@@ -134,8 +134,13 @@ def test_small_updates_reach_the_norms_of_a_bfloat16_model(recipe):
 def test_optimizer_state_is_sharded_from_the_start(recipe):
     engine = Engine(recipe, {"train.batch_size": 8}, devices=8)
     model = engine.model()
-    state = first_state(model, Sft(), model.load_start(engine.converted))
-    for tree in (state.weights, state.optimizer.mu, state.optimizer.nu, abstract_state(model, Sft()).optimizer.nu):
+    state = first_state(model, SftObjective(), model.load_start(engine.converted))
+    for tree in (
+        state.weights,
+        state.optimizer.mu,
+        state.optimizer.nu,
+        abstract_state(model, SftObjective()).optimizer.nu,
+    ):
         x = tree["layers.up.weight"]
         assert x.sharding.shard_shape(x.shape) == (2, 64, 4)
 

@@ -8,10 +8,9 @@ import pytest
 from tests import tiny
 from tests.engine import Engine, tensors
 from tpu_engine.errors import PodtuneError
-from tpu_engine.methods.objective import Mean
 from tpu_engine.storage import runs
 from tpu_engine.weights import merging, saving
-from tpu_engine.weights.exporting import kept_share
+from tpu_engine.weights.exporting import ExampleLosses, kept_share
 
 
 def test_the_export_keeps_the_sources_settings_and_has_new_weights(tmp_path):
@@ -64,10 +63,10 @@ def test_auto_keeps_the_sources_type_unless_rounding_costs_too_much(tmp_path, ra
 
 
 def test_a_change_that_is_no_gain_counts_as_a_change():
-    start, trained = (Mean(np.array(losses), np.ones(2)) for losses in ([2.0, 2.0], [1.0, 3.0]))
+    start, trained = (ExampleLosses(np.array(losses), np.ones(2)) for losses in ([2.0, 2.0], [1.0, 3.0]))
     assert kept_share(start, trained, start) == 0
     assert kept_share(start, trained, trained) == 1
-    assert kept_share(start, trained, Mean(np.array([1.2, 2.8]), np.ones(2))) == pytest.approx(0.8)
+    assert kept_share(start, trained, ExampleLosses(np.array([1.2, 2.8]), np.ones(2))) == pytest.approx(0.8)
 
 
 def test_the_scores_are_those_of_the_exported_files(tmp_path):

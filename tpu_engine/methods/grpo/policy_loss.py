@@ -1,8 +1,8 @@
-"""Group-relative policy optimisation. A row is one group: its prompt once, then each sampled answer."""
+"""GRPO's clipped loss, and the batches of sampled answers that it trains on."""
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,31 @@ import numpy as np
 from jax import Array
 
 from tpu_engine.data.rows import Rows
-from tpu_engine.hardware.sharding import constrain
+from tpu_engine.hardware.sharding import constrain, round_up
+from tpu_engine.methods.batch_source import BatchSource
 from tpu_engine.methods.batches import Batch, load_batch, row_width
-from tpu_engine.methods.grpo.rollouts import Groups, Roller
-from tpu_engine.methods.objective import Feed, Mean, Means, Objective, by_example, run
-from tpu_engine.methods.sft import Sft
+from tpu_engine.methods.forward import by_example, run_model
+from tpu_engine.methods.grpo.rollouts import RolloutSampler, sampling_for
+from tpu_engine.methods.method import method_of
+from tpu_engine.methods.objective import Mean, Means, Objective
+from tpu_engine.methods.sft import SftObjective
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches
+from tpu_engine.models.sampler import Sampling
 from tpu_engine.models.scorer import score
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage.runs import MetricsRow
 from tpu_engine.weights.sharded_model import ShardedModel
+
+WIDTHS = 4  # A batch has one of so many, so that short answers cost little and few programs are compiled.
 
 
 @dataclass(frozen=True)
-class Grpo(Objective):
+class GrpoObjective(Objective):
     group_size: int
-    span: int
+    max_length: int
     completion_length: int
     temperature: float
     normalisation: str
@@ -35,19 +42,27 @@ class Grpo(Objective):
     clip: tuple[float, float]
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Grpo":
-        grpo, lengths = recipe.grpo, (recipe.data.max_length, recipe.data.completion_length)
-        clip = 1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon)
-        return cls(grpo.group_size, *lengths, grpo.temperature, grpo.loss, grpo.beta, clip)
+    def of(cls, recipe: Recipe) -> "GrpoObjective":
+        grpo = recipe.grpo
+        return cls(
+            group_size=grpo.group_size,
+            max_length=recipe.data.max_length,
+            completion_length=recipe.data.completion_length,
+            temperature=grpo.temperature,
+            normalisation=grpo.loss,
+            beta=grpo.beta,
+            clip=(1 - grpo.epsilon, 1 + (grpo.epsilon_high or grpo.epsilon)),
+        )
 
     def log_probs(self, model: Decoder, batch: Batch, key: Array | None) -> tuple[Array, Array]:
-        """At the sampler's temperature: they are the policy's that drew the answers."""
-        hidden, penalty = run(model, batch, key, Branches(batch["branches"], self.group_size, self.span))
+        """The answers' log-probabilities at the temperature that drew them, and the model's penalty."""
+        hidden, penalty = run_model(model, batch, key, Branches(batch["branches"], self.group_size, self.max_length))
         return score(model, hidden, batch["ids"], batch["supervised"], self.temperature), penalty
 
     def loss(self, model: Decoder, batch: Batch, key: Array | None) -> Means:
         log_probs, penalty = self.log_probs(model, batch, key)
-        labels, advantage = batch["supervised"], batch["advantage"]
+        labels = batch["supervised"]
+        advantage = batch["advantage"]
         ratio = jnp.exp(log_probs - batch["sampled"])
         gain = jnp.minimum(ratio * advantage, ratio.clip(*self.clip) * advantage)
         values = {"clipped": gain < ratio * advantage, "sampler_gap": jnp.abs(log_probs - batch["sampled"])}
@@ -55,7 +70,8 @@ class Grpo(Objective):
             drift = batch["reference"] - log_probs
             values["kl"] = (jnp.expm1(drift) - drift) * ratio
             gain -= self.beta * values["kl"]
-        tokens, answers = by_example(labels, batch), by_example(batch["share"], batch)
+        tokens = by_example(labels, batch)
+        answers = by_example(batch["share"], batch)
         share, weight = {
             "grpo": (batch["share"], answers),
             "dr_grpo": (labels, answers * self.completion_length),
@@ -64,66 +80,74 @@ class Grpo(Objective):
         logged = {name: Mean(by_example(value * labels, batch), tokens) for name, value in values.items()}
         return {"loss": Mean(penalty * weight - by_example(gain * share, batch), weight), **logged}
 
-    def feed(self, job: Job, model: ShardedModel, rows: Rows, training: bool = False) -> Feed:
-        return Rollouts(self, job, model, rows, training)
+    def batch_source(self, job: Job, model: ShardedModel, rows: Rows, training: bool = False) -> BatchSource:
+        return RolloutSource(self, job, model, rows, training)
 
-    def export_feed(self, job: Job, model: ShardedModel, rows: Rows) -> Feed:
-        return Prompts(Sft(), model, rows)
+    def export_source(self, job: Job, model: ShardedModel, rows: Rows) -> BatchSource:
+        return PromptSource(SftObjective(), model, rows)
+
+    def sampling(self, recipe: Recipe, stop_ids: tuple[int, ...]) -> Sampling:
+        return sampling_for(recipe, stop_ids)
 
     @property
     def extra_columns(self) -> tuple[str, ...]:
-        return ("advantage", "sampled", "share", *["reference"] * bool(self.beta))
+        columns = ("advantage", "sampled", "share")
+        return (*columns, "reference") if self.beta else columns
 
 
-class Rollouts(Feed):
-    objective: Grpo
+class _ChosenPrompts(NamedTuple):
+    indices: np.ndarray
+    passes: int
 
-    def __init__(self, objective: Grpo, job: Job, model: ShardedModel, rows: Rows, training: bool) -> None:
+
+class RolloutSource(BatchSource):
+    """Samples a group of answers for each prompt of a step, with that step's weights."""
+
+    objective: GrpoObjective
+    waits_for_devices = True
+
+    def __init__(self, objective: GrpoObjective, job: Job, model: ShardedModel, rows: Rows, training: bool) -> None:
         super().__init__(objective, model, rows)
-        self.roller, self.updates = Roller(job, model, rows), model.recipe.grpo.iterations
-        self.shape = self.shape[0], row_width(full_row(model.recipe, rows.width), model.setup)
-        # Under LoRA the start model is the frozen base, which is on the devices anyway.
-        needs_copy = training and objective.beta and not model.recipe.model.lora
-        self.start = model.other(job.converted)[1] if needs_copy else None
+        method = method_of(model.recipe)
+        self.sampler = RolloutSampler(job, model, rows)
+        self.updates = model.recipe.grpo.iterations
+        self.shape = self.shape._replace(width=row_width(method.row_width(model.recipe, rows.width), model.setup))
+        self.start_weights = None
+        if training and method.keeps_start_model(model.recipe):
+            _, self.start_weights = model.other(job.converted)
 
-    def load(self, indices: np.ndarray, passes: int = 1) -> Any:
-        return indices, passes
+    def load(self, indices: np.ndarray, passes: int = 1) -> _ChosenPrompts:
+        return _ChosenPrompts(indices, passes)
 
-    def complete(self, loaded: Any, weights: Weights, reference: Weights, step: int) -> tuple[Batch, dict[str, Any]]:
-        (indices, passes), setup = loaded, self.model.setup
-        groups = self.roller.roll(indices, weights, step, passes * self.shape[0])
-        # Four widths at most, so that short answers cost little and few programs are compiled.
-        quarter = row_width(max(128, -(-self.shape[1] // 4)), setup)
-        width = min(self.shape[1], -(-groups.width // quarter) * quarter)
-        batch = load_batch(groups, np.arange(len(indices)), (passes, self.shape[0], width), setup)
+    def complete(
+        self, loaded: _ChosenPrompts, weights: Weights, reference: Weights, step: int
+    ) -> tuple[Batch, MetricsRow]:
+        setup = self.model.setup
+        groups = self.sampler.sample(loaded.indices, weights, step, loaded.passes * self.shape.rows)
+        narrowest = row_width(max(128, round_up(self.shape.width, WIDTHS) // WIDTHS), setup)
+        width = min(self.shape.width, round_up(groups.width, narrowest))
+        batch = load_batch(groups, np.arange(len(loaded.indices)), (loaded.passes, self.shape.rows, width), setup)
         if self.objective.beta:
-            start = self.start or {name: weights[name] for name in self.model.frozen()}
+            start = self.start_weights or {name: weights[name] for name in self.model.frozen()}
             batch["reference"] = _reference_log_probs(setup, self.objective, start, batch)
-        logged = {name: float(values.mean()) for name, values in _scores(groups).items()}
-        return batch, logged | {"sample": groups.sample}
+        logged = {name: float(values.mean()) for name, values in groups.scores().items()}
+        return batch, {**logged, "sample": groups.sample}
 
-    def measure(self, loaded: Any, weights: Weights) -> Means:
-        groups = self.roller.roll(loaded[0], weights, 0, self.shape[0])
-        return {name: Mean(values.mean(1), np.ones(len(values))) for name, values in _scores(groups).items()}
-
-
-def full_row(recipe: Recipe, prompt_length: int) -> int:
-    return prompt_length - 1 + recipe.grpo.group_size * (recipe.data.completion_length + 1)
-
-
-def _scores(groups: Groups) -> dict[str, np.ndarray]:
-    lengths = np.array([[len(answer.ids) for answer in group] for group in groups.answers])
-    parts = {f"reward_{name}": values for name, values in groups.rewards.items()}
-    return {"reward": groups.total, **parts, "completion_length": lengths}
+    def measure(self, loaded: _ChosenPrompts, weights: Weights) -> Means:
+        groups = self.sampler.sample(loaded.indices, weights, 0, self.shape.rows)
+        return {name: Mean(values.mean(1), np.ones(len(values))) for name, values in groups.scores().items()}
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _reference_log_probs(setup: Setup, objective: Grpo, weights: Weights, batch: Batch) -> Array:
-    found = jax.lax.map(lambda part: objective.log_probs(Decoder(setup, weights), part, None)[0], batch)
-    return constrain(found, setup.mesh, None, "batch", "length")
+def _reference_log_probs(setup: Setup, objective: GrpoObjective, weights: Weights, batch: Batch) -> Array:
+    def of_one_pass(part: Batch) -> Array:
+        log_probs, _ = objective.log_probs(Decoder(setup, weights), part, None)
+        return log_probs
+
+    return constrain(jax.lax.map(of_one_pass, batch), setup.mesh, None, "batch", "length")
 
 
-class Prompts(Feed):
+class PromptSource(BatchSource):
     """The prompts' own tokens as labels: fixed text, where sampled answers would differ between two models."""
 
     def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:

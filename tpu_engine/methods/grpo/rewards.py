@@ -12,7 +12,7 @@ from jax.experimental import multihost_utils
 from tpu_engine.data.rows import PromptNote
 from tpu_engine.data.tokenizer import encode_answered
 from tpu_engine.errors import PodtuneError
-from tpu_engine.hardware.sharding import constrain, shards
+from tpu_engine.hardware.sharding import constrain, round_up, shards
 from tpu_engine.methods import graders
 from tpu_engine.methods.batches import row_width
 from tpu_engine.models.decoder import Decoder
@@ -47,7 +47,8 @@ def _function(job: Job, source: RewardSource) -> Callable[[Notes, list[str]], np
     def on_all_hosts(notes: Notes, completions: list[str]) -> np.ndarray:
         """Each host grades a part. So a slow function is spread out, and a random one cannot make hosts disagree."""
         mine = np.array_split(np.arange(len(notes)), jax.process_count())[jax.process_index()]
-        values, problem = np.zeros(len(notes), np.float32), ""
+        values = np.zeros(len(notes), np.float32)
+        problem = ""
         try:
             values[mine] = grade([notes[i] for i in mine], [completions[i] for i in mine]) if len(mine) else []
         except PodtuneError as error:
@@ -55,7 +56,8 @@ def _function(job: Job, source: RewardSource) -> Callable[[Notes, list[str]], np
         if jax.process_count() > 1:
             text = np.frombuffer(problem.encode()[:1000].ljust(1000), np.uint8)
             parts, texts = multihost_utils.process_allgather((values, text))
-            values, problem = parts.sum(0), max(bytes(text).decode(errors="ignore").strip() for text in texts)
+            values = parts.sum(0)
+            problem = max(bytes(text).decode(errors="ignore").strip() for text in texts)
         if problem:
             raise PodtuneError(f"reward {problem}")
         return values
@@ -64,7 +66,7 @@ def _function(job: Job, source: RewardSource) -> Callable[[Notes, list[str]], np
 
 
 class RewardModel:
-    """It has its own tokenizer, so it may be of another family than the policy."""
+    """Scores completions with a sequence classifier. It has its own tokenizer, so it may be of any family."""
 
     def __init__(self, job: Job, policy: ShardedModel, source: str) -> None:
         self.model, self.weights = policy.other(job.others[source])
@@ -72,18 +74,22 @@ class RewardModel:
         self.tokenizer = tokenizer_of(job.others[source], self.data)
 
     def __call__(self, notes: Notes, completions: list[str]) -> np.ndarray:
-        setup, pairs = self.model.setup, zip(notes, completions, strict=True)
+        setup = self.model.setup
+        pairs = zip(notes, completions, strict=True)
         rows = [encode_answered(self.tokenizer, self.data, note["prompt"], text) for note, text in pairs]
         width = row_width(max(64, 1 << (max(map(len, rows)) - 1).bit_length()), setup)  # Powers of two: few programs.
-        count = len(rows) + -len(rows) % shards(setup.mesh, "batch")
-        ids, lengths = np.zeros((count, width), np.int32), np.zeros(count, np.int32)
+        count = round_up(len(rows), shards(setup.mesh, "batch"))
+        ids = np.zeros((count, width), np.int32)
+        lengths = np.zeros(count, np.int32)
         for i, row in enumerate(rows):
-            ids[i, : len(row)], lengths[i] = row, len(row)
+            ids[i, : len(row)] = row
+            lengths[i] = len(row)
         return np.asarray(_last_scores(setup, self.weights, ids, lengths))[: len(rows)]
 
 
 @partial(jax.jit, static_argnums=0)
 def _last_scores(setup: Setup, weights: Weights, ids: Array, lengths: Array) -> Array:
-    model, positions = Decoder(setup, weights), jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+    model = Decoder(setup, weights)
+    positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
     hidden = model(Tokens(ids, positions, (positions < lengths[:, None]).astype(jnp.int32)))
     return constrain(model.head(hidden[jnp.arange(len(ids)), lengths - 1])[:, 0], setup.mesh)

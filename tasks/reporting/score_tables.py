@@ -1,0 +1,35 @@
+"""An evaluation as tables of text, for the report, the model card and Prefect."""
+
+from typing import NamedTuple
+
+from tpu_engine.protocol.results import Evaluation, numbers
+
+
+class TextTable(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def score_table(scores: Evaluation) -> TextTable:
+    """A column for each model and each comparison, with 95% intervals."""
+    versus = scores.get("tuned", {}).get("versus", {})
+    rows = []
+    for name in numbers(scores.get("base", {})):
+        own = [_cell(".4g", found.get(name), found["intervals"].get(name)) for found in scores.values()]
+        differences = [_cell("+.3g", **compared.get(name, {})) for compared in versus.values()]
+        rows.append([name, *own, *differences])
+    return TextTable(["score", *scores, *(f"tuned - {other}" for other in versus)], rows)
+
+
+def answer_table(scores: Evaluation) -> TextTable:
+    prompts = scores.get("base", {}).get("answers", ())
+    rows = [[prompt, *(found["answers"][prompt] for found in scores.values())] for prompt in prompts]
+    return TextTable(["prompt", *scores], rows)
+
+
+def _cell(form: str, difference: float | None = None, interval: list[float] | None = None) -> str:
+    shown = "" if difference is None else f"{difference:{form}}"
+    if not interval:
+        return shown
+    low, high = interval
+    return f"{shown} ({low:{form}} to {high:{form}})"

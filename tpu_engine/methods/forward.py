@@ -1,0 +1,29 @@
+"""Running the model on a batch, and summing by example: what every loss starts from."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tpu_engine.methods.batches import Batch
+from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.inputs import Branches, Images, Tokens
+
+
+def run_model(model: Decoder, batch: Batch, key: Array | None, branches: Branches | None = None) -> tuple[Array, Array]:
+    """Hidden states, and the model's own penalty for each example, which an objective adds for each unit of weight."""
+    images = Images(batch["patches"], batch["places"]) if "patches" in batch else None
+    sides = (batch["source_at"], batch["target_at"]) if "source_at" in batch else None
+    tokens = Tokens(batch["ids"], batch["positions"], batch["segments"], branches, images, sides)
+    if key is None or not model.setup.arch.has_penalty:  # Evaluation has no penalty.
+        return model(tokens, key), jnp.zeros(())
+    hidden, penalties = model.with_penalty(tokens, key)
+    labels = batch["supervised"]
+    return hidden, by_example(penalties * labels, batch) / jnp.maximum(by_example(labels, batch), 1)
+
+
+def by_example(values: Array, batch: Batch) -> Array:
+    """[rows, length] to [rows, length]: the sum over a row's first example at place 0, its second at 1, and so on."""
+    add = partial(jax.ops.segment_sum, num_segments=values.shape[1])  # Padding becomes -1, which is dropped.
+    return jax.vmap(add)(values.astype(jnp.float32), batch["segments"] - 1)
