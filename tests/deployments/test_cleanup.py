@@ -51,8 +51,8 @@ def test_cancel_at_each_stage(deployed, start_worker, cluster, on_tpu, tpu_api, 
     tpu_api.zones["zone-a"] = "slow"  # It cannot be deleted until Prefect has killed the flow, so the hook must do it.
     cancel_when("provisioning", lambda: "PROVISIONING" in str(tpu_api.resources))
     cancel_at_write("train", "/checkpoints/2/")
-    cancel_at_write("evaluate", "/stages/evaluate.json")
     cancel_at_write("export", "/model/")
+    cancel_at_write("evaluate", "/stages/evaluate.json")
     hub.failing_commits = 1000
     cancel_when("publish", lambda: hub.failing_commits < 1000)
     assert not hub.repos["me/tiny"]["commits"]
