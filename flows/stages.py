@@ -46,7 +46,8 @@ def plan_flow(
     settings = read_recipe(recipe, overrides)
     if not (tpu := tpu or (settings.compute.tpu.type if settings.compute.tpu else None)):
         raise BadInput("name the slice to plan for, as in --tpu v5e-16")
-    pinned, rows = pin(settings), None
+    pinned = pin(settings)
+    rows = None
     if settings.data.train and not full_rows:
         try:
             rows = prepare(pin(settings, "prepare")).train

@@ -15,13 +15,11 @@ from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
 from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.models.weight_specs import weight_specs
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage import exports
 from tpu_engine.storage.model_files import pin_model
 from tpu_engine.weights.hf_checkpoint import open_checkpoint
-from tpu_engine.weights.loading import read_weight
 from tpu_engine.weights.sharded_model import ShardedModel
 
 Prompt = str | list[dict[str, Any]]
@@ -61,13 +59,14 @@ class LoadedModel:
 
 
 def load(source: str | os.PathLike[str], *, dtype: str = "auto", revision: str | None = None) -> LoadedModel:
-    """A Hub id, a model's folder, a run, or a name's folder for its champion, over all of this machine's devices."""
+    """Load a Hub id, a model's folder, a run or a name's champion, over all of this machine's devices."""
     if dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise BadInput(f"dtype is auto, float32, bfloat16 or float16, not {dtype}")
     recipe = Recipe.model_validate({"model": {"source": os.fspath(source)}, "store": "/"})
     pinned = pin_model(exports.model_of(recipe.model.source), revision)
     config = read_config(pinned.uri("config.json"))
-    if (arch := architecture(config)).scores:
+    arch = architecture(config)
+    if arch.scores:
         raise BadInput(f"{source} is a reward model, which writes no text")
     if not chips.count():
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
@@ -78,10 +77,6 @@ def load(source: str | os.PathLike[str], *, dtype: str = "auto", revision: str |
     )
     if dtype == "float16":  # No fused kernel is set up for it.
         model = replace(model, setup=replace(model.setup, attention="vanilla"))
-    specs, kinds = weight_specs(arch), model.untrained()
-    stored = open_checkpoint(pinned, config)
-    weights = {
-        name: read_weight(weight, specs[name], mesh).astype(kinds[name].dtype) for name, weight in stored.items()
-    }
+    weights = model.read_untrained(open_checkpoint(pinned, config))
     tokenizer = load_tokenizer(pinned.side_folder(), Data())
     return LoadedModel(model.setup, weights, tokenizer, tuple(generation_stop_ids(tokenizer)), model.context)

@@ -41,12 +41,14 @@ def _command(name: str, method: str, summary: str) -> Callable[..., None]:
             if print_recipe:
                 return report({"message": text.rstrip()})
             if not recipe:  # A flow takes a file.
-                recipe, changes = str(store.cache_dir("recipes") / f"{store.digest(text)}.yaml"), {}
+                recipe = str(store.cache_dir("recipes") / f"{store.digest(text)}.yaml")
+                changes = {}
                 store.write_bytes(recipe, text.encode())
             progress = {None: options.progress, "json": "json"}.get(flags.progress_bar_type, "bar")
             report(run_flow("finetune:finetune", [recipe], changes, progress, flags.log_steps or 1))
 
-    command.__name__, command.__doc__ = name, summary
+    command.__name__ = name
+    command.__doc__ = summary
     return command
 
 

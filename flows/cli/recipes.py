@@ -32,7 +32,8 @@ def _command(name: str, flow: str, summary: str) -> Callable[..., None]:
     def command(recipe: RecipeName, /, *, options: Options = DEFAULTS) -> None:
         launch(flow, [recipe], options)
 
-    command.__name__, command.__doc__ = name, summary
+    command.__name__ = name
+    command.__doc__ = summary
     return command
 
 
@@ -89,7 +90,7 @@ def retrain(
         overrides = dict(map(override, options.set))
         name = load_recipe(recipe, overrides).name
         found = store.absolute(recipe) if store.exists(recipe) else recipe  # A worker starts in another folder.
-        deployment = re.sub(r"[/%&><]", "-", name) + "-recipe" * (name == "default")
+        deployment = "default-recipe" if name == "default" else re.sub(r"[/%&><]", "-", name)
         done = schedule(deployment, cron, timezone, {"recipe": found, "overrides": overrides, "start": start})
         report(
             done | {"message": "Scheduled {deployment}. It needs: prefect worker start --pool {pool}".format(**done)}

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
 from rich.table import Table
@@ -12,6 +12,9 @@ from rich.table import Table
 from flows.cli import terminal
 from tasks.reporting import warnings
 from tpu_engine.errors import BadInput, printable
+
+if TYPE_CHECKING:
+    from tasks.release.catalogue import RunSummary
 
 app = App(name="runs", help="List, show, compare, promote, roll back and prune runs.")
 RunName = Annotated[
@@ -63,23 +66,27 @@ def list_(name: str | None = None, /, *, where: Where = HERE) -> None:
     from tasks.release import catalogue
 
     found = [run.summary() for run in catalogue.all_runs(where.root(), name)]
-    rows = [
-        [
-            run["id"],
-            run["created"][:16],
-            run["status"] + ", champion" * run["champion"],
-            next((f"{name} {run['scores'][name]:.4g}" for name in ("loss", "reward") if name in run["scores"]), ""),
-        ]
-        for run in found
-    ]
+    rows = [[run["id"], run["created"][:16], _status(run), _main_score(run["scores"])] for run in found]
     where.show({"runs": found}, ["run", "started (UTC)", "status", "held out"], rows)
+
+
+def _status(run: "RunSummary") -> str:
+    return f"{run['status']}, champion" if run["champion"] else run["status"]
+
+
+def _main_score(scores: dict[str, float]) -> str:
+    for name in ("loss", "reward", *scores):
+        if name in scores:
+            return f"{name} {scores[name]:.4g}"
+    return ""
 
 
 @app.command
 def show(run: RunName, /, *, where: Where = HERE) -> None:
     """A run's result."""
     found = where.find(run)
-    summary, result = found.summary(), found.result()
+    summary = found.summary()
+    result = found.result()
     facts = {**summary, **summary["scores"], "gate": result.get("gate", {}).get("reason"), "folder": found.directory}
     facts |= {"report": result.get("report"), "published": result.get("publish", {}).get("url"), "scores": None}
     for sentence in result.get("warnings", ()):

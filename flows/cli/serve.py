@@ -51,10 +51,8 @@ def serve(
     from tpu_engine.inference import load
     from tpu_engine.serving import api, batcher, chat_page, guard
 
-    loaded, name = (
-        load(model, dtype=dtype),
-        model if not store.exists(model) else "/".join(store.absolute(model).split("/")[-2:]),
-    )
+    loaded = load(model, dtype=dtype)
+    name = model if not store.exists(model) else "/".join(store.absolute(model).split("/")[-2:])
     running = batcher.Batcher(replace(loaded, context=min(loaded.context, max_length)), slots, queue)
     chat_page.mount_page(app := api.make_api(running, name), running, name)
     print(f"Serving {name} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr)

@@ -74,7 +74,8 @@ def _temporary_server_guard() -> Iterator[None]:
                             shell.communicate(b"\n")
                         return
 
-    done, thread = threading.Event(), threading.Thread(target=guard, daemon=True)
+    done = threading.Event()
+    thread = threading.Thread(target=guard, daemon=True)
     if not get_current_settings().api.url:
         thread.start()
     try:

@@ -15,7 +15,7 @@ from rich.table import Table
 from tasks.reporting import warnings
 from tpu_engine.errors import PodtuneError, Stopped, printable
 
-Result = dict[str, Any]
+CommandResult = dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -25,7 +25,7 @@ def reporting(as_json: bool) -> Iterator[Callable[..., None]]:
     with open(os.dup(1), "w") as stdout:
         os.dup2(2, 1)
 
-        def report(result: Result, with_warnings: bool = True) -> None:
+        def report(result: CommandResult, with_warnings: bool = True) -> None:
             if with_warnings:
                 result = result | {"warnings": warnings.collected()}
             if as_json:
@@ -57,7 +57,7 @@ def console(file: Any) -> Console:
     return Console(file=file, markup=False, highlight=False, emoji=False)
 
 
-def _summarise(result: Result, console: Console) -> None:
+def _summarise(result: CommandResult, console: Console) -> None:
     if "message" in result:
         return console.print(printable(result["message"]), soft_wrap=True)
     if "fits" in result:
@@ -127,7 +127,8 @@ def following(style: str, every: int) -> Iterator[None]:
             screen.print(label + printable(record.getMessage()), soft_wrap=True)
 
     prefect_folder = sys.modules["prefect"].__path__[0] + os.sep
-    logging.getLogger().handlers, STEPS.handlers = [_Handler(show_log)], [_Handler(show_step)]
+    logging.getLogger().handlers = [_Handler(show_log)]
+    STEPS.handlers = [_Handler(show_step)]
     STEPS.setLevel(logging.INFO)
     try:
         yield

@@ -5,7 +5,12 @@ from html import escape
 
 import numpy as np
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 460, 230, 62, 14, 30, 26
+WIDTH = 460
+HEIGHT = 230
+LEFT = 62
+RIGHT = 14
+TOP = 30
+BOTTOM = 26
 COLOURS = ("#2563eb", "#d97706")
 MOST_POINTS = 300
 
@@ -14,18 +19,23 @@ def chart(title: str, lines: dict[str, list[tuple[float, float]]]) -> str:
     """A `data:` URI of up to two lines of (step, value)."""
     arrays = {name: _thinned(np.array(points, float)) for name, points in lines.items() if points}
     everything = np.concatenate(list(arrays.values()))
-    low, high = everything.min(0), everything.max(0)
+    low = everything.min(0)
+    high = everything.max(0)
     span = np.where(high > low, high - low, np.maximum(np.abs(high), 1e-12))
-    origin, size = np.array([LEFT, HEIGHT - BOTTOM]), np.array([WIDTH - LEFT - RIGHT, TOP + BOTTOM - HEIGHT])
+    origin = np.array([LEFT, HEIGHT - BOTTOM])
+    size = np.array([WIDTH - LEFT - RIGHT, TOP + BOTTOM - HEIGHT])
     parts = [f'<text x="{LEFT}" y="16" font-weight="bold" fill="#111">{escape(title)}</text>']
     for share in (0, 0.5, 1):
-        (x, y), (step, value) = origin + share * size, low + share * span
+        x, y = origin + share * size
+        step, value = low + share * span
         parts.append(f'<path d="M{LEFT} {y}H{WIDTH - RIGHT}" stroke="#e5e7eb"/>')
         parts.append(f'<text x="{LEFT - 6}" y="{y + 4}" text-anchor="end">{value:.4g}</text>')
-        anchor, label = ("start", "middle", "end")[int(2 * share)], "step" if share == 0.5 else f"{step:.0f}"
+        anchor = ("start", "middle", "end")[int(2 * share)]
+        label = "step" if share == 0.5 else f"{step:.0f}"
         parts.append(f'<text x="{x}" y="{HEIGHT - 8}" text-anchor="{anchor}">{label}</text>')
     for number, (name, points) in enumerate(arrays.items()):
-        path, colour = " ".join(f"{x:.1f},{y:.1f}" for x, y in origin + (points - low) / span * size), COLOURS[number]
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in origin + (points - low) / span * size)
+        colour = COLOURS[number]
         style = f'stroke="{colour}" stroke-width="{1.6 if len(points) > 1 else 6}" stroke-linecap="round"'
         parts.append(f'<path d="M{path}h0" fill="none" {style}/>')
         if len(arrays) > 1:

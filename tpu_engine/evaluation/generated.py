@@ -24,7 +24,8 @@ PROMPTS_AT_ONCE = 32
 def answer(model: ShardedModel, weights: Weights, tokenizer: Any, prompts: list[list[int]], most: int) -> list[str]:
     """Greedily, in batches that share one compiled program."""
     count = min(len(prompts), max(PROMPTS_AT_ONCE, model.recipe.train.batch_size))
-    sampling, shape = Sampling(most, tuple(generation_stop_ids(tokenizer))), (count, max(map(len, prompts)))
+    sampling = Sampling(most, tuple(generation_stop_ids(tokenizer)))
+    shape = (count, max(map(len, prompts)))
     parts = (prompts[start : start + count] for start in range(0, len(prompts), count))
     found = (each for part in parts for each in generate(model.setup, weights, part, sampling, shape=shape))
     return [tokenizer.decode(each.ids, skip_special_tokens=True) for each in found]
@@ -60,7 +61,8 @@ def _cases(rows: Rows, tokenizer: Any, rows_are_prompts: bool) -> Iterator[tuple
             continue
         for number in range(1, row["segments"].max() + 1):
             kept = (row["segments"] == number) & (row["branches"] < 2)
-            ids, labels = row["ids"][kept], row["supervised"][kept]
+            ids = row["ids"][kept]
+            labels = row["supervised"][kept]
             start = np.flatnonzero(labels[1:] & ~labels[:-1])[-1] + 1
             if start == 1 and len(ids) > 2 and labels[1:].all():
                 raise BadInput("evaluate.metrics needs rows with a prompt and an answer, and these are plain text")

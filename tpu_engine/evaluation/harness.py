@@ -24,10 +24,12 @@ from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.weights.sharded_model import ShardedModel
 
 
-class Adapter(TemplateLM):
+class HarnessModel(TemplateLM):
     def __init__(self, model: ShardedModel, weights: Weights, tokenizer: Any) -> None:
         super().__init__()
-        self.model, self.weights, self.tokenizer = model, weights, tokenizer
+        self.model = model
+        self.weights = weights
+        self.tokenizer = tokenizer
         self.max_length = model.context
 
     @property
@@ -45,12 +47,14 @@ class Adapter(TemplateLM):
         setup = self.model.setup
         found: dict[int, tuple[float, bool]] = {}
         rows = [((context + ending)[-self.max_length - 1 :], len(ending)) for _, context, ending in requests]
-        order, count = sorted(range(len(rows)), key=lambda i: len(rows[i][0])), math.lcm(8, shards(setup.mesh, "batch"))
+        order = sorted(range(len(rows)), key=lambda i: len(rows[i][0]))
+        count = math.lcm(8, shards(setup.mesh, "batch"))
         for part in (order[start : start + count] for start in range(0, len(order), count)):
             width = row_width(max(64, 1 << (len(rows[part[-1]][0]) - 1).bit_length()), setup)
             ids, segments, labels = np.zeros((3, count, width), np.int32)
             for row, (tokens, size) in enumerate(rows[i] for i in part):
-                ids[row, : len(tokens)], segments[row, : len(tokens)] = tokens, 1
+                ids[row, : len(tokens)] = tokens
+                segments[row, : len(tokens)] = 1
                 labels[row, len(tokens) - size : len(tokens)] = 1
             sums, greedy = jax.device_get(_likelihoods(setup, self.weights, ids, segments, labels > 0))
             found |= {i: (float(sums[row]), bool(greedy[row])) for row, i in enumerate(part)}
@@ -94,7 +98,7 @@ def task_counts(model: ShardedModel, weights: Weights, tokenizer: Any) -> Counts
     """Named TASK/METRIC, or TASK/FILTER/METRIC. A score that is no mean over documents is one row: no interval."""
     settings = model.recipe.evaluate
     manager = TaskManager(include_path=settings.task_folder, include_defaults=not settings.task_folder)
-    adapter = Adapter(model, weights, tokenizer)
+    adapter = HarnessModel(model, weights, tokenizer)
     found = simple_evaluate(
         adapter, tasks=[*settings.tasks], task_manager=manager, limit=settings.task_limit, bootstrap_iters=0
     )
@@ -109,6 +113,6 @@ def task_counts(model: ShardedModel, weights: Weights, tokenizer: Any) -> Counts
                     if sample["filter"] == variant
                 ]
                 is_mean = each and all(map(np.isscalar, each)) and np.isclose(np.mean(each), value)
-                name = "/".join([task, *[variant] * (variant != "none"), metric])
+                name = f"{task}/{metric}" if variant == "none" else f"{task}/{variant}/{metric}"
                 counts[name] = [[float(x), 1] for x in (each if is_mean else [value])]
     return counts

@@ -31,7 +31,8 @@ SETTINGS_FILES = (
 )
 # What an export carries over from its source. Weights in other formats, code and the source's card stay behind.
 SIDE_FILES = (*SETTINGS_FILES, "LICENSE*", "NOTICE*")
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
 
 
 def is_hub_id(source: str) -> bool:

@@ -42,9 +42,7 @@ def read_for_scoring(model: ShardedModel, converted: str, folder: str) -> Weight
     if model.recipe.model.lora and main_dtype(stored) == "float32" and model.setup.dtype != "float32":
         # Held in the compute type, merged weights would lose what the files keep. The adapter is the same model.
         return model.load_frozen(converted) | read_adapter(model, store.join(folder, "adapter"))
-    specs = weight_specs(model.setup.arch)
-    held = model.untrained()
-    return {name: read_weight(stored[name], specs[name], model.setup.mesh).astype(held[name].dtype) for name in stored}
+    return model.read_untrained(stored)
 
 
 def _open(model: ShardedModel, folder: str) -> dict[str, Weight]:

@@ -5,57 +5,63 @@ from functools import partial
 
 import jax
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
 from tpu_engine.hardware.sharding import constrain
 from tpu_engine.models import lora
+from tpu_engine.models.architecture import Architecture
 from tpu_engine.models.families import Tensor, family, loaded_name, tensor_table
 from tpu_engine.models.setup import Weights
 from tpu_engine.storage import store
-from tpu_engine.storage.model_files import INDEX, SINGLE, is_hub_id
+from tpu_engine.storage.model_files import INDEX, is_hub_id
 from tpu_engine.weights.sharded_model import ShardedModel
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def write_model(model: ShardedModel, weights: Weights, folder: str) -> None:
-    """The host holds one shard file at a time."""
+    """Write the weights as safetensors files of `export.shard_gb`. The host holds one file at a time."""
     table = tensor_table(model.config)
-    sizes = {name: weights[w].nbytes // math.prod(weights[w].shape[: len(at)]) for name, (w, at, _) in table.items()}
-    groups: list[list[str]] = []
-    room = 0.0
-    for name, size in sizes.items():
-        if size > room:
-            groups.append([])
-            room = model.recipe.export.shard_gb * 1e9
-        groups[-1].append(name)
-        room -= size
-    files = (
-        [f"model-{i + 1:05}-of-{len(groups):05}.safetensors" for i in range(len(groups))] if groups[1:] else [SINGLE]
+    shards = split_state_dict_into_shards_factory(
+        table,
+        get_storage_size=lambda tensor: _size(tensor, weights),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=int(model.recipe.export.shard_gb * 1e9),
     )
-    for file, names in zip(files, groups, strict=True):
+    for file, names in shards.filename_to_tensors.items():
         _write_file(store.join(folder, file), {name: table[name] for name in names}, weights, model.setup.mesh)
-    if groups[1:] and jax.process_index() == 0:
-        where = {name: file for file, names in zip(files, groups, strict=True) for name in names}
-        store.write_json(
-            store.join(folder, INDEX), {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
-        )
+    if shards.is_sharded and jax.process_index() == 0:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
+        store.write_json(store.join(folder, INDEX), index)
+
+
+def _size(tensor: Tensor, weights: Weights) -> int:
+    """The bytes of one tensor, which may be one layer of a stacked weight."""
+    name, index, _ = tensor
+    return math.prod(weights[name].shape[len(index) :]) * weights[name].dtype.itemsize
 
 
 def adapter_table(model: ShardedModel) -> dict[str, Tensor]:
-    table = {loaded_name(model.config, n): t for n, t in tensor_table(model.config, model.added_specs()).items()}
-    return {f"base_model.model.{name.removesuffix('.weight')}.weight": tensor for name, tensor in table.items()}
+    """The adapter's tensors, by the names that PEFT gives them."""
+    table = {}
+    for name, tensor in tensor_table(model.config, model.added_specs()).items():
+        module = loaded_name(model.config, name).removesuffix(".weight")
+        table[f"base_model.model.{module}.weight"] = tensor
+    return table
 
 
 def write_adapter(model: ShardedModel, weights: Weights, folder: str) -> None:
-    source, settings = model.recipe.model, model.recipe.model.lora
+    source = model.recipe.model
+    settings = model.recipe.model.lora
     assert settings
-    arch, vision = model.setup.arch, source.vision == "trained"
+    arch = model.setup.arch
+    vision = source.vision == "trained"
     _write_file(store.join(folder, ADAPTER_FILE), adapter_table(model), weights, model.setup.mesh)
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if arch.scores else "SEQ_2_SEQ_LM" if arch.encoder else "CAUSAL_LM",
+        "task_type": _peft_task(arch),
         "modules_to_save": ["score"] if arch.scores else None,
         "base_model_name_or_path": source.source,
         "revision": source.revision if is_hub_id(source.source) else None,
@@ -69,6 +75,12 @@ def write_adapter(model: ShardedModel, weights: Weights, folder: str) -> None:
     }
     if jax.process_index() == 0:
         store.write_json(store.join(folder, "adapter_config.json"), config)
+
+
+def _peft_task(arch: Architecture) -> str:
+    if arch.scores:
+        return "SEQ_CLS"
+    return "SEQ_2_SEQ_LM" if arch.encoder else "CAUSAL_LM"
 
 
 def _write_file(uri: str, table: dict[str, Tensor], weights: Weights, mesh: Mesh) -> None:

@@ -24,7 +24,8 @@ from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage import runs, store
 from tpu_engine.storage.model_files import pin_model
-from tpu_engine.weights.loading import abstract, restore
+from tpu_engine.weights.hf_checkpoint import Weight
+from tpu_engine.weights.loading import abstract, read_weight, restore
 from tpu_engine.weights.scratch import added_weights, random_weights
 
 AbstractWeights = dict[str, jax.ShapeDtypeStruct]
@@ -104,6 +105,14 @@ class ShardedModel:
         if not store.exists(folder):  # The start of a run from scratch.
             return model, model.load_start(converted)
         return model, restore(folder, model.untrained())
+
+    def read_untrained(self, stored: dict[str, Weight]) -> Weights:
+        """A Hugging Face checkpoint's weights, without a conversion, held as `untrained` says."""
+        specs = weight_specs(self.setup.arch)
+        held = self.untrained()
+        return {
+            name: read_weight(stored[name], specs[name], self.setup.mesh).astype(held[name].dtype) for name in stored
+        }
 
     def load_frozen(self, converted: str) -> Weights:
         return _restore_converted(converted, self.frozen())
