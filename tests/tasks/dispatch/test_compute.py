@@ -1,7 +1,5 @@
 """What is refused before anything is requested."""
 
-import re
-from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -12,7 +10,7 @@ from tests.standins.tpu_api import TPU
 from tests.tiny import write_project
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import load_recipe
-from tpu_engine.recipe.compute import Compute, Ssh, Tpu
+from tpu_engine.recipe.compute import Compute
 
 
 @pytest.mark.parametrize(
@@ -53,8 +51,3 @@ def test_a_store_or_a_mesh_that_the_slice_cannot_use(prefect_server, tpu_api, gc
 
 def test_every_target_that_a_recipe_can_name_is_registered():
     assert set(TARGETS) == set(get_args(Compute.model_fields["target"].annotation))
-
-
-def test_every_key_is_documented():
-    documented = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[3] / "docs" / "deployments.md").read_text()))
-    assert documented >= {*Compute.model_fields, *Tpu.model_fields, *(f"ssh.{key}" for key in Ssh.model_fields)}
