@@ -41,10 +41,9 @@ class Where:
 
     def find(self, run: str) -> Any:
         from tasks.release import catalogue
-        from tpu_engine.storage import store
+        from tpu_engine.storage import runs, store
 
-        is_folder = any(store.exists(store.join(run, name)) for name in ("lineage.json", "stages"))
-        return catalogue.StoredRun(store.absolute(run)) if is_folder else catalogue.find(self.root(), run)
+        return catalogue.StoredRun(store.absolute(run)) if runs.is_run(run) else catalogue.find(self.root(), run)
 
     def show(self, value: Mapping[str, object], header: list[str], rows: list[list[Any]]) -> None:
         if self.json:
@@ -153,8 +152,10 @@ def prune(
 def _promote(run: Any, action: Literal["promote by hand", "rollback"], where: Where) -> None:
     from tasks.release.promotion import promote_by_hand
     from tpu_engine.protocol.events import print_log
+    from tpu_engine.storage.disk import naming_full_disk
 
-    published = promote_by_hand(run, action, print_log).get("publish")
+    with naming_full_disk(run.home):
+        published = promote_by_hand(run, action, print_log).get("publish")
     where.show(
         {"champion": run.id, "publish": published}, ["champion", ""], [[run.id, published["url"] if published else ""]]
     )

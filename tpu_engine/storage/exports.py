@@ -5,7 +5,7 @@ installed only once they are whole and, for a champion, have passed the gate.
 """
 
 from tpu_engine.errors import BadInput
-from tpu_engine.storage import champions, records, store
+from tpu_engine.storage import champions, records, runs, store
 from tpu_engine.storage.model_files import is_hub_id
 from tpu_engine.storage.records import StageRecord
 
@@ -81,7 +81,7 @@ def model_of(source: str) -> str:
     if is_hub_id(source) or store.exists(store.join(source, "config.json")):
         return source
     run_dir = champions.champion_of(source) or source
-    if run_dir == source and not any(store.exists(store.join(source, name)) for name in ("lineage.json", "stages")):
+    if run_dir == source and not runs.is_run(source):
         return source
     folder, _ = verified_export(run_dir, ".safetensors")
     return store.join(folder, "model")

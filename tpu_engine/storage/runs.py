@@ -23,6 +23,10 @@ def converted_dir(recipe: Recipe, model_digest: str) -> str:
     return store.join(recipe.store, "converted", model_digest)
 
 
+def is_run(folder: str) -> bool:
+    return any(store.exists(store.join(folder, name)) for name in ("lineage.json", "stages"))
+
+
 def now() -> str:
     return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
 
