@@ -1,1 +1,1 @@
-"""How good a model is. `intervals` and `gate` load no JAX."""
+"""How good a model is. `intervals` loads no JAX."""

@@ -86,10 +86,10 @@ def test_a_cache_hit_imports_nothing_heavy(shop):
     shop.prepare(numbered(3))
     code = """if True:
         import sys
+        from tasks.reporting import audit_report
         from tpu_engine import recipe
-        from tpu_engine.data import forms
+        from tpu_engine.data import forms, preparation, rows
         from tpu_engine.storage import model_files
-        from tpu_engine.data import audit_report, preparation, rows
         given = preparation.pin_data(recipe.Recipe.model_validate_json(sys.argv[1]), forms.SINGLE)
         found = preparation.prepare(given, model_files.pin_model(given.model.source), forms.SINGLE)
         heavy = {"transformers", "datasets", "jax", "prefect"} & set(sys.modules)

@@ -108,7 +108,9 @@ class Hub(BaseHTTPRequestHandler):
 
 ON_THE_HUB = """
 import datasets, sys
-from tpu_engine import errors, hub, recipe
+from tpu_engine import errors, recipe
+from tpu_engine.data import forms
+from tpu_engine.storage import model_files
 from tpu_engine.data.preparation import pin_data, prepare
 datasets.config.USE_PARQUET_EXPORT = False  # It would ask a second host, which we do not stand in for.
 for text in sys.argv[1:]:
