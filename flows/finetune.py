@@ -1,7 +1,7 @@
 """The whole pipeline."""
 
 from flows.pipeline import Overrides, pipeline
-from tasks.checks.advice import warn_of_export, warn_of_regression
+from tasks.checks.run_warnings import warn_of_export, warn_of_regression
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate
 from tasks.export import export, install_export

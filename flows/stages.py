@@ -7,7 +7,7 @@ from prefect import get_run_logger
 
 from flows.finetune import conclude
 from flows.pipeline import Overrides, pipeline
-from tasks.checks.advice import warn_of_export
+from tasks.checks.run_warnings import warn_of_export
 from tasks.convert import convert
 from tasks.dispatch import lease
 from tasks.evaluate import evaluate

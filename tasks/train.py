@@ -1,6 +1,6 @@
 """Training on the leased workers. A retry resumes from the newest checkpoint."""
 
-from tasks.checks.advice import warn_of_stopped_runs
+from tasks.checks.run_warnings import warn_of_stopped_runs
 from tasks.dispatch import Workers
 from tasks.reporting.artifacts import show_markdown
 from tasks.reporting.markdown import table

@@ -17,7 +17,7 @@ from tpu_engine.models import families
 from tpu_engine.models.architecture import Architecture, LayerGroup, uniform_layers
 from tpu_engine.models.cost import ModelCost
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.families import llama, presets
+from tpu_engine.models.families import llama_like, presets
 from tpu_engine.models.families.definition import Family, in_layers
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.kind import LayerCost, LayerKind, LayerOutput, count_weights
@@ -78,7 +78,7 @@ RECURRENT = (Recurrence(width=20), MLP)
 ATTENDING = (Attention(heads=4, kv_heads=2, head_dim=8, rope=plain_rope(8)), MLP)
 GROUPS = (LayerGroup((FIRST,), 1), LayerGroup((RECURRENT, RECURRENT, ATTENDING), 2))
 MODULES = {
-    **llama.MODULES,
+    **llama_like.MODULES,
     **in_layers(
         "model.layers", recurrence_norm="input_layernorm", write="mixer.w", read="mixer.r", decay="mixer.decay"
     ),

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from tpu_engine.errors import BadInput
 from tpu_engine.models.architecture import STACKED, Architecture
 from tpu_engine.models.config_values import Config, require
-from tpu_engine.models.families import falcon, gpt, llama, mpt, presets, qwen_vl, t5
+from tpu_engine.models.families import falcon, gpt, llama_like, mpt, presets, qwen_vl, t5
 from tpu_engine.models.families.definition import Family, Modules
 from tpu_engine.models.shapes import Spec
 from tpu_engine.models.weight_specs import module_depths, weight_specs
 
 FAMILIES = {
-    name: entry for file in (llama, gpt, falcon, mpt, presets, t5, qwen_vl) for name, entry in file.FAMILIES.items()
+    name: entry
+    for file in (llama_like, gpt, falcon, mpt, presets, t5, qwen_vl)
+    for name, entry in file.FAMILIES.items()
 }
 
 

@@ -11,7 +11,7 @@ from tpu_engine.models.families.definition import (
     Family,
     split_attention,
 )
-from tpu_engine.models.families.llama import MODULES
+from tpu_engine.models.families.llama_like import MODULES
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.rope import Alibi, alibi_slopes, plain_rope

@@ -11,7 +11,7 @@ from tpu_engine.models.architecture import (
     uniform_layers,
 )
 from tpu_engine.models.config_values import Config, activation
-from tpu_engine.models.families import llama
+from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import (
     ATTENTION_LINEARS,
     MLP_LINEARS,
@@ -27,8 +27,8 @@ def qwen2_5_vl(config: Config) -> Architecture:
     text = config["text_config"]
     rope = dict(text["rope_parameters"])
     sections = tuple(rope.pop("mrope_section", (16, 24, 24)))
-    arch = llama.qwen2(text | {"rope_parameters": rope, "tie_word_embeddings": config["tie_word_embeddings"]})
-    head_dim = llama.head_dim_of(text)
+    arch = llama_like.qwen2(text | {"rope_parameters": rope, "tie_word_embeddings": config["tie_word_embeddings"]})
+    head_dim = llama_like.head_dim_of(text)
     if len(sections) != 3 or 2 * sum(sections) != head_dim:
         raise BadInput(f"config.json: mrope_section must be three numbers that add up to {head_dim // 2}")
     return replace(arch, vision=_vision(config["vision_config"], config["image_token_id"], sections))
@@ -64,7 +64,7 @@ def _vision(config: Config, image_id: int, sections: tuple[int, ...]) -> VisionS
 
 
 MODULES = {
-    **llama.MODULES,
+    **llama_like.MODULES,
     "vision.embed": "visual.patch_embed.proj",
     **in_layers("visual.blocks", TOWER, attn_norm="norm1", mlp_norm="norm2", qkv="attn.qkv", o="attn.proj"),
     **in_layers("visual.blocks", TOWER, gate="mlp.gate_proj", up="mlp.up_proj", down="mlp.down_proj"),
