@@ -39,5 +39,5 @@ for name in sys.argv[1:] or bundled().keys() - {"quickstart"}:
         Path(folder, "config.json").write_text(json.dumps(CONFIGS[recipe.model.source]))
         config = read_config(f"{folder}/config.json")
     request = PlanRequest(tpu=tpu, config=config, mesh=recipe.compute.mesh)
-    found = plan(Job(stage="plan", recipe=recipe, plan=request.model_dump()))
+    found = plan(Job(stage="plan", recipe=recipe, plan=request))
     print(json.dumps({"recipe": name, **found.model_dump()}), flush=True)

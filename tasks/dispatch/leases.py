@@ -88,7 +88,7 @@ class Lease:
             self.lock = self.held.enter_context(locks.exclusive(self.run_dir, on_event, children.stop_local_jobs))
         while not self.renewal:
             before, generation = self._wait_for_other_machines(on_event)
-            if before and _place(before.compute) != _place(self.compute):
+            if before and not before.compute.has_same_hosts(self.compute):
                 on_event(LogEvent(message="Freeing the workers that an earlier flow of this run left"))
                 target_for(before.compute, self.uri).release(SAVE_SECONDS)
                 _forget(self.uri, generation)
@@ -208,8 +208,3 @@ def _forget(uri: str, generation: int) -> bool:
     except conditional.Conflict:
         return False
     return True
-
-
-def _place(compute: Compute) -> object:
-    """The settings that decide which hosts a run has."""
-    return compute.target, compute.hosts, compute.tpu and compute.tpu.model_dump(exclude={"wait"})

@@ -180,6 +180,13 @@ class Compute(Section):
         """Whether CPU processes or virtual devices stand in for a pod."""
         return self.processes > 1 or self.devices_per_process is not None
 
+    def has_same_hosts(self, other: "Compute") -> bool:
+        """Whether the two differ only in how the hosts are reached and used. A key not listed here chooses hosts."""
+        of_the_job = ("mesh", "platform", "env", "max_silence", "processes", "devices_per_process", "python")
+        of_the_launch = ("ssh", "coordinator", "restarts", "orphan_timeout")
+        ignored: Any = dict.fromkeys(of_the_job + of_the_launch, True) | {"tpu": {"wait"}}
+        return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
+
     def wanted_platform(self) -> str:
         """What the job must run on; `auto` is whatever the machine has."""
         if self.is_rehearsal:

@@ -51,3 +51,11 @@ def test_a_store_or_a_mesh_that_the_slice_cannot_use(prefect_server, tpu_api, gc
 
 def test_every_target_that_a_recipe_can_name_is_registered():
     assert set(TARGETS) == set(get_args(Compute.model_fields["target"].annotation))
+
+
+def test_only_the_keys_that_choose_hosts_make_them_other_hosts():
+    tpu = {"project": "p", "zone": "z", "type": "v5e-8"}
+    compute = Compute(target="tpu", tpu=tpu)
+    assert compute.has_same_hosts(Compute(target="tpu", tpu=tpu | {"wait": 5}, restarts=1, mesh={"tp": 2}))
+    assert not compute.has_same_hosts(Compute(target="tpu", tpu=tpu | {"type": "v5e-16"}))
+    assert not compute.has_same_hosts(Compute(target="local", tpu=tpu))
