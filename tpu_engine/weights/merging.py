@@ -15,7 +15,7 @@ SUMMING_ERROR = 1e-5  # Of a product in float32, as a share of its size.
 
 
 class Probe(NamedTuple):
-    """What one adapted matrix, or a stack of them, must make of a random vector."""
+    """What one adapted matrix, or a stack of them, must make of a vector of random signs."""
 
     vector: Array  # [inputs]
     product: Array  # [..., outputs]
@@ -64,15 +64,16 @@ def _merge_one(weight: Array, pair: list[Array], scale: float, dtype: str, place
 @jax.jit
 def _probe(weight: Array, pair: list[Array], scale: float, seed: int) -> Probe:
     lora_a, lora_b = pair
-    vector = jax.random.normal(jax.random.key(seed), weight.shape[-1:])
+    vector = jax.random.rademacher(jax.random.key(seed), weight.shape[-1:], jnp.float32)
     return Probe(vector, _times(weight, vector) + scale * _times(lora_b, _times(lora_a, vector)))
 
 
 @jax.jit
 def _agrees(weight: Array, probe: Probe) -> Array:
     error = jnp.linalg.norm(_times(weight, probe.vector) - probe.product, axis=-1)
-    # Rounding moves each element by at most half a step, independently, and so the product by about that share.
-    allowed = (float(jnp.finfo(weight.dtype).eps) + SUMMING_ERROR) * jnp.linalg.norm(probe.product, axis=-1)
+    # Rounding moves each element by at most half a step. With random signs, those errors add up to about their norm.
+    size = jnp.sqrt(jnp.square(weight.astype(jnp.float32)).sum((-2, -1)))
+    allowed = (float(jnp.finfo(weight.dtype).eps) + SUMMING_ERROR) * size
     return (error <= allowed).all()
 
 

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -69,6 +70,7 @@ def test_a_change_that_is_no_gain_counts_as_a_change():
     assert kept_share(start, trained, ExampleLosses(np.array([1.2, 2.8]), np.ones(2))) == pytest.approx(0.8)
 
 
+@pytest.mark.full
 def test_the_scores_are_those_of_the_exported_files(tmp_path):
     recipe = tiny.write_alignment(tmp_path, "dpo", train={"learning_rate": 1e-6, "steps": 2})
     tiny.write_model(tmp_path / "model", dtype=ml_dtypes.bfloat16)
@@ -88,6 +90,7 @@ def test_a_large_gap_is_an_error_in_a_16_bit_type_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.full
 def test_a_wrong_merge_is_not_accepted(tmp_path, monkeypatch, dtype):
     monkeypatch.setattr(merging, "merge", lambda weights, scale, dtype, merge=merging.merge: merge(weights, 7, dtype))
     engine = Engine(tiny.write_project(tmp_path, model={"lora": {"rank": 4}}, export={"dtype": dtype}))
@@ -95,6 +98,7 @@ def test_a_wrong_merge_is_not_accepted(tmp_path, monkeypatch, dtype):
         engine.run("train", "export")
 
 
+@pytest.mark.full
 def test_lora_in_bfloat16_is_scored_with_all_that_a_float32_export_keeps(tmp_path):
     model = {"lora": {"rank": 4}, "dtype": "bfloat16"}
     engine = Engine(tiny.write_project(tmp_path, model=model, evaluate={"every": 6}))
@@ -113,3 +117,15 @@ def test_an_export_that_differs_from_the_trainer_is_not_accepted(tmp_path, monke
     with pytest.raises(PodtuneError, match="not the trained weights"):
         engine.run("train", "export")
     assert not Path(engine.dir, "stages/export.json").exists()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_right_merge_passes_even_if_its_update_dwarfs_the_base(dtype):
+    rng = np.random.default_rng(0)
+    shapes = {"q.weight": (64, 32, 32), "q.lora_A": (64, 1, 32), "q.lora_B": (64, 32, 1)}
+    weights = {name: jnp.asarray(rng.standard_normal(shape, np.float32)) for name, shape in shapes.items()}
+    probes = merging.probe_adapted(weights, 100)
+    merged = merging.merge(weights, 100, dtype)
+    merging.check_merged(merged, probes)
+    with pytest.raises(PodtuneError, match="not the base plus"):
+        merging.check_merged({"q.weight": merged["q.weight"].swapaxes(1, 2)}, probes)
