@@ -1,7 +1,6 @@
 """The audit for people: in a terminal, and as Markdown. Whatever came from the data stays plain text in both."""
 
 import math
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,8 +10,8 @@ from rich.text import Text
 
 from tasks.reporting import markdown as md
 from tpu_engine.data.audit_records import Audit, DecodedSample, Place, SamplePart, SideAudit, audit_sides
+from tpu_engine.errors import printable
 
-_INVISIBLE = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BRANCHES = {1: "chosen", 2: "rejected"}
 SHOWN = 5  # Rows named for each finding. The JSON has more.
 
@@ -29,22 +28,22 @@ def show(audit: Audit, console: Console) -> None:
         for column in table.columns:
             column.overflow = "fold"
         for row in rows:
-            table.add_row(*(Text(_visible(cell)) for cell in row))
+            table.add_row(*(Text(printable(cell)) for cell in row))
         console.print(table, "")
     for sample in _samples(audit):
-        console.print(Text(_visible(f"Sample from {_place(sample)}; ⟦this⟧ is trained on"), style="bold"))
+        console.print(Text(printable(f"Sample from {_place(sample)}; ⟦this⟧ is trained on"), style="bold"))
         parts = ((_marked(part), "green" if part["supervised"] else "dim") for part in sample["parts"])
         console.print(Text.assemble(*parts), "", sep="\n")
     for note in _advice(audit):
-        console.print(Text(_visible(note), style="yellow"))
+        console.print(Text(printable(note), style="yellow"))
 
 
 def markdown(audit: Audit) -> str:
-    blocks = ["## Data audit", *(f"- {md.text(_visible(note))}" for note in _advice(audit))]
+    blocks = ["## Data audit", *(f"- {md.text(printable(note))}" for note in _advice(audit))]
     for title, header, rows in _tables(audit):
-        blocks += [f"### {title}", md.table(header, ([_visible(cell) for cell in row] for row in rows))]
+        blocks += [f"### {title}", md.table(header, ([printable(cell) for cell in row] for row in rows))]
     for sample in _samples(audit):
-        blocks += [f"### Sample from {md.text(_visible(_place(sample)))}", "⟦This⟧ is trained on."]
+        blocks += [f"### Sample from {md.text(printable(_place(sample)))}", "⟦This⟧ is trained on."]
         blocks.append(md.fenced("".join(map(_marked, sample["parts"])), "text"))
     return "\n\n".join(blocks) + "\n"
 
@@ -130,10 +129,6 @@ def _place(row: Place) -> str:
 
 
 def _marked(part: SamplePart) -> str:
-    text = _visible(part["text"])
+    text = printable(part["text"])
     label = f"{_BRANCHES[part['branch']]}: " if part["branch"] in _BRANCHES else ""
     return f"⟦{label}{text}⟧" if part["supervised"] else text
-
-
-def _visible(text: str) -> str:
-    return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
