@@ -56,6 +56,7 @@ def test_one_command_trains_and_publishes_and_does_nothing_twice(tmp_path, hub, 
     assert hub.repos["me/other"]["private"] and "config.json" in hub.repos["me/other"]["files"]
 
 
+@pytest.mark.full
 def test_conversion_is_cached_by_content(tmp_path):
     recipe = tiny.write_project(tmp_path)
     first = Engine(recipe).converted

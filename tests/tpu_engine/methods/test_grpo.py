@@ -36,6 +36,7 @@ def test_no_layout_changes_the_step(tmp_path):
     assert_same(plain[0] | plain[1], other[0] | other[1], atol=2e-5)
 
 
+@pytest.mark.full
 def test_a_resume_draws_the_same_answers(tmp_path):
     recipe = tiny.write_alignment(tmp_path, "grpo", train={"steps": 3})
     (unbroken := Engine(recipe, {"name": "unbroken"})).run("train")

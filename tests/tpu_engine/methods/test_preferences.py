@@ -56,6 +56,7 @@ def test_each_method_learns_and_exports(tmp_path, method, lora):
 
 
 @pytest.mark.parametrize("dpo", [{}, {"reference_sync_every": 2}], ids=["fixed", "following"])
+@pytest.mark.full
 def test_the_reference_survives_a_resume(tmp_path, capsys, dpo):
     recipe = tiny.write_alignment(tmp_path, "dpo", dpo=dpo, train={"steps": 4, "learning_rate": 0.003})
     (unbroken := Engine(recipe, {"name": "unbroken"})).run("train")

@@ -72,6 +72,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize("has_scores", [True, False])
+@pytest.mark.full
 def test_the_best_step_outlives_the_metrics(tmp_path, unbroken, has_scores):
     best, weights = unbroken
     recipe = write_overfitting(tmp_path)
@@ -86,6 +87,7 @@ def test_the_best_step_outlives_the_metrics(tmp_path, unbroken, has_scores):
     assert_same(tensors(f"{engine.dir}/model"), weights)
 
 
+@pytest.mark.full
 def test_a_damaged_best_checkpoint_is_made_again(tmp_path, unbroken, capsys):
     best, weights = unbroken
     engine = Engine(write_overfitting(tmp_path), BEST)
