@@ -68,7 +68,7 @@ def test_the_runs_are_listed_and_the_champion_answers(project):
 
 
 @pytest.mark.full
-@pytest.mark.usefixtures("prefect_server")
+@pytest.mark.usefixtures("quick_flows")
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_new_run_has_the_released_name_and_every_released_key(project, name):
     shutil.rmtree(project.folder / "store")
