@@ -15,10 +15,10 @@ LEAF_SPACING = 0x9E3779B9  # An odd number with no pattern, so that two arrays' 
 def checksum(tree: Any) -> int:
     """A 32-bit sum that changes if any value changes or moves."""
     leaves = dict(enumerate(jax.tree.leaves(tree), 1))
-    total = int(np.asarray(_sum_of_hashes({number: x for number, x in leaves.items() if not is_on_host(x)})))
+    total = int(np.asarray(sum_of_hashes({number: x for number, x in leaves.items() if not is_on_host(x)})))
     for number, x in leaves.items():
         if is_on_host(x):
-            total += int(np.asarray(_sum_of_hashes({number: on_devices(x)})))
+            total += int(np.asarray(sum_of_hashes({number: on_devices(x)})))
     return total % 2**32
 
 
@@ -28,11 +28,11 @@ def plain_sum(tree: Any) -> int:
 
 
 @jax.jit
-def _sum_of_hashes(leaves: dict[int, Array]) -> Array:
+def sum_of_hashes(leaves: dict[int, Array]) -> Array:
     total = jnp.uint32(0)
     for number, leaf in leaves.items():
         places = _flat_index(leaf.shape) + np.uint32(number * LEAF_SPACING % 2**32)
-        total += _scramble(_bits(leaf) ^ _scramble(places)).sum(dtype=jnp.uint32)
+        total += _fused_sum(_scramble(_bits(leaf) ^ _scramble(places)))
     return total
 
 
@@ -42,6 +42,14 @@ def _sum_of_bits(tree: Any) -> Array:
     for number, leaf in enumerate(jax.tree.leaves(tree)):
         total += _bits(leaf).sum() * jnp.uint32(2 * number + 1)
     return total
+
+
+def _fused_sum(x: Array) -> Array:
+    """The sum, as one reduction of two halves. For a plain sum, XLA's CPU back end first writes all of `x` out."""
+    halves = (x & np.uint32(0x0000FFFF), x & np.uint32(0xFFFF0000))
+    zeros = (np.uint32(0), np.uint32(0))
+    low, high = jax.lax.reduce(halves, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), range(x.ndim))
+    return low + high
 
 
 def _bits(x: Array) -> Array:

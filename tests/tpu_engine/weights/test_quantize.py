@@ -73,7 +73,7 @@ def test_the_export_is_the_original_base_with_the_adapter_and_has_its_scores(tmp
         return function(*arguments)
 
     compiled = [(merging, name) for name in ("merge_one", "merge_over", "_probe", "_agrees")]
-    for module, name in [*compiled, (tensor_reads, "place_rows"), (checksum, "_sum_of_hashes")]:
+    for module, name in [*compiled, (tensor_reads, "place_rows"), (checksum, "sum_of_hashes")]:
         monkeypatch.setattr(module, name, partial(on_devices_only, getattr(module, name)))
     evaluate = {"prompts": ["1 red"], "max_new_tokens": 4, "every": 6}
     engine = Engine(project(tmp_path, "int4", evaluate=evaluate), {"compute.mesh": {"fsdp": 2}}, 2)
