@@ -14,6 +14,11 @@ from tpu_engine.protocol.events import ExitEvent
 from tpu_engine.storage import store
 
 FROZEN_SECONDS = 10
+MALLOC_SETTINGS = (
+    "glibc.malloc.hugetlb=1",  # On a CPU, each step maps its gigabytes of temporaries anew.
+    f"glibc.malloc.mmap_threshold={2**21}",  # Or each thread that moved weights keeps its freed buffers.
+    f"glibc.malloc.trim_threshold={2**22}",
+)
 
 
 def jobs_folder() -> Path:
@@ -27,8 +32,7 @@ class JobProcess:
     def __init__(self, job_file: str, env: Mapping[str, str], output: IO[Any] | int, locks: Sequence[int]) -> None:
         self.child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tpu_engine", job_file],
-            # Huge pages: on a CPU, each step maps its gigabytes of temporaries anew.
-            env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", **env, "PYTHONUNBUFFERED": "1"},
+            env={"GLIBC_TUNABLES": ":".join(MALLOC_SETTINGS), **env, "PYTHONUNBUFFERED": "1"},
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=output,
