@@ -14,16 +14,19 @@ from tpu_engine.protocol.events import ExitEvent
 from tpu_engine.storage import store
 
 FROZEN_SECONDS = 10
-MALLOC_SETTINGS = (
-    "glibc.malloc.hugetlb=1",  # On a CPU, each step maps its gigabytes of temporaries anew.
-    f"glibc.malloc.mmap_threshold={2**21}",  # Or each thread that moved weights keeps its freed buffers.
-    f"glibc.malloc.trim_threshold={2**22}",
-)
+HUGE_PAGES = "glibc.malloc.hugetlb=1"  # On a CPU, each step maps its gigabytes of temporaries anew.
+RETURN_FREED_BUFFERS = f"glibc.malloc.mmap_threshold={2**21}:glibc.malloc.trim_threshold={2**22}"
 
 
 def jobs_folder() -> Path:
     """Holds this host's lock and its recent jobs. Hosts may share a home folder."""
     return store.cache_dir("jobs", socket.gethostname())
+
+
+def _malloc_settings(job_file: str) -> str:
+    """By default, each thread that moves weights keeps its freed buffers. Steps on a CPU are a tenth faster so."""
+    takes_steps = store.read_json(job_file)["stage"] in ("train", "bench")
+    return HUGE_PAGES if takes_steps else f"{HUGE_PAGES}:{RETURN_FREED_BUFFERS}"
 
 
 class JobProcess:
@@ -32,7 +35,7 @@ class JobProcess:
     def __init__(self, job_file: str, env: Mapping[str, str], output: IO[Any] | int, locks: Sequence[int]) -> None:
         self.child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tpu_engine", job_file],
-            env={"GLIBC_TUNABLES": ":".join(MALLOC_SETTINGS), **env, "PYTHONUNBUFFERED": "1"},
+            env={"GLIBC_TUNABLES": _malloc_settings(job_file), **env, "PYTHONUNBUFFERED": "1"},
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=output,
