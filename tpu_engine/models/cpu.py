@@ -9,13 +9,31 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
+from tpu_engine.hardware.sharding import platform
+
+FEW_ROWS = 64
 LEAST_QUERIES = 64
 MOST_STEPS = 4
 
 
 def _transposed_product(formula: str, small: Array, large: Array) -> Array:
     return jax.lax.optimization_barrier(jnp.einsum(formula, small, large)).swapaxes(-1, -2)
+
+
+def has_few_rows(x: Array, mesh: Mesh) -> bool:
+    """Whether `x` has one token for each of a few rows, as in decoding, on one CPU device."""
+    is_alone = platform(mesh) == "cpu" and mesh.size == 1
+    return is_alone and math.prod(x.shape[:-1]) == len(x) and 1 < len(x) <= FEW_ROWS
+
+
+def project_few_rows(x: Array, weight: Array, dtype: DTypeLike) -> Array:
+    """A linear layer with its weight on the left. Every product repacks its right side, so that is the small one."""
+    columns = jax.lax.optimization_barrier(x.reshape(len(x), -1).T)
+    product = jax.lax.optimization_barrier(jnp.matmul(weight, columns, preferred_element_type=dtype))
+    return product.T.reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_vjp

@@ -5,6 +5,7 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.hardware.sharding import constrain
+from tpu_engine.models import cpu
 from tpu_engine.models.modules import optional, soft_cap
 from tpu_engine.models.setup import Setup, Weights
 
@@ -21,7 +22,11 @@ class Head(nnx.Module):
 
     def __call__(self, hidden: Array) -> Array:
         weight = constrain(self.weight[...].astype(self.setup.dtype), self.setup.mesh, "vocab", None)
-        return to_logits(head_product(hidden, weight), None if self.bias is None else self.bias[...], self.cap)
+        if cpu.has_few_rows(hidden, self.setup.mesh):
+            product = cpu.project_few_rows(hidden, weight, jnp.float32)
+        else:
+            product = head_product(hidden, weight)
+        return to_logits(product, None if self.bias is None else self.bias[...], self.cap)
 
 
 def head_product(hidden: Array, weight: Array) -> Array:

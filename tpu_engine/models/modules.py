@@ -66,8 +66,12 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array, seeds: Array | None = None) -> Array:
         weight = self.weight[...].astype(x.dtype)  # [out, in]
-        widens_on_cpu = platform(self.setup.mesh) == "cpu" and len(weight) > x.shape[-1]
-        y = cpu.widen(x, weight) if widens_on_cpu else project(x, weight)
+        if cpu.has_few_rows(x, self.setup.mesh):
+            y = cpu.project_few_rows(x, weight, x.dtype)
+        elif platform(self.setup.mesh) == "cpu" and len(weight) > x.shape[-1]:
+            y = cpu.widen(x, weight)
+        else:
+            y = project(x, weight)
         if self.lora_a is not None and self.lora_b is not None:
             x = dropout(x, self.setup.lora_dropout, seeds, self.name)
             y += project(project(x, self.lora_a[...]) * self.setup.lora_scale, self.lora_b[...])
