@@ -16,7 +16,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -95,10 +94,11 @@ class Trainer:
     """A command that runs only during its turns, with a clock that counts only those."""
 
     def __init__(self, words: list[str], folder: Path) -> None:
-        self.spent, self.since, self.peak, self.scoring, self.reference = 0.0, None, 0, 0.0, 0.0
-        self.steps, self.said = [], []
+        self.spent, self.since, self.peak, self.training_began = 0.0, None, 0, 0.0
+        self.steps, self.said, self.turns = [], [], []
         self.child = psutil.Popen(words, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-        self.child.suspend()
+        self.suspended = [self.child]
+        self.suspend()
         self.reader = threading.Thread(target=self.read, daemon=True)
         self.reader.start()
 
@@ -106,39 +106,57 @@ class Trainer:
         for line in self.child.stdout:
             at = self.spent + (time.perf_counter() - since if (since := self.since) else 0)
             self.said.append(line)
-            if line.startswith("Scoring rows"):  # podtune's reference pass lasts until its next message.
-                self.scoring = at
-            elif line.startswith("Training") and self.scoring:
-                self.reference = at - self.scoring
+            if line.startswith("Training"):
+                self.training_began = time.perf_counter()
             with contextlib.suppress(ValueError):
                 event = json.loads(line[line.index('{"') :])
                 self.steps += [event | {"at": at}] * ("loss" in event and "examples" in event)
 
-    def each_process(self, action: Callable[[psutil.Process], object]) -> list:
-        found = []
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in (self.child, *self.child.children(recursive=True)):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    found.append(action(process))
-        return found
+    def reference_seconds(self) -> float:
+        """podtune scores all pairs before its first step, and reports a time that includes the others' turns."""
+        results = [json.loads(line) for line in self.said if line.startswith('{"format"')]
+        if not results:
+            return 0.0
+        began = self.training_began - results[0]["train"]["reference_seconds"]
+        return sum(max(0.0, min(end, self.training_began) - max(start, began)) for start, end in self.turns)
 
     def take_turn(self) -> None:
         self.since = start = time.perf_counter()
-        self.each_process(psutil.Process.resume)
+        self.resume()
         time.sleep(TURN_SECONDS)
-        self.each_process(psutil.Process.suspend)
-        self.since, self.spent = None, self.spent + time.perf_counter() - start
-        self.peak = max(self.peak, sum(self.each_process(lambda process: process.memory_info().rss)))
+        self.suspend()
+        end = time.perf_counter()
+        self.since, self.spent = None, self.spent + end - start
+        self.turns.append((start, end))
+
+    def suspend(self) -> None:
+        held = 0
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.suspended = [self.child, *self.child.children(recursive=True)]
+        for process in self.suspended:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+                held += process.memory_info().rss
+        self.peak = max(self.peak, held)
+
+    def resume(self) -> None:
+        """Children first, since podtune restarts a job that looks frozen. Some may be orphans by now."""
+        for process in reversed(self.suspended):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
 
     def figures(self) -> dict:
+        self.resume()
         self.reader.join()
-        if self.child.returncode or len(steps := self.steps) < 2:
+        was_restarted = sum(line.startswith("Training ") for line in self.said) > 1
+        if self.child.returncode or was_restarted or len(steps := self.steps) < 2:
             return {"failed": "".join(self.said[-20:])}
         timed, everything = (sum(step["examples"] for step in part) for part in (steps[1:], steps))
-        seconds = steps[-1]["at"] - steps[0]["at"] + self.reference * timed / everything
+        seconds = steps[-1]["at"] - steps[0]["at"] + self.reference_seconds() * timed / everything
         return {
             "examples_per_second": round(timed / seconds, 4),
             "examples_per_step": round(everything / len(steps), 1),
+            "reference_seconds": round(self.reference_seconds(), 1),
             "first_step_ends": round(steps[0]["at"], 1),
             "peak_gb": round(self.peak / 1e9, 2),
             "losses": [round(step["loss"], 4) for step in steps],
