@@ -94,8 +94,8 @@ class Trainer:
     """A command that runs only during its turns, with a clock that counts only those."""
 
     def __init__(self, words: list[str], folder: Path) -> None:
-        self.spent, self.since, self.peak, self.training_began = 0.0, None, 0, 0.0
-        self.steps, self.said, self.turns = [], [], []
+        self.spent, self.since, self.peak = 0.0, None, 0
+        self.steps, self.said, self.turns, self.training_starts = [], [], [], []
         self.child = psutil.Popen(words, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         self.suspended = [self.child]
         self.suspend()
@@ -106,8 +106,8 @@ class Trainer:
         for line in self.child.stdout:
             at = self.spent + (time.perf_counter() - since if (since := self.since) else 0)
             self.said.append(line)
-            if line.startswith("Training"):
-                self.training_began = time.perf_counter()
+            if line.startswith("Training "):
+                self.training_starts.append(time.perf_counter())
             with contextlib.suppress(ValueError):
                 event = json.loads(line[line.index('{"') :])
                 self.steps += [event | {"at": at}] * ("loss" in event and "examples" in event)
@@ -117,8 +117,9 @@ class Trainer:
         results = [json.loads(line) for line in self.said if line.startswith('{"format"')]
         if not results:
             return 0.0
-        began = self.training_began - results[0]["train"]["reference_seconds"]
-        return sum(max(0.0, min(end, self.training_began) - max(start, began)) for start, end in self.turns)
+        ended = self.training_starts[-1]
+        began = ended - results[0]["train"]["reference_seconds"]
+        return sum(max(0.0, min(end, ended) - max(start, began)) for start, end in self.turns)
 
     def take_turn(self) -> None:
         self.since = start = time.perf_counter()
@@ -148,15 +149,16 @@ class Trainer:
     def figures(self) -> dict:
         self.resume()
         self.reader.join()
-        was_restarted = sum(line.startswith("Training ") for line in self.said) > 1
+        was_restarted = len(self.training_starts) > 1
         if self.child.returncode or was_restarted or len(steps := self.steps) < 2:
             return {"failed": "".join(self.said[-20:])}
         timed, everything = (sum(step["examples"] for step in part) for part in (steps[1:], steps))
-        seconds = steps[-1]["at"] - steps[0]["at"] + self.reference_seconds() * timed / everything
+        reference = self.reference_seconds()
+        seconds = steps[-1]["at"] - steps[0]["at"] + reference * timed / everything
         return {
             "examples_per_second": round(timed / seconds, 4),
             "examples_per_step": round(everything / len(steps), 1),
-            "reference_seconds": round(self.reference_seconds(), 1),
+            "reference_seconds": round(reference, 1),
             "first_step_ends": round(steps[0]["at"], 1),
             "peak_gb": round(self.peak / 1e9, 2),
             "losses": [round(step["loss"], 4) for step in steps],
