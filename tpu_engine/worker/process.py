@@ -24,7 +24,7 @@ def jobs_folder() -> Path:
 
 
 def _malloc_settings(job_file: str) -> str:
-    """By default, each thread that moves weights keeps its freed buffers. Steps on a CPU are a tenth faster so."""
+    """Threads that move weights would keep their freed buffers. Returning them slows a CPU's steps by a tenth."""
     takes_steps = store.read_json(job_file)["stage"] in ("train", "bench")
     return HUGE_PAGES if takes_steps else f"{HUGE_PAGES}:{RETURN_FREED_BUFFERS}"
 
