@@ -36,14 +36,14 @@ def write_rows(path: Path, count: int) -> None:
 def podtune(path: str, model: str, scratch: str) -> Callable[[], int]:
     from transformers import AutoTokenizer  # noqa: F401 (imported before the clock starts, as for TRL)
 
-    from tpu_engine.data import forms
+    from tpu_engine.data.encoding import example_types
     from tpu_engine.data.preparation import prepare
     from tpu_engine.recipe import Recipe
     from tpu_engine.storage.model_files import pin_model
 
-    data = {"train": path, "eval": [], "max_length": MAX_LENGTH}
+    data = {"train": path, "eval": [], "max_length": MAX_LENGTH, "packing": True}
     recipe = Recipe.model_validate({"store": scratch, "model": {"source": model}, "data": data})
-    return lambda: prepare(recipe, pin_model(model), forms.SINGLE).audit["train"]["tokens"]
+    return lambda: prepare(recipe, pin_model(model), example_types.SINGLE).audit["train"]["tokens"]
 
 
 def trl(path: str, model: str, scratch: str, workers: int | None = None) -> Callable[[], int]:

@@ -1,58 +1,33 @@
-"""Plans bundled recipes for the slice that each one names, and some large LoRA runs, with full rows.
+"""Plans each bundled recipe for the slice that it names, and some large LoRA runs, with full rows.
 
-JAX_PLATFORMS=cpu python benchmarks/recipes.py [NAME ...]
+JAX_PLATFORMS=cpu python -m benchmarks.recipes [NAME ...]
 
-Several of the models are gated, so their published shapes stand here in the place of their config.json.
+It fails unless every program lowers with its kernels within VMEM, the plan fits, and the step saves no weights for its
+gradient. With the tpu extra the programs are compiled too.
 """
 
 import importlib.util
-import json
 import re
 import sys
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-from shapes import KEYS, llama
+import jax
 
-from tpu_engine.methods.method import method_of
-from tpu_engine.models.config import read_config
-from tpu_engine.models.families import Config
-from tpu_engine.planning.search import plan
-from tpu_engine.protocol.job import Job, PlanRequest
+from benchmarks.shapes import config_of
+from tpu_engine.hardware.sharding import absent_tpu_mesh
+from tpu_engine.methods.registry import method_of
+from tpu_engine.planning.compiler import model_on
+from tpu_engine.planning.lowering import inspect
+from tpu_engine.planning.programs import Programs
+from tpu_engine.planning.search import describe, plan
+from tpu_engine.planning.slice_types import SliceType
+from tpu_engine.planning.strategies import Strategy
+from tpu_engine.planning.workload import Workload
+from tpu_engine.protocol.stages.plan import PlanJob, PlanRequest
 from tpu_engine.recipe.reader import bundled, load_recipe
 
 HAS_COMPILER = bool(importlib.util.find_spec("libtpu"))
-CONFIGS = {
-    "Qwen/Qwen3.5-9B": {"model_type": "qwen3_5"},  # transformers' defaults are this model's, and the next one's.
-    "Qwen/Qwen3.5-35B-A3B": {"model_type": "qwen3_5_moe"},
-    "google/gemma-4-E4B-it": {
-        "model_type": "gemma4_text",
-        **dict(zip(KEYS, (2560, 10240, 42, 8, 2), strict=True)),
-        "num_kv_shared_layers": 18,
-    },
-    "google/gemma-4-26B-A4B-it": {
-        "model_type": "gemma4_text",
-        **dict(zip(KEYS, (2816, 2112, 30, 16, 8), strict=True)),
-        **{"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
-        **{"attention_k_eq_v": True, "num_global_key_value_heads": 2},
-        **{"hidden_size_per_layer_input": 0, "sliding_window": 1024},
-    },
-    "openai/gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
-    "meta-llama/Llama-3.1-70B": llama("llama-3.1-70b"),
-    "meta-llama/Llama-3.1-70B-Instruct": llama("llama-3.1-70b"),
-    "meta-llama/Llama-3.2-1B": llama("llama-3.2-1b"),
-    "meta-llama/Llama-3.1-8B-Instruct": llama("llama-3.1-8b"),
-    "google/gemma-2-2b-it": {"model_type": "gemma2"},  # transformers' defaults are this model's.
-    "google-t5/t5-large": {"model_type": "t5", "d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16},
-    "Qwen/Qwen2.5-VL-72B-Instruct": {
-        "model_type": "qwen2_5_vl",
-        **dict(zip(KEYS, (8192, 29568, 80, 64, 8), strict=True)),
-        "vocab_size": 152064,
-        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
-        "vision_config": {"hidden_size": 1280, "intermediate_size": 3456, "out_hidden_size": 8192},
-    },
-}
-
 LORA = {"model.lora.rank": 16, "train.optimizer": "adamw", "data.max_length": 2048, "compute.mesh": "auto"}
 LORA_70B = LORA | {"model.source": "meta-llama/Llama-3.1-70B"}
 INT8_70B = LORA_70B | {"model.quantize": "int8", "train.batch_size": 8, "data.max_length": 1024}
@@ -64,27 +39,52 @@ OTHERS = {
 }
 
 
-def config_of(source: str) -> Config:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIGS[source]))
-        return read_config(f"{folder}/config.json")
-
-
 def slice_of(name: str) -> str | None:
-    """None for a recipe that is for a CPU."""
+    """Name the slice that a bundled recipe is sized for. A recipe for a CPU has none."""
     found = re.search(r"sized for a (v\w+-\d+)", Path(bundled()[name]).read_text())
     return found[1] if found else None
 
 
-for name in sys.argv[1:] or [*sorted(filter(slice_of, bundled())), *OTHERS]:
-    if name in OTHERS:
-        tpu, overrides = OTHERS[name]
-        recipe = load_recipe("llama-3.2-1b-quotes", overrides)
-    else:
-        tpu = slice_of(name)
-        recipe = load_recipe(name)
+def saved_arrays(work: Workload, tpu: SliceType, strategy: Strategy) -> list[jax.ShapeDtypeStruct]:
+    model = model_on(work, strategy, absent_tpu_mesh(strategy.mesh, tpu.chip))
+    return inspect(Programs(work, model).parts("train")[0].traced).saved
+
+
+def saved_weights(work: Workload, tpu: SliceType, strategy: Strategy) -> list[jax.ShapeDtypeStruct]:
+    """List the matrices that the step saves for each layer, and that do not grow with its rows as activations do."""
+    rows = 2 * (work.rows + strategy.accumulation * tpu.devices)
+    train = work.recipe.train.model_copy(update={"batch_size": rows})
+    larger = replace(work, rows=rows, recipe=work.recipe.model_copy(update={"train": train}))
+    pairs = zip(saved_arrays(work, tpu, strategy), saved_arrays(larger, tpu, strategy), strict=True)
+    return [few for few, many in pairs if few.shape == many.shape and sum(size > 1 for size in few.shape[1:]) > 1]
+
+
+def check(name: str) -> bool:
+    """Print a recipe's plan as a row of a table, and tell whether all is well with it."""
+    tpu, overrides = OTHERS.get(name) or (slice_of(name), {})
+    recipe = load_recipe("llama-3.2-1b-quotes" if name in OTHERS else name, overrides)
     config = config_of(recipe.model.source)
     resident = [config_of(other.source) for other in method_of(recipe).other_models(recipe)]
-    request = PlanRequest(tpu=tpu, config=config, resident=resident, mesh=recipe.compute.mesh, compile=HAS_COMPILER)
-    found = plan(Job(stage="plan", recipe=recipe, plan=request))
-    print(json.dumps({"recipe": name, **found.model_dump()}), flush=True)
+    mesh = recipe.compute.mesh
+    request = PlanRequest(tpu=tpu, config=config, resident=resident, mesh=mesh, compile=HAS_COMPILER, lower=True)
+    found = plan(PlanJob(recipe=recipe, plan=request))
+    strategy = Strategy(**found.mesh, accumulation=found.accumulation, remat=found.remat)
+    weights = saved_weights(describe(recipe, request, None), SliceType.named(tpu), strategy)
+
+    programs = found.programs.values()
+    cells = [
+        name,
+        tpu,
+        strategy.in_words(),
+        f"{max(program.peak_hbm_gib for program in programs):.1f} of {found.usable_hbm_gib:g}",
+        f"{found.programs['train'].saved_gib or 0:.1f}",
+        f"{max(program.kernel_vmem_mib or 0 for program in programs):.1f}",
+    ]
+    print(f"| {' | '.join(cells)} |", *found.notes, *found.suggestions, *weights, file=sys.stderr, flush=True)
+    return found.lowered and found.fits and not found.notes and not weights
+
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or [*sorted(filter(slice_of, bundled())), *OTHERS]
+    failed = [name for name in names if not check(name)]
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -1,11 +1,11 @@
-"""The shapes of Llama models, for benchmarks that need no weights."""
+"""The published shapes of some models, for benchmarks that need no weights. Several of the models are gated."""
 
 import json
 import tempfile
 from pathlib import Path
 
-from tpu_engine.models.config import read_config
 from tpu_engine.models.families import Config
+from tpu_engine.models.spec.config import read_config
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.reader import load_recipe
 
@@ -24,8 +24,46 @@ def llama(shape: str) -> Config:
     return dict(zip(KEYS, sizes, strict=True), model_type="llama", vocab_size=vocab, tie_word_embeddings=tied)
 
 
+CONFIGS = {
+    "Qwen/Qwen3.5-9B": {"model_type": "qwen3_5"},  # transformers' defaults are this model's, and the next one's.
+    "Qwen/Qwen3.5-35B-A3B": {"model_type": "qwen3_5_moe"},
+    "google/gemma-4-E4B-it": {
+        "model_type": "gemma4_text",
+        **dict(zip(KEYS, (2560, 10240, 42, 8, 2), strict=True)),
+        "num_kv_shared_layers": 18,
+    },
+    "google/gemma-4-26B-A4B-it": {
+        "model_type": "gemma4_text",
+        **dict(zip(KEYS, (2816, 2112, 30, 16, 8), strict=True)),
+        **{"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 2},
+        **{"hidden_size_per_layer_input": 0, "sliding_window": 1024},
+    },
+    "openai/gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "meta-llama/Llama-3.1-70B": llama("llama-3.1-70b"),
+    "meta-llama/Llama-3.1-70B-Instruct": llama("llama-3.1-70b"),
+    "meta-llama/Llama-3.2-1B": llama("llama-3.2-1b"),
+    "meta-llama/Llama-3.1-8B-Instruct": llama("llama-3.1-8b"),
+    "google/gemma-2-2b-it": {"model_type": "gemma2"},  # transformers' defaults are this model's.
+    "google-t5/t5-large": {"model_type": "t5", "d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16},
+    "Qwen/Qwen2.5-VL-72B-Instruct": {
+        "model_type": "qwen2_5_vl",
+        **dict(zip(KEYS, (8192, 29568, 80, 64, 8), strict=True)),
+        "vocab_size": 152064,
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        "vision_config": {"hidden_size": 1280, "intermediate_size": 3456, "out_hidden_size": 8192},
+    },
+}
+
+
+def config_of(source: str) -> Config:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIGS[source]))
+        return read_config(f"{folder}/config.json")
+
+
 def recipe_for(shape: str, overrides: dict[str, object]) -> tuple[Recipe, Config]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(llama(shape)))
-        Path(folder, "recipe.yaml").write_text("model: {source: .}")
+        Path(folder, "recipe.yaml").write_text("{model: {source: .}, train: {batch_size: 16}}")
         return load_recipe(f"{folder}/recipe.yaml", overrides), read_config(f"{folder}/config.json")

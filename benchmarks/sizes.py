@@ -10,11 +10,11 @@ from pathlib import Path
 
 from benchmarks.shapes import KEYS, llama
 from tpu_engine.hardware.specs import TPU_CHIPS
-from tpu_engine.models.config import read_config
-from tpu_engine.models.cost import ModelCost
 from tpu_engine.models.families import architecture
+from tpu_engine.models.spec.config import read_config
+from tpu_engine.models.spec.cost import ModelCost
 from tpu_engine.planning.search import plan
-from tpu_engine.protocol.job import Job, PlanRequest
+from tpu_engine.protocol.stages.plan import PlanJob, PlanRequest
 from tpu_engine.recipe import load_recipe
 
 GEMMA_27B = dict(zip(KEYS, (4608, 36864, 46, 32, 16), strict=True), model_type="gemma2", head_dim=128)
@@ -30,7 +30,7 @@ def print_rows(size: str, folder: Path, use_compiler: bool) -> None:
     for kind, overrides in {"in full": {}, "LoRA": {"model.lora.rank": 16}}.items():
         recipe = load_recipe(folder / "recipe.yaml", overrides)
         requests = [PlanRequest(tpu=generation, config=config, compile=use_compiler) for generation in TPU_CHIPS]
-        plans = [plan(Job(stage="plan", recipe=recipe, plan=request)) for request in requests]
+        plans = [plan(PlanJob(recipe=recipe, plan=request)) for request in requests]
         slices = " | ".join(found.tpu if found.fits else "none" for found in plans)
         checkpoint_gb = plans[0].total.checkpoint_gb
         bucket_gb = 2 * model_gb + (recipe.train.keep_checkpoints + 1) * checkpoint_gb

@@ -1,6 +1,6 @@
 """Peak HBM of a full fine-tuning step by the TPU compiler: float32 weights and AdamW, bfloat16, full remat, FSDP.
 
-JAX_PLATFORMS=cpu python benchmarks/tpu_memory.py llama-3.1-8b v5e-16 --rows 16 --length 2048
+JAX_PLATFORMS=cpu python -m benchmarks.tpu_memory llama-3.1-8b v5e-16 --rows 16 --length 2048
 """
 
 import argparse
@@ -8,11 +8,13 @@ import json
 import time
 
 import jax
-from shapes import SHAPES, recipe_for
 
+from benchmarks.shapes import SHAPES, recipe_for
 from tpu_engine.planning.compiler import compile_program
-from tpu_engine.planning.estimate import StepLayout, Workload
+from tpu_engine.planning.estimate import Estimate
 from tpu_engine.planning.slice_types import SliceType
+from tpu_engine.planning.strategies import Strategy
+from tpu_engine.planning.workload import Workload
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("shape", choices=SHAPES)
@@ -24,8 +26,8 @@ asked = parser.parse_args()
 
 tpu = SliceType.named(asked.tpu)
 recipe, config = recipe_for(asked.shape, {"train.batch_size": asked.rows, "data.max_length": asked.length})
-work = Workload(recipe, config, tpu, asked.rows, asked.length)
-layout = StepLayout(dp=1, fsdp=tpu.devices // asked.sp, tp=1, sp=asked.sp, accumulation=1, remat="full")
-peak_gib = compile_program(work, layout, None, "train").peak_gib
-figures = {"peak_gib": peak_gib, "by_arithmetic": work.memory(layout).total}
+work = Workload(recipe, config, asked.rows, asked.length)
+strategy = Strategy(dp=1, fsdp=tpu.devices // asked.sp, tp=1, sp=asked.sp, accumulation=1, remat="full")
+peak_gib = compile_program(work, tpu, strategy, None, "train").peak_gib
+figures = {"peak_gib": peak_gib, "by_arithmetic": Estimate(work, tpu).memory(strategy).total}
 print(json.dumps({**vars(asked), **figures, "cpu_seconds": time.process_time(), "jax": jax.__version__}))

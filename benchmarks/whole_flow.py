@@ -38,6 +38,7 @@ SOURCE = f"gs://{BUCKET}/source"
 class JobUse:
     """What one host's process took for one stage."""
 
+    began: float
     seconds: float = 0
     peak_mb: float = 0
     export_read_before: int = 0  # The bytes of the exported files that the host had read when the stage began.
@@ -65,6 +66,7 @@ def write_recipe(folder: Path, cluster: Cluster, hub: Hub, shard_gb: float, dtyp
         train={"steps": 2, "learning_rate": 1e-3},
         export={"dtype": dtype, "shard_gb": shard_gb},
         compute=cluster.compute(env=env),
+        gate={"base": {}, "champion": {}},  # The weights are random, so two steps need not help.
         publish={"repo": "me/bot"},
     )
 
@@ -78,9 +80,10 @@ def run_and_watch(recipe: Path, cluster: Cluster, gcs: GcsServer) -> Uses:
                 with contextlib.suppress(psutil.Error, OSError, IndexError):  # It has just ended.
                     stage = json.loads(Path(job.cwd(), job.cmdline()[-1]).read_text())["stage"]
                     if (stage, host.name) not in uses:
-                        uses[stage, host.name] = JobUse(export_read_before=gcs.traffic(host.name, "/model/").read)
+                        read = gcs.traffic(host.name, "/model/").read
+                        uses[stage, host.name] = JobUse(time.time(), export_read_before=read)
                     use = uses[stage, host.name]
-                    use.seconds = time.time() - job.create_time()
+                    use.seconds = time.time() - use.began
                     use.peak_mb = max(use.peak_mb, job.memory_info().rss / MB)
         time.sleep(0.1)
     if flow.returncode:

@@ -18,19 +18,19 @@ from benchmarks.shapes import recipe_for
 from tasks.checks.pinning import pin_recipe
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
+from tpu_engine.generation import sampler
+from tpu_engine.generation.mesh import abstract_copy, resharding_program
 from tpu_engine.hardware.sharding import make_mesh, sharding
 from tpu_engine.hardware.specs import V6E
 from tpu_engine.methods.batches import row_width, step_widths
-from tpu_engine.methods.method import method_of
-from tpu_engine.models import sampler, splash
-from tpu_engine.models.cost import ModelCost
-from tpu_engine.models.decoding_layout import described_copy, mover
-from tpu_engine.models.lookup import look_up
-from tpu_engine.models.mesh_sizes import DecodingWork, decoding_sizes
+from tpu_engine.methods.registry import method_of
+from tpu_engine.models.kernels import splash
+from tpu_engine.models.kernels.lookup import look_up
 from tpu_engine.models.setup import Setup
-from tpu_engine.planning.estimate import Workload
+from tpu_engine.models.spec.cost import ModelCost
+from tpu_engine.models.spec.mesh_sizes import DecodingWork, decoding_sizes
 from tpu_engine.planning.programs import Programs
-from tpu_engine.planning.slice_types import SliceType
+from tpu_engine.planning.workload import Workload
 from tpu_engine.recipe import load_recipe
 from tpu_engine.training.row_order import step_rows
 from tpu_engine.weights.sharded_model import ShardedModel
@@ -67,9 +67,9 @@ def count_sampler() -> None:
         work = DecodingWork(2 * ModelCost.of(model.setup.arch).weights, 16, 256, 2)
         sizes = decoding_sizes(model.setup.arch, dict(model.setup.mesh.shape), work, V6E.usable_gib * 2**30)
         decoding = replace(model.setup, mesh=make_mesh(sizes, jax.devices()))
-        token = sampler_token(decoding, described_copy(decoding, weights), 16, 256, sampling)
+        token = sampler_token(decoding, abstract_copy(decoding, weights), 16, 256, sampling)
         unmoved = sampler_token(model.setup, weights, 16, 256, sampling)
-        moving = mover(decoding, weights).lower(model.setup, decoding, weights).compile()
+        moving = resharding_program(decoding, weights).lower(model.setup, decoding, weights).compile()
         move = count(moving.as_text())
         found = {
             "training": axes,
@@ -84,7 +84,7 @@ def count_sampler() -> None:
 def count_embedding() -> None:
     """A step of Llama-3.2-1B with 262,144 tokens, 16 rows of 2,048, and the lookup with its gradient alone."""
     model = model_on("llama-3.2-1b", {"fsdp": 16}, {"train.batch_size": 16}, vocab_size=262144)
-    work = Workload(model.recipe, model.config, SliceType("v6e", DEVICES), 16, 2048)
+    work = Workload(model.recipe, model.config, 16, 2048)
     step = Programs(work, model.with_remat(16, 2048)).parts("train")[0].lowered.compile()
     mesh = model.setup.mesh
     ids = jax.ShapeDtypeStruct((16, 2048), "int32", sharding=sharding(mesh, (16, 2048), ("batch", "length")))
@@ -100,13 +100,13 @@ def gsm8k_rows(folder: str, path: str, data: dict[str, object]) -> Rows:
         json.dumps({"model": {"source": TOKENIZER}, "data": {"train": [source], **data}, "store": folder})
     )
     pinned = pin_recipe(load_recipe(f"{folder}/recipe.yaml"))
-    return Rows(prepare(pinned.recipe, pinned.model, method_of(pinned.recipe).form).train)
+    return Rows(prepare(pinned.recipe, pinned.model, method_of(pinned.recipe).example_type).train)
 
 
 def count_attention(path: str) -> None:
     """The query-key pairs in the blocks that splash runs, as a multiple of those that are needed, in rows of 8,192."""
     with tempfile.TemporaryDirectory() as folder:
-        rows = gsm8k_rows(folder, path, {"max_length": 8192})
+        rows = gsm8k_rows(folder, path, {"max_length": 8192, "packing": True})
         batch = rows.take(range(len(rows)), 8192)
     needed = np.where(batch["segments"] > 0, batch["positions"] + 1, 0).sum()
     for block in (V6E.splash_block, splash.SMALL_BLOCK):

@@ -10,12 +10,13 @@ from typing import Any, Literal
 from pydantic.fields import FieldInfo
 
 from tpu_engine.recipe import Recipe
-from tpu_engine.recipe.foreign_keys import FOREIGN_KEYS
-from tpu_engine.recipe.section import Section
+from tpu_engine.recipe.hints.foreign_keys import FOREIGN_KEYS
+from tpu_engine.recipe.hints.unsupported_keys import UNSUPPORTED_KEYS
+from tpu_engine.recipe.section import Auto, Section
 
 PAGE = Path(__file__).with_name("recipe.md")
 INTRODUCTION = """\
-<!-- `make docs` writes this page from the docstrings in tpu_engine/recipe/. Edit those. -->
+<!-- `make docs` writes this page from the docstrings in tpu_engine/recipe/ and each settings.py. Edit those. -->
 # The recipe
 
 A recipe is one YAML file. Only `model.source` and `data.train` are required. `podtune init` [writes a first
@@ -25,15 +26,14 @@ one](commands.md#a-first-recipe), and [the last section](#from-other-tools) maps
 name: support-bot
 model:
   source: HuggingFaceTB/SmolLM2-135M-Instruct
-  lora: {rank: 16, alpha: 32}
+  lora: {}
 data:
-  train: [{source: chat.jsonl}]
-train: {batch_size: 8, learning_rate: 2e-4}
+  train: chat.jsonl
 publish: {repo: me/support-bot}
 ```
 
 Relative paths start at the recipe's folder, also when they come from `--set`. An unknown key is an error that suggests
-the nearest one. `--set a.b=value` overrides a key, and `--set data.train.0.source=x.jsonl` reaches into a list. A
+a likely one. `--set a.b=value` overrides a key, and `--set data.train.0.source=x.jsonl` reaches into a list. A
 length of time is a number of seconds, or is written as `90s`, `45m` or `1h30m`.
 
 ## Top level"""
@@ -62,6 +62,7 @@ def page() -> str:
         if rows:
             blocks.append("\n".join(["| Key | Default | Meaning |", "|---|---|---|", *rows]))
     blocks += ["## From other tools", "An error about one of these keys says the same.", _foreign_table()]
+    blocks += ["These are not supported, and are refused by name.", _unsupported_table()]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -71,6 +72,14 @@ def _foreign_table() -> str:
         theirs = [", ".join(f"`{name}`" for name in names.split()) for names in entry[:3]]
         ours = f"`{entry.ours}`. {entry.note}" if entry.note else f"`{entry.ours}`"
         lines.append(f"| {' | '.join(theirs)} | {ours} |")
+    return "\n".join(lines)
+
+
+def _unsupported_table() -> str:
+    lines = ["| Key | In podtune |", "|---|---|"]
+    for entry in UNSUPPORTED_KEYS:
+        names = ", ".join(f"`{name}`" for name in entry.names.split())
+        lines.append(f"| {names} | {entry.reason} |")
     return "\n".join(lines)
 
 
@@ -90,7 +99,7 @@ def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
     if field.default is None:
-        return "absent"
+        return "`auto`" if Auto in field.metadata else "absent"
     if isinstance(field.default, Section):
         return "`{}`"
     as_yaml = json.dumps(field.default).replace('"', "")

@@ -1,1 +1,1 @@
-"""One Prefect flow a file."""
+"""This package holds the Prefect flows, and the command line that runs them."""

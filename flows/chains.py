@@ -1,4 +1,4 @@
-"""Runs that feed one another. Each is a `finetune`, so a chain that failed resumes at the run that failed."""
+"""A chain's runs feed one another. Each is a `finetune`, so a chain that failed resumes at the run that failed."""
 
 from typing import Any
 
@@ -7,14 +7,16 @@ from flows.pipeline import Overrides, pipeline, starting_from
 from tasks.checks.preflight import check_model
 from tasks.pin import pin, read_recipe
 from tasks.prepare import prepare
+from tasks.release.against_base import require_a_comparison
 from tasks.release.run_result import RunResult
-from tpu_engine.models.config import read_config
+from tasks.reporting.cost import total_cost
+from tpu_engine.models.spec.config import read_config
 from tpu_engine.recipe import load_recipe
 
 
 @pipeline("align")
 def align(sft: str, dpo: str, overrides: Overrides = None) -> RunResult:
-    """Supervised fine-tuning, then DPO from its model.
+    """Run supervised fine-tuning, then DPO from its model.
 
     Args:
         sft: The first recipe.
@@ -28,7 +30,7 @@ def align(sft: str, dpo: str, overrides: Overrides = None) -> RunResult:
 
 @pipeline("rlhf")
 def rlhf(sft: str, reward: str, grpo: str, overrides: Overrides = None) -> RunResult:
-    """Supervised fine-tuning, a reward model from its model, then GRPO against that reward.
+    """Run supervised fine-tuning, train a reward model from its model, then run GRPO against that reward.
 
     Args:
         sft: The first recipe. Its run's model takes the place of model.source in the others.
@@ -55,7 +57,7 @@ def _following(overrides: Overrides, method: str, source: str) -> dict[str, Any]
 
 
 def _checked(overrides: Overrides, sft: str, **later: str) -> dict[str, Any]:
-    """Check the later recipes and their data before the first run is paid for; returns the first one's overrides."""
+    """Check the later recipes and their data before the first run is paid for, and return the first one's overrides."""
     first = {**(overrides or {}), "method": "sft"}
     # The first model has the tokenizer and the shapes of every model that comes of it.
     base = read_recipe(sft, first).model
@@ -64,10 +66,13 @@ def _checked(overrides: Overrides, sft: str, **later: str) -> dict[str, Any]:
         stand_in = base.model_copy(update={"lora": None, "add_tokens": base.add_tokens + settings.model.add_tokens})
         pinned = pin(settings.model_copy(update={"model": stand_in}), "convert", "prepare", "train", "publish", "chain")
         check_model(settings, read_config(pinned.model.uri("config.json")))
-        prepare(pinned)
+        require_a_comparison(settings, has_rows=bool(prepare(pinned).eval))
     return first
 
 
 def _together(**runs: RunResult) -> RunResult:
-    """The last run's result, with every run's under `chain`."""
-    return {**list(runs.values())[-1], "chain": runs}
+    """Return the last run's result, with the cost of all, and with every run's result under `chain`."""
+    results = list(runs.values())
+    whole: RunResult = {**results[-1], "chain": runs}
+    whole.pop("dollars", None)  # An earlier run may have had no price.
+    return {**whole, **total_cost(results)}

@@ -1,12 +1,13 @@
-"""The whole pipeline."""
+"""The `finetune` flow runs every stage, from a recipe to a published model."""
 
 from flows.pipeline import Overrides, pipeline
-from tasks.checks.run_warnings import warn_of_export, warn_of_regression, warn_of_unlearnable_stop
+from tasks.checks.run_warnings import warn_of_export, warn_of_regression
 from tasks.checks.store_access import check_room
+from tasks.checks.trained_weights import check_stop_is_learnable
 from tasks.dispatch import Workers
 from tasks.evaluate import evaluate
 from tasks.export import export, install_export
-from tasks.gate import compare_with_champion, gate
+from tasks.gate import compare_with_champion, gate, verdict_on
 from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice
 from tasks.publish import publish, upload_from_hosts
@@ -27,11 +28,11 @@ def finetune(recipe: str, overrides: Overrides = None) -> RunResult:
     """
     pinned = pin(read_recipe(recipe, overrides), "convert", "prepare", "train", "publish")
     with open_run(pinned) as run:
-        compare_with_champion(run)
-        warn_of_unlearnable_stop(run, pinned)
-        check_room(run.job("train"), pinned)
+        compare_with_champion(run, pinned)
+        check_stop_is_learnable(run.train_job, pinned.model)
+        check_room(run.train_job, pinned)
         fit_to_slice(run, pinned)
-        with lease_for(run, "train", "export", "evaluate") as workers:
+        with lease_for(run, run.train_job, run.export_job, run.evaluate_job) as workers:
             make_and_score(run, workers)
             assess(run)
             upload_from_hosts(run, workers)
@@ -41,15 +42,15 @@ def finetune(recipe: str, overrides: Overrides = None) -> RunResult:
 def make_and_score(run: Run, workers: Workers) -> None:
     run.outcomes["train"] = train(run, workers)
     run.outcomes["export"] = export(run, workers)
-    if run.job("evaluate").has_work:
+    if run.evaluate_job.has_work:
         run.outcomes["evaluate"] = evaluate(run, workers)
 
 
 def assess(run: Run) -> None:
-    """Warn of what went badly, and apply the gate."""
+    """Warn of what went badly, and apply the gate. A run that publishes may be rejected without one."""
     warn_of_export(run)
     warn_of_regression(run)
-    if run.recipe.gate:
+    if run.recipe.gate or (run.recipe.publish and not verdict_on(run)["passed"]):
         run.outcomes["gate"] = gate(run)
 
 

@@ -1,4 +1,4 @@
-"""Running a flow on a dict, as in a notebook: its data may be in memory, and it shows a bar and the scores."""
+"""A flow can run on a dict, as in a notebook. Its data may then be in memory, and it shows a bar and the scores."""
 
 import hashlib
 import io
@@ -11,7 +11,7 @@ from prefect.settings import PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS, t
 from tqdm.auto import tqdm
 
 from flows.cli import terminal
-from flows.cli.bars import TRAINING
+from flows.cli.progress import TRAINING
 from tpu_engine.errors import BadInput, printable
 from tpu_engine.protocol.events import ProgressEvent, StepEvent
 from tpu_engine.recipe.reader import Written, make_recipe, with_value
@@ -19,13 +19,13 @@ from tpu_engine.storage import store
 
 
 class NotebookBars:
-    """tqdm's bars, which every kind of notebook can redraw."""
+    """This display uses tqdm's bars, which every kind of notebook can redraw."""
 
     def __init__(self) -> None:
         self.bars: dict[str, Any] = {}
 
     def show_step(self, event: StepEvent) -> None:
-        self._update(TRAINING, event.step, event.steps, "loss {loss:.4f}".format(**event.model_dump()))
+        self._update(TRAINING, event.step, event.steps, event.figure_in_words())
 
     def show_work(self, event: ProgressEvent) -> None:
         self._update(event.work, event.done, event.total, "")
@@ -48,9 +48,13 @@ class NotebookBars:
 
 
 def run_values(
-    flow: Callable[..., Any], recipe: Mapping[str, Any], overrides: Mapping[str, Any] | None = None, **more: Any
+    flow: Callable[..., Any],
+    recipe: Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    *arguments: Any,
+    **options: Any,
 ) -> Any:
-    """Relative paths start at the working folder."""
+    """Run a flow on a recipe that is given as a dict. Relative paths start at the working folder."""
     values = dict(recipe)
     for key, value in (overrides or {}).items():
         values = with_value(values, key, value)
@@ -60,13 +64,13 @@ def run_values(
     store.write_bytes(path, json.dumps(settings, ensure_ascii=False).encode())
     patience = temporary_settings(set_defaults={PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS: 180})
     with patience, terminal.following("bar", 1, NotebookBars()):
-        result = flow(path, **more)
+        result = flow(path, None, *arguments, **options)
     terminal.summarise(result, terminal.console(sys.stdout))
     return result
 
 
 def _with_files(values: Written) -> Written:
-    """The recipe with a file in the place of each data set that is in memory."""
+    """Return the recipe with a file in the place of each data set that is in memory."""
     data = values.get("data")
     if not isinstance(data, Mapping):
         return values
@@ -87,7 +91,10 @@ def _as_sources(given: Any, key: str) -> Any:
 
 
 def _as_file(rows: Any, key: str) -> str:
-    """A `datasets.Dataset` or a DataFrame as Parquet, named by its content so that a second run finds its work done."""
+    """Save a `datasets.Dataset` or a DataFrame as Parquet, and return the path.
+
+    The file is named by its content, so that a second run finds its work done.
+    """
     import pyarrow as pa
 
     content = io.BytesIO()

@@ -1,4 +1,4 @@
-"""What every flow that takes a recipe shares."""
+"""The `pipeline` decorator makes a flow that survives its Prefect server and stops when it is called off."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -6,18 +6,30 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Annotated, Any, ParamSpec, TypeVar
 
-from prefect import Flow
+from prefect import Flow, get_client
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
-from prefect.exceptions import Abort
-from prefect.logging.loggers import flow_run_logger
-from prefect.states import Completed, Failed, State
+from prefect.events import emit_event
+from prefect.events.related import tags_as_related_resources
+from prefect.exceptions import ObjectNotFound
+from prefect.states import Cancelled, State
 from pydantic import WithJsonSchema
 
-from tasks.dispatch import lease_index, leases
+from flows.calling_off import LEFT_EVENT, CalledOff, is_watched, watching
+from flows.endings import (
+    completed_state,
+    failed_state,
+    hide_known_tracebacks,
+    send_verdict_of,
+    show_cancelled,
+    what_is_kept,
+)
+from tasks.dispatch.leases import index, lease
+from tasks.prefect_internals import Abort, Pause, leave_suspended, leave_without_state
 from tasks.reporting import server, warnings
-from tasks.reporting.outcome import what_is_saved
-from tpu_engine.errors import Rejected, Stopped
-from tpu_engine.storage import runs
+from tasks.reporting.labels import labelling
+from tasks.stage import RESUMES
+from tpu_engine.errors import PodtuneError, Stopped
 from tpu_engine.storage.disk import naming_full_disk
 
 P = ParamSpec("P")
@@ -25,36 +37,77 @@ R = TypeVar("R")
 # Untyped in the schema, the UI's form shows a JSON box; for a dict that may be None it shows no field at all.
 Overrides = Annotated[dict[str, Any] | None, WithJsonSchema({})]
 
-# Where a flow leaves its result or its error for its caller. A flow that a worker started has no caller.
+# A flow leaves its result or its error here for its caller. A flow that a worker started has no caller.
 _ending: ContextVar[Future[Any] | None] = ContextVar("ending", default=None)
 
 
 def starting_from(source: str) -> dict[str, Any]:
-    """Overrides that put a run's model in the place of a recipe's own."""
+    """Return the overrides that put a run's model in the place of a recipe's own."""
     unset = dict.fromkeys(("model.revision", "model.adapter", "model.adapter_revision"))
     return {"model.source": source, **unset, "model.config": {}, "model.from_scratch": False}
 
 
-def free_workers(flow: Any, flow_run: Any, state: Any) -> None:
-    """A cancelled flow frees its own workers, but is killed after 30 s. This finishes the work, in a new process.
+def free_workers(flow_run: FlowRun) -> None:
+    """Free the workers that a flow run which was called off still holds."""
+    for entry in index.entries():
+        if entry.flow_run == str(flow_run.id) and lease.free_if_abandoned(entry.uri):
+            index.discard(entry.uri)
 
-    Prefect sets a hook no limit, so a remote job's save is waited for here, however long it takes.
+
+def finish_cancelling(flow: Any, flow_run: FlowRun, state: State) -> None:
+    """Free a cancelled flow's workers, and say what it has saved.
+
+    The flow frees them itself, but is killed after 30 s. Prefect then runs this hook in a new process and sets it no
+    limit, so it waits for a remote job's save, however long that takes.
     """
-    for entry in lease_index.entries():
-        if entry.flow_run != str(flow_run.id):
-            continue
-        record = leases.read(entry.uri)
-        if leases.free_if_abandoned(entry.uri):
-            lease_index.discard(entry.uri)
-            if record and runs.is_run(record.run_dir):
-                flow_run_logger(flow_run, flow).info(what_is_saved(record.run_dir))
+    free_workers(flow_run)
+    show_cancelled(flow_run.id)
+
+
+def _end_called_off(reason: CalledOff | Pause) -> State:
+    """Free the workers of a flow that was called off, and return the state in which it ends.
+
+    A run that is over already keeps its state, and any other becomes Cancelled. For a run that was suspended or
+    deleted this does not return, since no state may be reported for it.
+    """
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    flow_run = context.flow_run
+    free_workers(flow_run)  # No hook runs, and the flow's own release may have been cut.
+    resource = {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"}
+    emit_event(LEFT_EVENT, resource, related=tags_as_related_resources(flow_run.tags))
+    if isinstance(reason, Pause) or reason.is_suspension:
+        leave_suspended(reason.state)
+    try:
+        with get_client(sync_client=True) as client:
+            flow_run = client.read_flow_run(flow_run.id)
+    except ObjectNotFound:
+        leave_without_state(str(reason))
+    state = flow_run.state
+    message = f"Stopped, since {reason}. {what_is_kept(flow_run)}"
+    if state and state.is_final():
+        return State(type=state.type, name=state.name, message=message, data=Stopped(message))
+    return Cancelled(message=message, data=Stopped(message))
+
+
+def _called_off(ending: Future[Any]) -> CalledOff | None:
+    """Return the reason for which a flow was called off, or None if it was not."""
+    error = ending.exception() if ending.done() else None
+    return error if isinstance(error, CalledOff) else None
+
+
+def _is_true_failure(error: BaseException, ending: Future[Any]) -> bool:
+    """Tell whether an error from Prefect's engine means more than that the server has gone since the work ended."""
+    if not ending.done() or error is ending.exception():
+        return True
+    return not server.is_silent() and server.flush()  # If the server is there, the error is its verdict.
 
 
 class Pipeline(Flow[P, R]):
-    """A flow whose caller gets its result or its error even if the Prefect server has gone meanwhile."""
+    """This flow's caller gets its result or its error even if the Prefect server has gone meanwhile."""
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        """A flow's parameter is a recipe's name, which the UI's form can show. From Python, a dict will do too."""
+        """Run the flow. Its parameter is a recipe's name, which the UI's form can show; from Python, a dict will do."""
         if isinstance(arguments[0] if arguments else options.get("recipe"), Mapping):
             from flows.notebook import run_values
 
@@ -65,19 +118,23 @@ class Pipeline(Flow[P, R]):
         ending: Future[Any] = Future()
         token = _ending.set(ending)
         try:
-            if FlowRunContext.get() and not server.flush():  # Nobody is there to register a subflow with.
+            if not FlowRunContext.get() or server.flush():
+                with watching():  # This watches the flow that calls this one, if there is one.
+                    returned = super().__call__(*arguments, **options)
+                if not _called_off(ending):
+                    return returned
+            else:  # There is no server to register a subflow with.
                 self.fn(*arguments, **options)
-            else:
-                return super().__call__(*arguments, **options)
         except (Abort, Exception) as error:
-            if not ending.done() or error is ending.exception():
+            if not _called_off(ending) and _is_true_failure(error, ending):
                 raise
-            if not server.is_silent() and server.flush():
-                raise  # The server is there, so this is its verdict.
         finally:
             _ending.reset(token)
-        result = ending.result()
-        return result.data if isinstance(result, State) else result
+        if reason := _called_off(ending):
+            if is_watched():  # The calling flow must stop too.
+                raise reason
+            raise Stopped(f"stopped, since {reason}. {RESUMES}")
+        return ending.result()
 
 
 def pipeline(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
@@ -92,37 +149,33 @@ def pipeline(name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
             caller = _ending.get()
             ending = caller or Future()
             try:
-                ending.set_result(_with_warnings(functools.partial(function, *arguments, **options)))
+                ending.set_result(_do_work(functools.partial(function, *arguments, **options)))
             except BaseException as error:
                 ending.set_exception(error)
+            if isinstance(reason := ending.exception(), CalledOff | Pause):
+                return _end_called_off(reason)
             if caller and server.is_silent():
-                # The one way out of a flow on which Prefect does not try, for minutes, to record a state.
-                raise Abort("the Prefect server does not answer")
-            try:
-                return _with_message(ending.result())
-            except (Rejected, Stopped) as end:  # Prefect shows the state's name, and a caller still gets the error.
-                return Failed(name=type(end).__name__, message=str(end), data=end)
+                leave_without_state("the Prefect server does not answer")
+            if (failure := ending.exception()) and (state := failed_state(failure)):
+                return state
+            return completed_state(ending.result())
 
-        return Pipeline(body, name=name, on_cancellation=[free_workers])
+        return Pipeline(body, name=name, on_cancellation=[finish_cancelling])
 
     return decorate
 
 
-def _with_message(result: Any) -> Any:
-    """A state whose message Prefect shows, for a result that has a model. A caller still gets the result."""
-    if not (isinstance(result, dict) and result.get("model_dir")):
-        return result
-    places = {"Model": result["model_dir"], "Report": result.get("report")}
-    parts = [result.get("summary"), *(f"{label}: {place}" for label, place in places.items() if place)]
-    return Completed(message=" ".join(filter(None, parts)), data=result)
-
-
-def _with_warnings(work: Callable[[], Any]) -> Any:
-    """Do a flow's work, see its reports off, and add the warnings of both to its result."""
+def _do_work(work: Callable[[], Any]) -> Any:
+    """Do a flow's work, show its verdict, wait until its reports are sent, and add the warnings to its result."""
+    hide_known_tracebacks()
     with warnings.collecting() as found:
         try:
-            with naming_full_disk(""):
+            with labelling(), naming_full_disk(""), watching():
                 result = work()
+            send_verdict_of(result)
+        except PodtuneError as error:
+            send_verdict_of(error)
+            raise
         finally:
             server.flush()
     return result | {"warnings": found} if isinstance(result, dict) else result

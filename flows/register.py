@@ -1,4 +1,4 @@
-"""Registering podtune with a Prefect server. It is safe to repeat, and keeps what a user has saved there."""
+"""These functions register podtune with a Prefect server. That is safe to repeat, and keeps what a user has saved."""
 
 import contextlib
 import datetime
@@ -21,6 +21,8 @@ from prefect.utilities.callables import parameter_schema
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
+from flows.calling_off import LEFT_EVENT
+from flows.notifications import notification_block, notifying_automation
 from tasks.reporting import warnings
 from tpu_engine.errors import BadInput
 
@@ -30,7 +32,7 @@ RETRY_AUTOMATION = "podtune: retry crashed runs"
 CRASH_RETRIES = 3
 LONGEST_RUN = datetime.timedelta(days=90)
 DEFAULT_LIMITS = {"runs": 4, "upkeep": 2}
-SILENT_SECONDS = 300  # Five of the heartbeats that prefect.yaml asks for.
+SILENT_SECONDS = 300  # This is five of the heartbeats that prefect.yaml asks for.
 SILENT = "Its heartbeats stopped."
 
 
@@ -41,19 +43,22 @@ class Registration(TypedDict):
     limits: dict[str, int]
     automation: str
     retry_automation: str
+    notify: str | None
     warnings: list[str]
 
 
-def register(limit: int | None = None) -> Registration:
+def register(limit: int | None = None, notify: str | None = None) -> Registration:
     """Register the pool, the deployments and the automations.
 
-    `limit` is how many runs may go at once; None keeps what the server has.
+    `limit` is how many runs may go at once, and `notify` names the block that is told of each run's end. For both,
+    None keeps what the server has.
     """
     if not (url := get_current_settings().api.url):
         raise BadInput("no Prefect server is set: start one (`make server` does), and export PREFECT_API_URL")
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
             raise BadInput(f"the Prefect server at {url} (PREFECT_API_URL) does not answer: {error}")
+        block = notification_block(client, notify) if notify else None
         _create_pool(client)
         if (kind := client.read_work_pool(POOL).type) != "process":
             raise BadInput(f"the work pool {POOL} exists with type {kind}, and podtune needs a process pool")
@@ -61,6 +66,8 @@ def register(limit: int | None = None) -> Registration:
         limits = {queue: _limit(client, queue, limit if queue == "runs" else None) for queue in DEFAULT_LIMITS}
         watch_heartbeats(client, SILENT_SECONDS)
         _retry_crashes(client)
+        if block:
+            _save_automation(client, notifying_automation(block, POOL, "runs"), switch_on=True)
         with warnings.collecting() as found:
             _warn_unless_reaping(client)
     return Registration(
@@ -70,12 +77,13 @@ def register(limit: int | None = None) -> Registration:
         limits=limits,
         automation=AUTOMATION,
         retry_automation=RETRY_AUTOMATION,
+        notify=notify,
         warnings=found,
     )
 
 
 def schedule(name: str, cron: str, timezone: str, parameters: dict[str, Any]) -> dict[str, object]:
-    """A copy of `retrain/default` under `name`, with these parameters and this one schedule."""
+    """Register a copy of `retrain/default` under `name`, with these parameters and this one schedule."""
     try:
         when = DeploymentScheduleCreate(schedule=CronSchedule(cron=cron, timezone=timezone), slug="retrain")
     except ValidationError as error:
@@ -107,7 +115,7 @@ def _create_pool(client: SyncPrefectClient) -> None:
 
 
 def _deploy_all(client: SyncPrefectClient) -> None:
-    """Register what prefect.yaml lists. Not with `prefect deploy`, which resets what a user has saved."""
+    """Register what prefect.yaml lists. `prefect deploy` will not do, since it resets what a user has saved."""
     project = yaml.safe_load((resources.files("deployments") / "prefect.yaml").read_bytes())
     for entry in project["deployments"]:
         flow: Flow = pkgutil.resolve_name(entry["entrypoint"])
@@ -147,7 +155,7 @@ def _saved(client: SyncPrefectClient, name: str) -> DeploymentResponse | None:
 
 
 def _merged(defaults: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """Job variables: the user's, and ours where the user has none."""
+    """Merge a deployment's job variables, keeping the user's and adding ours where the user has none."""
     return {**defaults, **saved, "env": {**defaults.get("env", {}), **(saved.get("env") or {})}}
 
 
@@ -165,7 +173,10 @@ def _warn_unless_reaping(client: SyncPrefectClient) -> None:
 
 
 def _limit(client: SyncPrefectClient, queue: str, wanted: int | None) -> int:
-    """A queue's limit counts live runs. A deployment's own limit holds leases, which leak over a server restart."""
+    """Set and return a work queue's concurrency limit, which counts live runs.
+
+    A deployment's own limit holds leases instead, which leak over a server restart.
+    """
     path: Any = f"/work_pools/{POOL}/queues/{queue}"
     limit = wanted or client.request("GET", path).json()["concurrency_limit"] or DEFAULT_LIMITS[queue]
     client.request("PATCH", path, json={"concurrency_limit": limit})
@@ -173,8 +184,11 @@ def _limit(client: SyncPrefectClient, queue: str, wanted: int | None) -> int:
 
 
 def watch_heartbeats(client: SyncPrefectClient, seconds: float) -> None:
-    """When a worker's machine dies no hook fires, and its runs would hold their places in the queue for ever."""
-    ends = ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed")
+    """Mark runs without a heartbeat as crashed.
+
+    When a worker's machine dies no hook fires, and its runs would hold their places in the queue for ever.
+    """
+    ends = ("heartbeat", "Completed", "Failed", "Cancelled", "Crashed", "Suspended")
     automation = AutomationCore(
         name=AUTOMATION,
         trigger=EventTrigger.model_validate(
@@ -182,7 +196,7 @@ def watch_heartbeats(client: SyncPrefectClient, seconds: float) -> None:
                 "match": {"prefect.resource.id": "prefect.flow-run.*"},
                 "match_related": {"prefect.resource.id": "prefect.tag.podtune"},
                 "after": ["prefect.flow-run.heartbeat"],
-                "expect": [f"prefect.flow-run.{end}" for end in ends],
+                "expect": [f"prefect.flow-run.{end}" for end in ends] + [LEFT_EVENT],
                 "for_each": ["prefect.resource.id"],
                 "posture": Posture.Proactive,
                 "within": datetime.timedelta(seconds=seconds),
@@ -218,9 +232,10 @@ def _retry_crashes(client: SyncPrefectClient) -> None:
     _save_automation(client, automation)
 
 
-def _save_automation(client: SyncPrefectClient, automation: AutomationCore) -> None:
-    """One that the user has switched off stays off."""
+def _save_automation(client: SyncPrefectClient, automation: AutomationCore, switch_on: bool = False) -> None:
+    """Create or update an automation. One that the user has switched off stays off, unless `switch_on` is set."""
     if found := client.read_automations_by_name(automation.name):
-        client.update_automation(found[0].id, automation.model_copy(update={"enabled": found[0].enabled}))
+        enabled = switch_on or found[0].enabled
+        client.update_automation(found[0].id, automation.model_copy(update={"enabled": enabled}))
     else:
         client.create_automation(automation)

@@ -1,24 +1,23 @@
-"""One tick of scheduled retraining."""
+"""The `retrain` flow is one tick of scheduled retraining."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from prefect.states import Completed
-
+from flows.endings import SKIPPED
 from flows.finetune import finetune
 from flows.pipeline import Overrides, pipeline, starting_from
-from tasks.dispatch.locks import lock_folder
+from tasks.dispatch.leases.locks import lock_folder
 from tasks.pin import pin, read_recipe
 from tasks.prepare import prepare
 from tasks.release.run_result import RunResult
-from tasks.reporting import warnings
 from tpu_engine.errors import Rejected
-from tpu_engine.protocol import done
+from tpu_engine.protocol.stages.evaluate import EvaluateJob
+from tpu_engine.protocol.stages.export import ExportJob
 from tpu_engine.recipe import load_recipe
 from tpu_engine.storage import champions, records, store
 
 
 @pipeline("retrain")
-def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "champion"] = "base") -> Any:
+def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "champion"] = "base") -> RunResult:
     """Train, gate and publish if the data or the recipe has changed since the last tick.
 
     Args:
@@ -40,7 +39,7 @@ def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "ch
         job = pinned.job(prepare(pinned))
         # The champion is no input: promoting one, or rolling one back, is no reason to train.
         decisions = settings.model_dump(mode="json", include={"gate", "publish"}, exclude_defaults=True)
-        stages = [done.stage_settings(job, stage) for stage in ("evaluate", "export")]
+        stages = [EvaluateJob.of(job).key(), ExportJob.of(job).key()]
         inputs = [job.run_dir.removeprefix(home), start, stages, decisions]
         if last := records.recall(home, ".retrain", inputs):
             return _skipped(f"nothing has changed since {last['run_dir']} was {last['status']}")
@@ -59,6 +58,5 @@ def _brief(result: RunResult) -> RunResult:
     return RunResult(run_dir=result["run_dir"], status=result["status"])
 
 
-def _skipped(reason: str) -> Any:
-    result = {"status": "skipped", "message": f"Skipped: {reason}.", "warnings": warnings.collected()}
-    return Completed(name="Skipped", message=reason, data=result)
+def _skipped(reason: str) -> RunResult:
+    return RunResult(status="skipped", message=f"{SKIPPED} {reason}.")

@@ -1,1 +1,1 @@
-"""One Prefect task a stage. Nothing here imports JAX: accelerator work runs in child processes."""
+"""Each stage is a Prefect task. Nothing here imports JAX: accelerator work runs in other processes."""

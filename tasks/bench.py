@@ -1,4 +1,4 @@
-"""Timing the recipe's training step on its own workers."""
+"""The bench stage times the recipe's training step on its own workers."""
 
 from tasks.checks.pinning import Pinned
 from tasks.dispatch import lease
@@ -6,12 +6,12 @@ from tasks.plan import plan_request
 from tasks.reporting.artifacts import show_markdown
 from tasks.stage import Relay, stage
 from tpu_engine.planning.timings import BenchResult, bench_report
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.stages.plan import BenchJob
 
 
 @stage(retry_delays=(2,))
-def bench(pinned: Pinned, train_data: str | None) -> BenchResult:
-    job = Job(stage="bench", recipe=pinned.recipe, train_data=train_data, plan=plan_request(pinned, tpu=""))
+def bench(pinned: Pinned, train_data: str) -> BenchResult:
+    job = BenchJob(recipe=pinned.recipe, train_data=train_data, plan=plan_request(pinned, tpu=""))
     with lease(pinned.recipe, "") as workers:
         result = BenchResult.model_validate(workers.run(job, Relay()))
     show_markdown(bench_report(result), key="bench")

@@ -1,4 +1,7 @@
-"""The model's weights to Orbax, once for each content: on remote hosts if they can read it, and otherwise here."""
+"""The convert stage writes a model's weights as Orbax arrays, once for each content.
+
+Remote hosts do that if they can read the model, and otherwise this machine does.
+"""
 
 import contextlib
 from dataclasses import replace
@@ -6,15 +9,15 @@ from dataclasses import replace
 from prefect import get_run_logger
 
 from tasks.checks.pinning import Pinned
-from tasks.dispatch import Workers, has_remote_hosts, locks, run_here
+from tasks.dispatch import Workers, has_remote_hosts, run_here
+from tasks.dispatch.leases import locks
 from tasks.reporting.artifacts import show_markdown
 from tasks.reporting.markdown import table
 from tasks.stage import Outcome, Relay, stage
-from tpu_engine.models.config import read_config
-from tpu_engine.protocol.job import Job
-from tpu_engine.storage import runs, store
+from tpu_engine.models.spec.config import read_config
+from tpu_engine.protocol.stages.convert import ConvertJob
 from tpu_engine.storage.model_files import PinnedModel
-from tpu_engine.weights.hf_checkpoint import open_checkpoint
+from tpu_engine.weights.convert.hf_checkpoint import open_checkpoint
 
 
 @stage(retry_delays=(2, 10, 30))
@@ -22,7 +25,7 @@ def convert(pinned: Pinned, with_hosts: bool = False) -> Outcome:
     """Convert the recipe's models on this machine. `with_hosts` only checks those that the hosts will convert."""
     cached = True
     for model, job in zip(pinned.models(), pinned.conversions(), strict=True):
-        if is_converted(job):
+        if job.finished():
             continue
         if with_hosts and _is_for_hosts(pinned, model):
             open_checkpoint(replace(model, by_ranges=True), read_config(model.uri("config.json")), headers_only=True)
@@ -36,16 +39,16 @@ def convert(pinned: Pinned, with_hosts: bool = False) -> Outcome:
     return Outcome(result, cached)
 
 
-def left_to_hosts(pinned: Pinned) -> list[Job]:
-    """The conversions that `convert` leaves out when it is told `with_hosts`."""
+def left_to_hosts(pinned: Pinned) -> list[ConvertJob]:
+    """List the conversions that `convert` leaves out when it is told `with_hosts`."""
     pairs = zip(pinned.models(), pinned.conversions(), strict=True)
-    return [job for model, job in pairs if _is_for_hosts(pinned, model) and not is_converted(job)]
+    return [job for model, job in pairs if _is_for_hosts(pinned, model) and not job.finished()]
 
 
-def convert_on_hosts(jobs: list[Job], workers: Workers) -> bool:
-    """Whether there was anything to do, once other flows had finished with the same models."""
+def convert_on_hosts(jobs: list[ConvertJob], workers: Workers) -> bool:
+    """Have the hosts convert these models, and say whether other flows had left anything to do."""
     with contextlib.ExitStack() as held:
-        # All of them before the run's own lock, which the first job takes, and in one order: so no two flows deadlock.
+        # These locks are taken in one order and before the run's own, so that no two flows deadlock.
         for folder in sorted({job.converted for job in jobs}):
             held.enter_context(locks.exclusive(folder, Relay()))
         outcomes = [hosts_convert(job, workers) for job in jobs]
@@ -53,15 +56,11 @@ def convert_on_hosts(jobs: list[Job], workers: Workers) -> bool:
 
 
 @stage(retry_delays=(2, 10, 30))
-def hosts_convert(job: Job, workers: Workers) -> Outcome:
-    if is_converted(job):
+def hosts_convert(job: ConvertJob, workers: Workers) -> Outcome:
+    if job.finished():
         return Outcome({}, cached=True)
     get_run_logger().info(f"convert: {job.recipe.model.source}, on the hosts")
     return Outcome(workers.run(job, Relay()), cached=False)
-
-
-def is_converted(job: Job) -> bool:
-    return store.sealed(job.converted, runs.FORMAT) is not None
 
 
 def _is_for_hosts(pinned: Pinned, model: PinnedModel) -> bool:

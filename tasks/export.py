@@ -1,6 +1,7 @@
-"""The trained weights as a Hugging Face model, read back and compared."""
+"""The export stage writes the trained weights as a Hugging Face model, reads that back and compares the two."""
 
-from tasks.dispatch import Workers, locks
+from tasks.dispatch import Workers
+from tasks.dispatch.leases import locks
 from tasks.release.catalogue import StoredRun
 from tasks.reporting.artifacts import show_markdown
 from tasks.reporting.markdown import table
@@ -11,7 +12,7 @@ from tpu_engine.storage import exports
 
 @stage(retry_delays=(1, 10, 60))
 def export(run: Run, workers: Workers) -> Outcome:
-    outcome = run_job(run.job("export"), workers)
+    outcome = run_job(run.export_job, workers)
     show_markdown(table(["export", ""], outcome.result.items()), key="export")
     return outcome
 

@@ -1,21 +1,20 @@
-"""The points of a sweep, and the score by which they are ranked."""
+"""A sweep's grid has a point for each combination of the varied values."""
 
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.method import main_score, method_of
-from tpu_engine.recipe import Recipe, load_recipe
+from tpu_engine.recipe import load_recipe
 
 MOST_POINTS = 256
-SHARED = ("name", "store", "method", "compute", "evaluate", "gate", "publish")
+SHARED = ("name", "store", "method", "compute", "evaluate", "export", "gate", "publish")
 
 
 def grid_points(recipe: str, overrides: Mapping[str, Any], vary: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Every combination of the values, each checked as a recipe."""
+    """List every combination of the values, each checked as a recipe."""
     if not vary:
-        raise BadInput("say what to vary, as in --vary train.learning_rate=1e-5,1e-4")
+        raise BadInput('vary: say what to vary, as in {"train.learning_rate": [1e-5, 1e-4]}')
     for key, values in vary.items():
         if not (isinstance(values, list) and values):
             raise BadInput(f"vary: {key} needs a list of values")
@@ -34,16 +33,6 @@ def grid_points(recipe: str, overrides: Mapping[str, Any], vary: Mapping[str, An
             raise BadInput(f"vary: {in_words(point)} is there twice")
         seen.add(settings.model_dump_json())
     return points
-
-
-def ranking_score(recipe: Recipe, by: str | None) -> str:
-    name = by or recipe.evaluate.best_by or main_score(recipe)
-    known = [score.name for score in method_of(recipe).scores(recipe)]
-    known += [metric.rpartition(":")[2] for metric in recipe.evaluate.metrics]
-    is_of_a_task = "/" in name and recipe.evaluate.tasks  # Only the harness knows those names.
-    if name not in known and not is_of_a_task:
-        raise BadInput(f"by: '{name}' will not be measured; the scores are {', '.join(known)}")
-    return name
 
 
 def in_words(point: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Whether the job fits its slice, found out before the slice is requested."""
+"""The plan stage finds out whether a job fits its slice, before the slice is requested."""
 
 import importlib.util
 from importlib import metadata
@@ -15,12 +15,13 @@ from tasks.run import Run
 from tasks.stage import Outcome, Relay, stage
 from tpu_engine.errors import BadInput
 from tpu_engine.hardware.specs import TPU_CHIPS
-from tpu_engine.methods.method import method_of
-from tpu_engine.models.config import read_config
+from tpu_engine.methods.registry import method_of
+from tpu_engine.models.spec.config import read_config
+from tpu_engine.planning.hardware import GpuHost, hardware_named
 from tpu_engine.planning.plans import Plan, plan_table
 from tpu_engine.planning.slice_types import SliceType
-from tpu_engine.protocol import done
-from tpu_engine.protocol.job import Job, PlanRequest
+from tpu_engine.protocol.job import Planned, RunJob
+from tpu_engine.protocol.stages.plan import PlanJob, PlanRequest
 from tpu_engine.recipe.compute import Mesh
 from tpu_engine.storage import store
 
@@ -28,29 +29,38 @@ PLANNED_SECTIONS = ("method", "model", "data", "train", "evaluate", "export")
 
 
 @stage(retry_delays=(2,))
-def plan(pinned: Pinned, tpu: str, train_data: str | None, hlo: str | None = None) -> Outcome:
-    """`tpu` is a slice or, for its smallest slice that fits, a generation. `hlo` is a folder for the programs."""
+def plan(pinned: Pinned, hardware: str, train_data: str | None, hlo: str | None = None, lower: bool = True) -> Outcome:
+    """Plan the run for a slice or a host of GPUs, or for the smallest slice that fits if `hardware` is a generation.
+
+    `hlo` is a folder for the programs' text.
+    """
     recipe = pinned.recipe
-    named = tpu if tpu in TPU_CHIPS else SliceType.named(tpu).name
-    request = plan_request(pinned, named)
-    request = request.model_copy(update={"hlo": hlo, "compile": bool(importlib.util.find_spec("libtpu"))})
-    if hlo and not request.compile:
-        raise BadInput("--hlo needs the TPU compiler: install podtune with its tpu extra")
-    if not request.compile:
-        warn("The TPU compiler is not installed (the tpu extra), so this plan is arithmetic alone.", get_run_logger())
-    settings = recipe.model_dump(mode="json", include={*PLANNED_SECTIONS, recipe.method})
+    named = None if hardware in TPU_CHIPS else hardware_named(hardware)
+    has_compiler = isinstance(named, GpuHost) or bool(importlib.util.find_spec("libtpu"))
+    request = plan_request(pinned, named.name if named else hardware)
+    request = request.model_copy(update={"hlo": hlo, "compile": has_compiler, "lower": lower})
+    if not has_compiler:
+        message = "The TPU compiler is not installed (the tpu extra), so this plan's memory is an estimate."
+        warn(message, get_run_logger())
+    section = method_of(recipe).section or "method"
+    settings = recipe.model_dump(mode="json", include={*PLANNED_SECTIONS, section}) | {"code": recipe.code}
     versions = [metadata.version(name) for name in ("podtune", "jax")]
+    versions.append(store.digest(Plan.model_json_schema()))  # An earlier plan with other keys is made again.
     memo = str(store.cache_dir("plans") / store.digest([request.model_dump(), settings, train_data, versions]))
     cached = store.exists(memo) and not hlo
     if not cached:
-        store.write_json(memo, run_here(Job(stage="plan", recipe=recipe, train_data=train_data, plan=request), Relay()))
+        store.write_json(memo, run_here(PlanJob(recipe=recipe, train_data=train_data, plan=request), Relay()))
     found = store.read_json(memo)
+    if recipe.compute.price and found["total"]["chip_hours"]:  # A new price needs no new plan.
+        found["total"]["dollars"] = found["total"]["chip_hours"] * recipe.compute.price
+    for note in found["notes"]:
+        warn(f"{note}.", get_run_logger())
     show_markdown(table(["plan", ""], plan_table(Plan.model_validate(found))), key="plan")
     return Outcome(found, cached)
 
 
 def plan_request(pinned: Pinned, tpu: str) -> PlanRequest:
-    """The configs of all the models that the recipe's method runs."""
+    """Build a plan's request, with the configs of all the models that the recipe's method runs."""
     recipe = pinned.recipe
     config = read_config(pinned.model.uri("config.json"))
     preflight.check_model(recipe, config)
@@ -67,13 +77,13 @@ def plan_request(pinned: Pinned, tpu: str) -> PlanRequest:
 
 
 def fit_to_slice(run: Run, pinned: Pinned) -> None:
-    """For a named slice: refuse a job that cannot fit, and give the run the settings that were found."""
+    """If the recipe names a slice, refuse a job that cannot fit it, and give the run the settings that were found."""
     recipe = run.recipe
     compute = recipe.compute
     if not (compute.tpu and compute.tpu.type and compute.wanted_platform() == "tpu"):
         return
-    jobs = [run.job("train"), run.job("export"), run.job("evaluate")]
-    if all(done.finished(job) for job in jobs if job.has_work):
+    jobs: list[RunJob] = [run.train_job, run.export_job, run.evaluate_job]
+    if all(job.finished() for job in jobs if job.has_work):
         return
     try:
         SliceType.named(compute.tpu.type)
@@ -89,8 +99,6 @@ def fit_to_slice(run: Run, pinned: Pinned) -> None:
         if found.compiled or peak > 1.5 * found.usable_hbm_gib:
             raise BadInput(f"this job does not fit {found.tpu}. {problem}")
         warn(f"This job may not fit {found.tpu}. {problem}", get_run_logger())
-    chosen = {
-        "compute": compute.model_copy(update={"mesh": Mesh(**found.mesh)}),
-        "train": recipe.train.model_copy(update={"accumulation": found.accumulation, "remat": found.remat}),
-    }
-    run.train_job = run.train_job.model_copy(update={"recipe": recipe.model_copy(update=chosen)})
+    on_mesh = recipe.model_copy(update={"compute": compute.model_copy(update={"mesh": Mesh(**found.mesh)})})
+    planned = Planned(accumulation=found.accumulation, remat=found.remat)
+    run.train_job = run.train_job.model_copy(update={"recipe": on_mesh, "planned": planned})

@@ -1,26 +1,27 @@
-"""The data to packed tokens, once for each content and tokenizer."""
+"""The prepare stage turns the data into packed tokens, once for each content and tokenizer."""
 
 from prefect import get_run_logger
 
+from tasks.checks.cut_rows import check_cut_rows
+from tasks.checks.grading import check_graders
 from tasks.checks.pinning import Pinned
 from tasks.reporting.artifacts import show_markdown
 from tasks.reporting.audit_report import markdown
 from tasks.reporting.warnings import warn
 from tasks.stage import Relay, stage
-from tpu_engine.data import preparation as engine
-from tpu_engine.data.audit_records import audit_sides
-from tpu_engine.methods.graders import check_references
-from tpu_engine.methods.method import method_of
+from tpu_engine.data.audit.records import audit_sides
+from tpu_engine.data.preparation import Prepared
+from tpu_engine.methods.registry import method_of
 from tpu_engine.protocol.progress import reporting_progress
 
 
 @stage(retry_delays=(2, 10, 30))
-def prepare(pinned: Pinned) -> engine.Prepared:
+def prepare(pinned: Pinned) -> Prepared:
     with reporting_progress(Relay()):
-        prepared = engine.prepare(pinned.recipe, pinned.model, method_of(pinned.recipe).form)
+        prepared = pinned.prepare()
+    check_cut_rows(pinned.recipe, prepared.audit)
+    check_graders(pinned.recipe, pinned.code, prepared)
     for split, audit in audit_sides(prepared.audit).items():
-        metrics = pinned.recipe.evaluate.metrics if split == "eval" else []
-        check_references([*method_of(pinned.recipe).graders(pinned.recipe), *metrics], audit)
         if audit["rows_read"]:
             dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in audit["dropped"].items())
             get_run_logger().info(f"prepare: {audit['rows_used']:,} {split} rows, {audit['tokens']:,} tokens{dropped}")

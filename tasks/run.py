@@ -1,4 +1,4 @@
-"""One run as the flows see it: its inputs, the outcomes of its stages, and its result.json."""
+"""A `Run` holds what the flows know of one run: its inputs, the outcomes of its stages, and its result.json."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,32 +10,40 @@ from prefect import get_run_logger
 from tasks.checks.pinning import Pinned
 from tasks.convert import convert, convert_on_hosts, left_to_hosts
 from tasks.dispatch import Workers, lease, stop_local_jobs
+from tasks.dispatch.leases.usage import stored_cost
 from tasks.prepare import prepare
+from tasks.release.against_base import gain_on_base
 from tasks.release.pruning import protected
-from tasks.release.run_result import RunResult, Status
+from tasks.release.run_result import ChosenSetting, RunResult, Status
 from tasks.reporting import warnings
 from tasks.reporting.outcome import change_of
 from tasks.stage import Outcome
+from tpu_engine.data.audit.records import scores_training_data
+from tpu_engine.data.packed.earlier_runs import keep_trained_rows
 from tpu_engine.data.preparation import Prepared
 from tpu_engine.errors import BadInput
-from tpu_engine.protocol import done
-from tpu_engine.protocol.job import Job
+from tpu_engine.methods.registry import main_score
+from tpu_engine.protocol.job import RunJob
+from tpu_engine.protocol.stages.convert import ConvertJob
+from tpu_engine.protocol.stages.evaluate import EvaluateJob
+from tpu_engine.protocol.stages.export import ExportJob
+from tpu_engine.protocol.stages.train import TrainJob
 from tpu_engine.recipe import Recipe
-from tpu_engine.storage import runs, store
-
-RunStage = Literal["train", "export", "evaluate"]
+from tpu_engine.recipe.defaults import Choice
+from tpu_engine.storage import exports, runs, store
 
 
 @dataclass
 class Run:
-    train_job: Job
-    directory: str  # Empty when only the source model is evaluated.
+    train_job: TrainJob
     data: Prepared
-    held: contextlib.ExitStack  # The locks that keep `prune` away.
-    outcomes: dict[str, Outcome]  # By stage, in the order in which they ended.
-    conversions: list[Job]  # Those that wait for the hosts.
-    champion: str | None = None  # The run that the gate compares with; empty if there was none to compare with.
-    is_uploaded: bool = False  # Whether the export's weights are on the Hub, ready for the commit.
+    held: contextlib.ExitStack  # These locks keep `prune` away.
+    outcomes: dict[str, Outcome]  # The keys are the stages, in the order in which they ended.
+    conversions: list[ConvertJob]  # These wait for the hosts.
+    choices: list[Choice]  # These are the values of the keys that the recipe left to `auto`.
+    champion: str | None = None  # The gate compares with this run. It is empty if there was no champion.
+    champion_model: str = ""  # The evaluation scores this conversion of that run's model.
+    is_uploaded: bool = False  # If true, the export's weights are on the Hub, ready for the commit.
 
     @property
     def recipe(self) -> Recipe:
@@ -43,32 +51,47 @@ class Run:
 
     @property
     def objection(self) -> str | None:
-        """Why the gate has rejected it."""
+        """Return why the gate has rejected the run, if it has."""
         return self.outcomes["gate"].result["reason"] if "gate" in self.outcomes else None
 
-    def job(self, stage: RunStage) -> Job:
-        return self.train_job.model_copy(update={"stage": stage, "run_dir": self.directory})
+    @property
+    def directory(self) -> str:
+        """Return the run's folder, which is an empty string when only the source model is evaluated."""
+        return self.train_job.run_dir
+
+    @property
+    def export_job(self) -> ExportJob:
+        return ExportJob.of(self.train_job)
+
+    @property
+    def evaluate_job(self) -> EvaluateJob:
+        return EvaluateJob.of(self.train_job, champion=self.champion_model)
+
+    def in_folder(self, directory: str) -> "Run":
+        """Return the same run with its files in another folder."""
+        return replace(self, train_job=TrainJob.of(self.train_job, run_dir=directory))
 
     def describe(self) -> None:
-        """Write its recipe.yaml and lineage.json."""
-        runs.describe(self.directory, self.recipe, self.train_job.inputs())
+        """Write the run's recipe.yaml and lineage.json, and the keys of the rows that it trains on."""
+        runs.describe(self.directory, self.recipe, self.evaluate_job.inputs())
+        if self.data.train:
+            keep_trained_rows(self.data.train, self.directory)
 
     def protect(self, uri: str) -> None:
         """Keep `prune` from deleting something in the store, until the flow ends."""
         self.held.enter_context(protected(self.recipe.store, uri))
 
     def export_folder(self) -> str:
-        """The folder that holds `model/`. A champion's new export stays staged until it has passed the gate."""
-        exported = done.current_export(self.job("export"))
+        """Return the folder that holds `model/`. A champion's new export stays staged until it has passed the gate."""
+        exported = self.export_job.current_export()
         return exported.folder if exported else self.directory
 
-    def recall(self, stage: RunStage, required: bool = True) -> None:
+    def recall(self, job: RunJob, required: bool = True) -> None:
         """Take a stage's outcome from the store, for a flow that does not run that stage."""
-        if (result := done.finished(self.job(stage))) is not None:
-            self.outcomes[stage] = Outcome(result, cached=True)
+        if (result := job.finished()) is not None:
+            self.outcomes[job.stage] = Outcome(result, cached=True)
         elif required:
-            command = "run" if stage == "evaluate" else stage
-            raise BadInput(f"the {stage} stage is not done in {self.directory}: run `podtune {command}` first")
+            raise BadInput(f"the {job.stage} stage is not done in {self.directory}: run `podtune {job.stage}` first")
 
     def result(self, status: Status = "completed") -> RunResult:
         stages = {name: state(outcome.cached) for name, outcome in self.outcomes.items()}
@@ -80,15 +103,25 @@ class Run:
             report=store.join(self.directory, "report.html") if "export" in self.outcomes else None,
             stages={"prepare": state(self.data.cached), **stages},
             data=self.data.audit,
+            chosen=[ChosenSetting(key=key, value=value, reason=reason) for key, value, reason in self.choices],
             eval={},
             warnings=warnings.collected(),
         )
+        if self.directory:
+            result.update(stored_cost(self.directory, self.recipe.compute.price))  # type: ignore[typeddict-item]
+        if "evaluate" in self.outcomes:
+            result["main_score"] = main_score(self.recipe)
         if "evaluate" in self.outcomes and "export" in self.outcomes:
-            result["summary"] = change_of(self.recipe, self.outcomes["evaluate"].result).sentence
-        if self.recipe.model.lora:
+            scores = self.outcomes["evaluate"].result
+            change = change_of(self.recipe, scores, scores_training_data(self.data.audit))
+            result["summary"] = change.sentence
+            result["change"] = change.word
+        if exports.lora_folder(self.recipe.model) == exports.ADAPTER:
             result["adapter_dir"] = self._exported("adapter")
         for name, outcome in self.outcomes.items():
             result["eval" if name == "evaluate" else name] = outcome.result  # type: ignore[literal-required]
+        if "export" in result:
+            result["gain"] = gain_on_base(self.recipe, result["eval"], result["export"])
         return result
 
     def save_result(self, status: Status = "completed") -> RunResult:
@@ -106,7 +139,7 @@ def state(cached: bool) -> Literal["cached", "ran"]:
 
 @contextlib.contextmanager
 def open_run(pinned: Pinned) -> Iterator[Run]:
-    """Convert and prepare, side by side; their content names the run. During the block, it is safe from `prune`."""
+    """Convert and prepare side by side, and yield the run that they name. During the block it is safe from `prune`."""
     with contextlib.ExitStack() as held:
         for model in pinned.models():
             held.enter_context(protected(pinned.recipe.store, model.source))
@@ -118,21 +151,26 @@ def open_run(pinned: Pinned) -> Iterator[Run]:
         except BaseException:
             stop_local_jobs()  # No signal reaches a submitted task.
             raise
-        job = pinned.job(data)
-        run = Run(job, job.run_dir, data, held, {"convert": converted}, left_to_hosts(pinned))
+        choices = pinned.choices(data.audit)
+        job = pinned.job(data, choices)
+        run = Run(job, data, held, {"convert": converted}, left_to_hosts(pinned), choices if data.train else [])
         if run.directory:
             get_run_logger().info(f"The run's folder is {run.directory}")
+        for choice in run.choices:
+            get_run_logger().info(f"Chose {choice.key}: {choice.shown}. {choice.reason}")
         for uri in filter(None, [run.directory, data.train or data.eval]):
             run.protect(uri)
         yield run
 
 
 @contextlib.contextmanager
-def lease_for(run: Run, *stages: RunStage) -> Iterator[Workers]:
-    """The run's workers. If one of these stages is still to be done, they first convert the models that it needs."""
-    with lease(run.recipe, run.directory) as workers:
-        jobs = [run.job(stage) for stage in stages]
-        is_needed = run.conversions and any(job.has_work and done.finished(job) is None for job in jobs)
+def lease_for(run: Run, *jobs: RunJob) -> Iterator[Workers]:
+    """Lease the run's workers.
+
+    If one of these jobs is still to be done, they first convert the models that it needs.
+    """
+    with lease(run.recipe, run.directory, jobs) as workers:
+        is_needed = run.conversions and any(job.has_work and job.finished() is None for job in jobs)
         if is_needed and convert_on_hosts(run.conversions, workers):
             run.outcomes["convert"] = replace(run.outcomes["convert"], cached=False)
         yield workers

@@ -1,4 +1,4 @@
-"""What the stages share: their retry policy, and how a job's events reach Prefect and the terminal."""
+"""All stages share this retry policy, and this relay of a job's events to Prefect and the terminal."""
 
 import functools
 import logging
@@ -9,14 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
-from prefect.exceptions import TerminationSignal
 from prefect.states import Cancelled
 
 from tasks.dispatch import Workers
+from tasks.prefect_internals import TerminationSignal
 from tasks.reporting.artifacts import ProgressBar
 from tasks.reporting.warnings import warn
 from tpu_engine.errors import PodtuneError
-from tpu_engine.protocol import done
 from tpu_engine.protocol.events import Event, LogEvent, OutputEvent, ProgressEvent, StepEvent
 from tpu_engine.protocol.job import Job
 from tpu_engine.storage.disk import naming_full_disk
@@ -25,7 +24,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 PROGRESS = logging.getLogger("podtune.progress")
-"""Gets every `StepEvent` and `ProgressEvent` as its record's message, for a terminal to draw."""
+"""This logger gets every `StepEvent` and `ProgressEvent` as a record's message, for a terminal to draw."""
 PROGRESS.propagate = False
 REPORT_EVERY_SECONDS = 10
 RESUMES = "Finished work is kept, and running the recipe again carries on."
@@ -33,14 +32,17 @@ RESUMES = "Finished work is kept, and running the recipe again carries on."
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a stage gave, and whether that was there already."""
+    """An outcome holds a stage's result, and says whether that was there already."""
 
-    result: Any  # The stage's record in `protocol/results.py`.
+    result: Any  # `tpu_engine/protocol/` describes each stage's result.
     cached: bool
 
 
 class _Stage(Task[P, R]):
-    """A task that SIGTERM, which is how Prefect cancels, leaves Cancelled and not Crashed. The flow still gets it."""
+    """Prefect cancels with SIGTERM, which leaves this task Cancelled and not Crashed.
+
+    The flow still gets the signal.
+    """
 
     termination: TerminationSignal | None = None
 
@@ -88,7 +90,7 @@ def _is_transient(task: Any, task_run: Any, state: Any) -> bool:
 
 def run_job(job: Job, workers: Workers) -> Outcome:
     """Run a job on the workers, which are not touched if it is done."""
-    if (result := done.finished(job)) is not None:
+    if (result := job.finished()) is not None:
         get_run_logger().info(f"{job.stage}: already done")
         return Outcome(result, cached=True)
     get_run_logger().info(f"{job.stage}: starting")
@@ -97,13 +99,13 @@ def run_job(job: Job, workers: Workers) -> Outcome:
 
 @dataclass
 class _LongWork:
-    reported: float  # When it began, or Prefect last heard of it.
+    reported: float  # The work began at this time, or Prefect last heard of it.
     bar: ProgressBar
     is_shown: bool = False
 
 
 class Relay:
-    """Passes a job's events on. Prefect is told of progress every few seconds; metrics.jsonl has every step."""
+    """A relay passes a job's events on. Prefect is told of progress every few seconds; metrics.jsonl has every step."""
 
     def __init__(self) -> None:
         self.logger = get_run_logger()
@@ -128,7 +130,7 @@ class Relay:
                 self._report_work(event)
 
     def _report_work(self, event: ProgressEvent) -> None:
-        """Work that is over within a few seconds is not mentioned."""
+        """Log the progress of long work. Work that is over within a few seconds is not mentioned."""
         now = time.monotonic()
         work = self.work.setdefault(event.work, _LongWork(now, ProgressBar(event.work.capitalize())))
         is_due = now - work.reported > REPORT_EVERY_SECONDS
@@ -143,6 +145,6 @@ class Relay:
 
     def _report(self, event: StepEvent) -> None:
         self.reported = time.monotonic()
-        line = "step {step}/{steps}: loss {loss:.4f}, {tokens_per_second:,.0f} tokens/s".format(**event.model_dump())
+        line = f"step {event.step}/{event.steps}: {event.figures_in_words()}"
         self.logger.info(line, extra={"is_step": True})
         self.progress.show(100 * event.step / event.steps)

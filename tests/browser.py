@@ -1,7 +1,8 @@
 import contextlib
+import re
 import shutil
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 
 @contextlib.contextmanager
@@ -11,7 +12,9 @@ def page_at(url, **options):
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1000, "height": 900}, **options)
         page.set_default_timeout(120_000)
-        page.route(lambda other: not other.startswith(url), lambda route: route.abort())
+        expect.set_options(timeout=120_000)
+        # The driver matches a pattern by itself. A function would hold up every request until the test's next call.
+        page.route(re.compile(f"^(?!{re.escape(url)})"), lambda route: route.abort())
         page.goto(url)
         yield page
         browser.close()

@@ -19,6 +19,10 @@ def command_line(*words, settings=None):
 def podtune(*words, settings=None, code=0, **options):
     """The JSON that it prints, with its stderr under that key."""
     done = subprocess.run(command_line(*words, settings=settings), capture_output=True, text=True, **options)
+    return printed(done, code)
+
+
+def printed(done, code):
     assert done.returncode == code, done.stderr
     assert "Traceback" not in done.stderr or code == 1, done.stderr
     return {**json.loads(done.stdout), "stderr": done.stderr}

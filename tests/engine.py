@@ -5,15 +5,16 @@ import numpy as np
 
 from tasks.checks import preflight
 from tasks.checks.pinning import pin_recipe
-from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
-from tpu_engine.methods.method import method_of, objective_for
+from tpu_engine.methods.objective import objective_for
 from tpu_engine.methods.placement import open_model
 from tpu_engine.models.quantized import Quantized
+from tpu_engine.protocol.stages.evaluate import EvaluateJob
+from tpu_engine.protocol.stages.export import ExportJob
 from tpu_engine.recipe import load_recipe
 from tpu_engine.storage import runs, store
 from tpu_engine.training.step import gradients
-from tpu_engine.weights.tensor_files import read_header
+from tpu_engine.weights.files.read import read_header
 from tpu_engine.worker import handlers
 
 
@@ -21,14 +22,19 @@ class Engine:
     def __init__(self, path, overrides=None, devices=1):
         pinned, self.devices = pin_recipe(load_recipe(path, overrides)), jax.devices()[:devices]
         preflight.check_models(pinned)
-        self.recipe, self.data = pinned.recipe, prepare(pinned.recipe, pinned.model, method_of(pinned.recipe).form)
+        self.data = pinned.prepare()
         self.train_job = pinned.job(self.data)
+        self.recipe = self.train_job.recipe
         self.converted, self.dir = self.train_job.converted, self.train_job.run_dir
         for job in pinned.conversions():
             handlers.run(job)
 
     def job(self, stage):
-        return self.train_job.model_copy(update={"stage": stage})
+        return {
+            "train": self.train_job,
+            "export": ExportJob.of(self.train_job),
+            "evaluate": EvaluateJob.of(self.train_job),
+        }[stage]
 
     def run(self, *names):
         if self.train_job.run_dir:
@@ -59,7 +65,7 @@ def whole_gradient(engine, noise=0.1, alter=lambda batch: batch, start=None):
     model, rows, train = engine.model(), Rows(engine.data.train), engine.recipe.train
     assert len(rows) <= train.batch_size
     source = objective_for(engine.recipe).batch_source(engine.job("train"), model, rows, training=True)
-    loaded, frozen = source.load(np.arange(len(rows)), train.accumulation), model.load_frozen(engine.converted)
+    loaded, frozen = source.load(np.arange(len(rows)), source.passes), model.load_frozen(engine.converted)
     batch, _ = source.complete(loaded, engine.start_weights(), {}, 1)
     # Away from the start, where LoRA's B is zero and hides the rest.
     start = start or model.load_start(engine.converted)

@@ -1,5 +1,6 @@
-"""The docs' links, anchors and paths lead somewhere."""
+"""The docs' links, anchors and paths lead somewhere, and the errors that they quote are the source's."""
 
+import ast
 import functools
 import re
 from pathlib import Path
@@ -59,3 +60,22 @@ def test_repository_paths_exist(page):
 def test_the_readme_links_to_every_page():
     readme, *others = PAGES
     assert {ROOT / link for link in relative_links(readme)} >= set(others)
+
+
+def strings_in(path):
+    """Yield a file's strings, with an ellipsis in the place of each value of an f-string."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        match node:
+            case ast.Constant(value=str(text)):
+                yield text
+            case ast.JoinedStr(values=parts):
+                yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in parts)
+
+
+def test_each_quoted_error_is_in_the_source():
+    page = (ROOT / "docs/errors.md").read_text(encoding="utf-8")
+    quoted = re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE)
+    assert len(quoted) == page.count("\n| ") - page.count("\n| Message ") > 0
+    files = [path for folder in ("flows", "tasks", "tpu_engine") for path in (ROOT / folder).rglob("*.py")]
+    source = "\0".join(text for path in files for text in strings_in(path))
+    assert [message for message in quoted if message not in source] == []

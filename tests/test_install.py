@@ -15,6 +15,7 @@ UV = Path(sys.executable).with_name("uv")
 
 @pytest.mark.full
 @pytest.mark.usefixtures("prefect_server")
+@pytest.mark.long
 def test_the_quickstart_runs_from_a_wheel_beside_a_tasks_py(tmp_path):
     subprocess.run([UV, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
     subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, tmp_path / "venv"], check=True)
@@ -26,8 +27,10 @@ def test_the_quickstart_runs_from_a_wheel_beside_a_tasks_py(tmp_path):
     few = tmp_path / "few.jsonl"
     few.write_text("".join((ROOT / "deployments/data/tickets.eval.jsonl").read_text().splitlines(True)[:3]))
     command = [tmp_path / "venv/bin/podtune", "run", "quickstart", "--json", "--set", "train.steps=3"]
-    command += ["--set", f"data.eval.0.source={few}", "--set", "evaluate.max_new_tokens=4"]
-    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    command += ["--set", f"data.eval={few}"]
+    clean = {
+        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "JAX_COMPILATION_CACHE_DIR")
+    }
     result = json.loads(subprocess.run(command, cwd=tmp_path, env=clean, stdout=subprocess.PIPE, check=True).stdout)
     assert result["eval"]["tuned"]["loss"] < result["eval"]["base"]["loss"]
     assert Path(result["model_dir"]).is_relative_to(tmp_path / "podtune-store")

@@ -88,8 +88,11 @@ def write_rows(path, rows):
     return path
 
 
-def write_project(folder, **sections):
-    """A model, data and recipe.yaml in `folder`. Each keyword updates one section of the recipe."""
+def write_project(folder, shows_answers=False, **sections):
+    """A model, data and recipe.yaml in `folder`. Each further keyword updates one section of the recipe.
+
+    Without `shows_answers` the report's held-out answers are off, which spares every evaluation a sampler's compile.
+    """
     folder = Path(folder)
     write_model(folder / "model")
     write_rows(folder / "train.jsonl", chat_rows(26))
@@ -101,6 +104,8 @@ def write_project(folder, **sections):
         "data": {"train": [{"source": "train.jsonl"}], "eval": [{"source": "eval.jsonl"}], "max_length": 128},
         "train": {"batch_size": 4, "steps": 6, "learning_rate": 0.01, "save_every": 2},
     }
+    if not shows_answers:
+        recipe["evaluate"] = {"shown_answers": 0}
     for name, value in sections.items():
         recipe[name] = {**recipe.get(name, {}), **value} if isinstance(value, dict) else value
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))

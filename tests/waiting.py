@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import time
+from concurrent.futures import Future
 
 import psutil
 
@@ -14,6 +15,18 @@ def wait_for(condition, seconds=240, pause=0.05):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(pause)
     return value
+
+
+def wait_during(work, condition, **patience):
+    """As `wait_for`, but it fails at once if `work`, a process or a thread's future, ends first."""
+
+    def check():
+        has_ended = work.done() if isinstance(work, Future) else work.poll() is not None
+        value = condition()
+        assert value or not has_ended, f"it ended first: {work.result() if isinstance(work, Future) else work}"
+        return value
+
+    return wait_for(check, **patience)
 
 
 def free_port():

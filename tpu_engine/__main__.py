@@ -1,4 +1,7 @@
-"""One process of one job: `python -P -m tpu_engine JOB.json`."""
+"""This process does a lease's jobs on a host: `python -P -m tpu_engine JOB.json`.
+
+It imports JAX only once the environment is set.
+"""
 
 import os
 import sys
@@ -6,11 +9,15 @@ import traceback
 from pathlib import Path
 
 from tpu_engine.errors import PodtuneError, Stopped
-from tpu_engine.protocol.events import ErrorEvent, ResultEvent, emit
+from tpu_engine.imports import without_garbage_collection
+from tpu_engine.planning.faults import VMEM_REMEDY, explain_vmem
+from tpu_engine.protocol.events import ErrorEvent, OnEvent, ResultEvent, emit
 from tpu_engine.protocol.job import Job
 from tpu_engine.protocol.progress import reporting_progress
+from tpu_engine.protocol.stages import parse_job
 from tpu_engine.storage import disk
 from tpu_engine.worker import startup
+from tpu_engine.worker.mailbox import Mailbox
 
 OUT_OF_MEMORY = (
     "out of memory. Raise train.accumulation, lower data.max_length, set train.remat: full, "
@@ -18,29 +25,57 @@ OUT_OF_MEMORY = (
 )
 
 
-def main(job_file: str) -> int:
+def main(job_file: Path) -> int:
+    """Do the job in the file, and then each that the parent puts there. Started by hand, it does only the first."""
     try:
-        job = Job.model_validate_json(Path(job_file).read_bytes())
-        has_parent = "PODTUNE_RANK" in os.environ  # Started by hand, a job has none to watch.
-        on_progress = startup.watch_lifeline(job.recipe.compute.max_silence) if has_parent else emit
-        with disk.naming_full_disk(job.run_dir or job.converted):
+        job = parse_job(job_file.read_bytes())
+        lifeline = startup.Lifeline(job.recipe.compute.max_silence) if "PODTUNE_RANK" in os.environ else None
+        with disk.naming_full_disk(job.output_folder), without_garbage_collection():
             startup.join(job)
-
-            from tpu_engine.worker.handlers import run
-            from tpu_engine.worker.readiness import check_ready
-
-            with reporting_progress(on_progress):
-                check_ready(job)
-                emit(ResultEvent(result=run(job)))
+        if lifeline:
+            do_jobs(job, Mailbox(job_file), lifeline)
+        else:
+            emit(do_job(job, emit))
         startup.leave()
         return 0
     except Exception as error:
         return report(error)
 
 
+def do_jobs(job: Job, mailbox: Mailbox, lifeline: startup.Lifeline) -> None:
+    """Do one job after another, until none comes."""
+    from tpu_engine.worker import memory
+
+    while True:
+        memory.tune_allocator(job.takes_steps)
+        result = do_job(job, lifeline.emit_progress)
+        mailbox.open()  # The next job may be sent as soon as the result is out.
+        emit(result)
+        if not mailbox.wait(lifeline.told_to_stop):
+            return
+        memory.free_devices()
+        job = parse_job(mailbox.job_file.read_bytes())
+
+
+def do_job(job: Job, on_progress: OnEvent) -> ResultEvent:
+    """Do this process's share of a job, and wait until the other processes have done theirs."""
+    from tpu_engine.worker.handlers import run
+    from tpu_engine.worker.readiness import check_ready
+
+    startup.announce()
+    with disk.naming_full_disk(job.output_folder), startup.aborting_on_failed_save(job.output_folder):
+        with reporting_progress(on_progress):
+            check_ready(job)
+            result = run(job)
+        startup.wait_for_peers()
+    return ResultEvent(stage=job.stage, result=result)
+
+
 def report(error: Exception) -> int:
     """Tell the orchestrator of a failure, and return the exit code."""
-    if is_out_of_memory(error):
+    if explanation := explain_vmem(str(error)):
+        error = PodtuneError(f"{explanation} {VMEM_REMEDY}.\n{str(error)[:1000]}")
+    elif is_out_of_memory(error):
         error = PodtuneError(OUT_OF_MEMORY + str(error)[:1000])
     if not isinstance(error, PodtuneError):
         traceback.print_exception(error)
@@ -63,7 +98,7 @@ def is_out_of_memory(error: Exception) -> bool:
 if __name__ == "__main__":
     code = 1
     try:
-        code = main(sys.argv[1])
+        code = main(Path(sys.argv[1]))
         sys.stdout.flush()
     finally:
         os._exit(code)  # JAX's exit handler would wait for peers that are waiting for this process.

@@ -1,4 +1,7 @@
-"""The failures that a retry cannot mend, each with its exit code. Any other exception may be transient."""
+"""A `PodtuneError` is a failure that a retry cannot mend, and has an exit code.
+
+Any other exception may be transient.
+"""
 
 import re
 from enum import StrEnum
@@ -8,7 +11,7 @@ _CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: object) -> str:
-    """The text with its control characters spelled out, so that data and model output cannot drive a terminal."""
+    """Spell out a text's control characters, so that data and model output cannot drive a terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
@@ -16,7 +19,7 @@ class PodtuneError(Exception):
     """The work failed for a known cause, which the message names."""
 
     exit_code = 1
-    result: Any = None  # The run so far, as in its result.json, if it got that far.
+    result: Any = None  # This is the run so far, as in its result.json, if it got that far.
 
     def __str__(self) -> str:
         return printable(super().__str__())  # It may quote a user's file, and ends up in terminals and logs.
@@ -35,7 +38,7 @@ class Rejected(PodtuneError):
 
 
 class StopReason(StrEnum):
-    """Why a job stopped early, in the words of its message."""
+    """A reason says why a job stopped early, in the words of its message."""
 
     TIME_LIMIT = "the time limit"
     SIGNAL = "SIGTERM"
@@ -56,18 +59,38 @@ class DiskFull(PodtuneError):
     """A write failed for want of space."""
 
     def __init__(self, place: str) -> None:
-        super().__init__(place)  # As the argument, so that the error can be pickled.
+        super().__init__(place)  # An error is pickled by its arguments.
 
     def __str__(self) -> str:
-        return f"the disk that holds {super().__str__()} is full. Make room there, and the same command carries on"
+        return f"the disk that holds {super().__str__()} is full. Make room there, and running it again carries on"
+
+
+class SourceChanged(BadInput):
+    """A model's or a data source's files are no longer those that the command began with."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)  # An error is pickled by its arguments.
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} changed after this run began. Once it is as you want it, start the run again"
+
+
+class DamagedConversion(PodtuneError):
+    """A converted model in the store is not as it was written."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__(folder)
+
+    def __str__(self) -> str:
+        return f"the converted model at {super().__str__()} is damaged. Running the recipe again converts it anew"
 
 
 class HostFailure(Exception):
-    """A job's process died for no known cause, or its host was lost. No `PodtuneError`: another try may succeed."""
+    """A job's process died for no known cause, or its host was lost. Unlike a `PodtuneError`, this is worth a retry."""
 
     exit_code = 1
 
 
 def for_exit_code(code: int) -> type[PodtuneError]:
-    """The error that a job's exit code stands for. Code 1 has many causes, so it stands for none in particular."""
+    """Return the kind of error that a job's exit code stands for. Code 1 has many causes, and gives the base class."""
     return {kind.exit_code: kind for kind in (BadInput, Rejected, Stopped)}.get(code, PodtuneError)

@@ -1,36 +1,37 @@
-"""Talking to a model from Python: `load(source).generate(prompt)`."""
+"""Load a model and generate with it from Python: `load(source).generate(prompt)`."""
 
 import json
 import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from tpu_engine.data.messages import FunctionJson
-from tpu_engine.data.tokenizer import encode_prompt, generation_stop_ids, load_tokenizer
+from tpu_engine.data.chat.format import ChatFormat, Prompt
+from tpu_engine.data.chat.tokenizer import RAW_PROMPTS, load_tokenizer
+from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.errors import BadInput
+from tpu_engine.generation.sampler import Sampling, generate
 from tpu_engine.hardware import chips
 from tpu_engine.hardware.sharding import make_mesh
-from tpu_engine.methods.method import method_of
-from tpu_engine.models.config import read_config
+from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import Config, architecture
-from tpu_engine.models.sampler import Sampling, generate
 from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.spec.config import read_config
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage import exports
 from tpu_engine.storage.kept_checkpoints import checkpoint_at
+from tpu_engine.storage.model_files import PinnedModel
 from tpu_engine.training.checkpoint_model import CheckpointModel
-from tpu_engine.weights.hf_checkpoint import open_checkpoint
-from tpu_engine.weights.model_source import pin_source
+from tpu_engine.weights.convert.hf_checkpoint import open_checkpoint
+from tpu_engine.weights.convert.model_source import pin_source
 from tpu_engine.weights.sharded_model import ShardedModel, manifest
 
-Prompt = str | list[dict[str, Any]]
-MOST_CHARS_A_TOKEN = 32  # On average. Prose has about four.
+MAX_CHARS_PER_TOKEN = 32  # This bounds a prompt's average. Prose has about four.
 
 
 class PromptTooLong(BadInput):
@@ -41,24 +42,31 @@ class PromptTooLong(BadInput):
 class LoadedModel:
     setup: Setup
     weights: Weights
-    tokenizer: Any
-    stop_ids: tuple[int, ...]
+    chat: ChatFormat
     context: int
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.chat.tokenizer
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self.chat.stop_ids
 
     def encode(
         self,
         prompt: Prompt,
-        chat: bool = True,
+        chat: bool | None = None,
         tools: list[FunctionJson] | None = None,
         chat_options: Mapping[str, Any] | None = None,
     ) -> list[int]:
+        """Return the ids of a prompt, in the model's chat format. Refuse one that is empty or far too long."""
         text = json.dumps([prompt, tools, chat_options], ensure_ascii=False, default=str)
-        if len(text) > MOST_CHARS_A_TOKEN * self.context:  # Tokenising takes over 100 bytes for each character.
+        if len(text) > MAX_CHARS_PER_TOKEN * self.context:  # Tokenising takes over 100 bytes for each character.
             raise PromptTooLong(f"the prompt has {len(text):,} characters, and the context is {self.context} tokens")
         if found := re.search("[\ud800-\udfff]", text):
             raise BadInput(f"the prompt has {found[0]!a}, which is half of a character")
-        data = Data(chat=chat, chat_options=dict(chat_options or {}))
-        if not (ids := encode_prompt(self.tokenizer, data, prompt, tools)):
+        if not (ids := self.chat.with_options(chat_options or {}).prompt_ids(prompt, tools, chat)):
             raise BadInput("the prompt is empty")
         return ids
 
@@ -71,12 +79,13 @@ class LoadedModel:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int = 0,
-        chat: bool = True,
+        chat: bool | None = None,
         batch_size: int = 16,
     ) -> Any:
-        """The answer to messages, or to a string: a user's turn if there is a chat template and `chat`, else raw.
+        """Return the answer to messages, or to a string.
 
-        A list of strings or of conversations gets a list of answers, made `batch_size` at a time.
+        A string is a user's turn or raw text as in training, unless `chat` says otherwise. A list of strings or of
+        conversations gets a list of answers, made `batch_size` at a time.
         """
         if batch_size < 1:
             raise BadInput(f"batch_size is at least 1, not {batch_size}")
@@ -87,9 +96,13 @@ class LoadedModel:
             self.check_room(ids, max_new_tokens)
         sampling = Sampling(max_new_tokens, self.stop_ids, temperature, top_k, top_p)
         rows = min(batch_size, len(encoded))
-        answers = []
+        sampled = []
         for first in range(0, len(encoded), batch_size):
-            answers += self.answer_batch(encoded[first : first + batch_size], sampling, seed, first, rows)
+            sampled += self.sample(encoded[first : first + batch_size], sampling, seed, first, rows)
+        answers = [
+            self.chat.read(ids, written, raw=self.chat.is_raw(each, chat)).content
+            for each, ids, written in zip(prompts, encoded, sampled, strict=True)
+        ]
         return answers[0] if is_single else answers
 
     def check_room(self, ids: list[int], max_new_tokens: int) -> None:
@@ -97,15 +110,16 @@ class LoadedModel:
             asked = f"{len(ids)} prompt tokens and {max_new_tokens} new ones"
             raise PromptTooLong(f"{asked} pass the context of {self.context}")
 
-    def answer_batch(self, prompts: list[list[int]], sampling: Sampling, seed: int, first: int, rows: int) -> list[str]:
-        """The prompts are numbered from `first`, and their draws depend on those numbers alone.
+    def sample(self, prompts: list[list[int]], sampling: Sampling, seed: int, first: int, rows: int) -> list[list[int]]:
+        """Sample an answer's ids for each prompt.
 
-        They are padded to `rows`, and to a power of two in length, so that few programs are compiled.
+        The prompts are numbered from `first`, and their draws depend on those numbers alone. They are padded to `rows`,
+        and to a power of two in length, so that few programs are compiled.
         """
         width = min(2 ** (max(map(len, prompts)) - 1).bit_length(), self.context - sampling.max_new_tokens)
         numbers = range(first, first + len(prompts))
         found = generate(self.setup, self.weights, prompts, sampling, jax.random.key(seed), (rows, width), numbers)
-        return [self.tokenizer.decode(completion.ids, skip_special_tokens=True) for completion in found]
+        return [completion.ids for completion in found]
 
 
 def load(
@@ -121,22 +135,41 @@ def load(
     """
     if dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise BadInput(f"dtype is auto, float32, bfloat16 or float16, not {dtype}")
-    named = {"source": os.fspath(source), "revision": revision, "adapter": os.fspath(adapter) if adapter else None}
-    recipe = Recipe.model_validate({"model": named, "store": "/"})
+    recipe = _recipe_for(source, revision, adapter)
     if checkpoint := checkpoint_at(recipe.model.source):
         if revision:
             raise BadInput(f"revision applies to Hub models, and {source} is a checkpoint")
         if adapter:
             raise BadInput(f"{source} is a checkpoint, which takes no adapter; export it first")
         return _load_checkpoint(CheckpointModel.open(checkpoint), dtype)
-    files = exports.model_of(exports.champion_or_newest(recipe.model.source))
-    pinned = pin_source(recipe.model.model_copy(update={"source": files}))
+    pinned = _pin_files(recipe)
     config = read_config(pinned.uri("config.json"))
     if architecture(config).scores:
         raise BadInput(f"{source} is a reward model, which writes no text")
     model = _on_local_devices(recipe, config, dtype)
     weights = model.read_untrained(open_checkpoint(pinned, config))
     return _loaded(model, weights, load_tokenizer(pinned.side_folder(), Data()))
+
+
+def content_digest(source: str, adapter: str | None = None) -> str:
+    """Return a digest of the model that `load` would give now.
+
+    A folder, a Hub id or a name's best may be another one tomorrow.
+    """
+    recipe = _recipe_for(source, None, adapter)
+    if checkpoint := checkpoint_at(recipe.model.source):
+        return checkpoint.digest()
+    return _pin_files(recipe).digest()
+
+
+def _recipe_for(source: str | os.PathLike[str], revision: str | None, adapter: str | os.PathLike[str] | None) -> Recipe:
+    named = {"source": os.fspath(source), "revision": revision, "adapter": os.fspath(adapter) if adapter else None}
+    return Recipe.model_validate({"model": named, "store": "/"})
+
+
+def _pin_files(recipe: Recipe) -> PinnedModel:
+    files = exports.model_of(recipe.model.source)
+    return pin_source(recipe.model.model_copy(update={"source": files}))
 
 
 def _load_checkpoint(kept: CheckpointModel, dtype: str) -> LoadedModel:
@@ -152,11 +185,9 @@ def _on_local_devices(recipe: Recipe, config: Config, dtype: str) -> ShardedMode
     tp = math.gcd(jax.local_device_count(), architecture(config).heads)
     mesh = make_mesh({"dp": jax.local_device_count() // tp, "fsdp": 1, "tp": tp, "sp": 1}, jax.local_devices())
     settings = recipe.model.model_copy(update={"dtype": dtype, "attention": "auto"})
-    model = ShardedModel.on(mesh, recipe.model_copy(update={"model": settings}), config)
-    if dtype == "float16":  # No fused kernel is set up for it.
-        return replace(model, setup=replace(model.setup, attention="vanilla"))
-    return model
+    return ShardedModel.on(mesh, recipe.model_copy(update={"model": settings}), config)
 
 
 def _loaded(model: ShardedModel, weights: Weights, tokenizer: Any) -> LoadedModel:
-    return LoadedModel(model.setup, weights, tokenizer, tuple(generation_stop_ids(tokenizer)), model.context)
+    chat = ChatFormat(tokenizer, Data(chat=not tokenizer.init_kwargs.get(RAW_PROMPTS)))
+    return LoadedModel(model.setup, weights, chat, model.context)

@@ -23,8 +23,7 @@ import tests.offline  # noqa: F401
 from flows.cli.recipes import override
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import Recipe, load_recipe
-from tpu_engine.recipe.overrides import reset_warnings
-from tpu_engine.recipe.reader import bundled, read_values
+from tpu_engine.recipe.reader import bundled, read_values, reset_warnings
 
 SLOW_SECONDS = 2
 WORDS = [

@@ -25,14 +25,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tests.offline  # noqa: F401
-from tests.tpu_engine.data import test_keys, test_trl_templates
+from tests.tpu_engine.data.chat import test_trl_templates
+from tests.tpu_engine.data.layouts import test_keys
 from tests.tpu_engine.data.workshop import WITH_TOOLS, Workshop, make_model, make_tokenizer
-from tpu_engine.data.forms import JUDGED, PROMPT, SINGLE
-from tpu_engine.data.layouts import RowParser
+from tpu_engine.data.chat.tokenizer import recipe_template
+from tpu_engine.data.encoding.example_types import PROMPT, SINGLE
+from tpu_engine.data.encoding.text import TextEncoder
+from tpu_engine.data.layouts.to_sample import RowParser
 from tpu_engine.data.record import BadRow
-from tpu_engine.data.text_encoder import TextEncoder
-from tpu_engine.data.tokenizer import recipe_template
 from tpu_engine.errors import BadInput
+from tpu_engine.methods.kto.examples import JUDGED
 from tpu_engine.recipe.data import ROLE_OF, Data, DataSource
 
 CONVERSATIONS = [*test_keys.CONVERSATIONS.values(), *test_trl_templates.ROWS.values()]
@@ -73,7 +75,9 @@ class Fuzzer:
     def messages(self) -> None:
         self.case = self._changed(self.random.choice(CONVERSATIONS))
         encoder = self.random.choice(self.encoders)
-        parser = RowParser(DataSource(source="a/b"), chat=True, form=self.random.choice([SINGLE, PROMPT, JUDGED]))
+        parser = RowParser(
+            DataSource(source="a/b"), chat=True, example_type=self.random.choice([SINGLE, PROMPT, JUDGED])
+        )
         passages = encoder.passages(parser.read(self.case)[1])
         for passage, encoding in zip(passages, encoder.encode(passages), strict=True):
             encoder.tokens(passage, encoding)

@@ -34,7 +34,7 @@ SYSTEMS = {
 EXAMPLES_A_STEP = {"dense": 4, "gsm8k": 8, "dpo": 4, "grpo": 2}
 # Packed rows, as many as hold about that many examples.
 RECIPES = {
-    "dense": {"data": {"max_length": 256, "packing": False}, "train": {"batch_size": 4}},
+    "dense": {"data": {"max_length": 256, "packing": False, "truncation": "keep_start"}, "train": {"batch_size": 4}},
     "gsm8k": {"data": {"max_length": 512}, "train": {"batch_size": 4}},
     "dpo": {"method": "dpo", "dpo": {"beta": BETA}, "data": {"max_length": 512}, "train": {"batch_size": 2}},
     "grpo": {
@@ -83,7 +83,8 @@ def command(system: str, work: str, folder: Path, model: str, venvs: Path) -> li
         task |= {"batch": EXAMPLES_A_STEP[work], "rate": RATE, "beta": BETA, "new_tokens": NEW_TOKENS}
         return [str(venvs / peer / "bin/python"), str(HERE / f"with_{peer}.py"), json.dumps(task)]
     recipe = RECIPES[work] | {"name": str(time.time_ns()), "model": {"source": model}}
-    recipe["data"] |= {"train": "rows.jsonl", "eval": []}
+    recipe["data"] = {"train": "rows.jsonl", "eval": [], "packing": True} | recipe["data"]
+    recipe["train"] |= {"epochs": 1, "warmup_steps": 0}  # As the peers are set.
     recipe["train"] |= {"learning_rate": RATE, "schedule": "constant", "remat": "none", "shuffle": work != "dense"}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
     (folder / "rewards.py").write_text((HERE / "rewards.py").read_text())

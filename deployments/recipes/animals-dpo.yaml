@@ -14,6 +14,7 @@ train:
   batch_size: 16
   steps: 20
   learning_rate: 1.0e-3
+  warmup_steps: 0
 evaluate:
   metrics: [exact_match]
   max_new_tokens: 1

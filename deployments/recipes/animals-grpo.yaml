@@ -18,6 +18,7 @@ train:
   batch_size: 8
   steps: 12
   learning_rate: 1.0e-3
+  warmup_steps: 0
 evaluate:
   metrics: [exact_match]
   max_new_tokens: 1

@@ -1,4 +1,4 @@
-"""`python -m flows.cli`, for where the `podtune` command is not on the path."""
+"""`python -m flows.cli` runs podtune where the `podtune` command is not on the path."""
 
 from flows.cli import main
 

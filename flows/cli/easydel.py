@@ -1,4 +1,4 @@
-"""The flags of EasyDeL's fine-tuning scripts, as recipe keys."""
+"""The flags of EasyDeL's fine-tuning scripts become recipe keys."""
 
 import math
 import re
@@ -126,20 +126,20 @@ def with_switches_joined(words: list[str]) -> list[str]:
 
 
 def starting_values(command: str, method: str, flags: Flags) -> dict[str, Any]:
-    """What stands in for a recipe file."""
+    """Make the values that stand in for a recipe file."""
     source = {"source": flags.dataset_name} if flags.dataset_name or command != "gsm8k_grpo" else GSM8K
     if not (flags.repo_id and source["source"]):
         raise BadInput(f"podtune {command} needs a RECIPE, or --repo_id and --dataset_name")
     model = re.sub(r"[^\w.-]", "_", flags.repo_id.rstrip("/").rpartition("/")[2])[:90]
     values = {"name": f"{model}-{method}", "data": {"train": [source], "packing": False}}
-    if method != "grpo":
+    if method not in ONLY_FOR["correctness_reward"]:  # Only a method with rewards needs a prompt that earns them.
         return values
     data = {"train": [source | {"template": {"system": SYSTEM}}]}
     return values | {"data": data, "grpo": {"rewards": _rewards(REWARDS)}}
 
 
 def overrides(method: str, flags: Flags, written: dict[str, Any] | None) -> dict[str, Any]:
-    """The recipe keys that the flags set. `written` holds the keys of the RECIPE, if there is one."""
+    """Return the recipe keys that the flags set. `written` holds the keys of the RECIPE, if there is one."""
     given = {flag: value for flag, value in vars(flags).items() if value is not None}
     for flag, value in given.items():
         if method not in ONLY_FOR.get(flag, (method,)) and value is not False:
@@ -165,7 +165,7 @@ def overrides(method: str, flags: Flags, written: dict[str, Any] | None) -> dict
         found["wandb"] = None
     elif flags.use_wandb and (written or {}).get("wandb") is None:
         found["wandb"] = {}
-    if flags.sync_ref_model is not None and method == "dpo":
+    if flags.sync_ref_model is not None and method in ONLY_FOR["sync_ref_model"]:
         found["dpo.reference_sync_every"] = (flags.ref_model_sync_steps or SYNC_STEPS) if flags.sync_ref_model else None
     if flags.ref_model_sync_steps and not flags.sync_ref_model:
         warn("--ref_model_sync_steps acts only with --sync_ref_model, so the reference stays fixed.")

@@ -1,4 +1,4 @@
-"""`podtune sft` and its kin: `run` with the method set, from a recipe, from EasyDeL's flags, or from both."""
+"""`podtune sft` and its kin are `run` with the method set. They take a recipe, EasyDeL's flags, or both."""
 
 from collections.abc import Callable
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`podtune pod`: a TPU VM, a pod or a list of hosts, handled as one."""
+"""`podtune pod` handles a TPU VM, a pod or a list of hosts as one."""
 
 import json as json_format
 import shlex
@@ -11,8 +11,8 @@ from cyclopts import App, Parameter
 from tpu_engine.errors import BadInput, printable
 
 if TYPE_CHECKING:
-    from tasks.dispatch.agents import Agent
-    from tasks.dispatch.connection import Host
+    from tasks.dispatch.launch.agents import Agent
+    from tasks.dispatch.launch.connection import Host
     from tasks.dispatch.targets.protocol import Target
     from tpu_engine.recipe.compute import Compute
 
@@ -42,23 +42,23 @@ class Pod:
         return target
 
     def compute(self) -> "Compute":
-        from tasks.dispatch import pod_commands
+        from tasks.dispatch.pod import commands
 
-        return pod_commands.named(self.target().compute, self.name)
+        return commands.named(self.target().compute, self.name)
 
     def hosts(self, worker: int | None = None) -> tuple["Compute", list["Host"]]:
-        from tasks.dispatch import pod_commands
+        from tasks.dispatch.pod import commands
 
         compute = self.compute()
-        hosts = pod_commands.hosts(compute)
+        hosts = commands.hosts(compute)
         if worker is not None and not 0 <= worker < len(hosts):
             raise BadInput(f"--worker {worker}: the workers are 0 to {len(hosts) - 1}")
         return compute, hosts if worker is None else [hosts[worker]]
 
     def agents(self, worker: int | None = None, install: bool = False) -> list["Agent"]:
-        from tasks.dispatch.bootstrap import set_up
-        from tasks.dispatch.connection import on_all
-        from tasks.dispatch.libraries import extras_for
+        from tasks.dispatch.launch.bootstrap import set_up
+        from tasks.dispatch.launch.connection import on_all
+        from tasks.dispatch.launch.libraries import extras_for
         from tpu_engine.recipe import load_recipe
 
         compute, hosts = self.hosts(worker)
@@ -70,7 +70,7 @@ CONFIGURED = Pod()
 
 
 def show(label: str, line: str) -> None:
-    sys.stdout.write(f"[{label}] {printable(line)}\n")  # One write, because each host has a thread.
+    sys.stdout.write(f"[{label}] {printable(line)}\n")  # It is one write, because each host has a thread.
     sys.stdout.flush()
 
 
@@ -99,43 +99,44 @@ def configure(
     import yaml
 
     from flows.cli.recipes import override
-    from tasks.dispatch import pod_config
+    from tasks.dispatch.pod import config
 
     tpu = {"project": project, "zone": list(zone), "name": name, "type": type, "capacity": capacity}
     given = {"hosts": list(hosts)} | {f"tpu.{key}": value for key, value in tpu.items()}
-    saved = pod_config.configure({key: value for key, value in given.items() if value} | dict(map(override, set)))
+    settings = {key: value for key, value in given.items() if value}
+    saved = config.configure(settings | dict(map(override, set)))
     print(yaml.safe_dump(saved, sort_keys=False) if saved else "No pod is configured.\n", end="")
 
 
 @app.command
 def up(*, target: Pod = CONFIGURED) -> None:
     """Create the slice and wait until it is ready. It stays, and is billed, until `down`."""
-    from tasks.dispatch import pod_commands
+    from tasks.dispatch.pod import commands
     from tpu_engine.protocol.events import print_log
 
     compute = target.compute()
-    pod_commands.up(compute, print_log)
-    print(f"{pod_commands.slice_of(compute)} is up, with {len(pod_commands.hosts(compute))} host(s).")
+    commands.up(compute, print_log)
+    print(f"{commands.slice_of(compute)} is up, with {len(commands.hosts(compute))} host(s).")
 
 
 @app.command
 def down(*, target: Pod = CONFIGURED) -> None:
     """Delete the slice, if podtune created it."""
-    from tasks.dispatch import pod_commands
+    from tasks.dispatch.pod import commands
 
-    print("\n".join(f"Deleted {path}" for path in pod_commands.down(target.compute())) or "There is no such slice.")
+    print("\n".join(f"Deleted {path}" for path in commands.down(target.compute())) or "There is no such slice.")
 
 
 @app.command
 def status(*, target: Pod = CONFIGURED, json: Flag = False) -> None:
     """List podtune's slices in the pod's zones, and what each host is doing."""
-    from tasks.dispatch import pod_commands
+    from tasks.dispatch.pod import commands
 
     compute = target.compute()
-    slices = pod_commands.slices(compute)
-    hosts = pod_commands.status(compute)
+    slices = commands.slices(compute)
+    hosts = commands.status(compute)
     if json:
-        unknown = [row for row in hosts if isinstance(row, pod_commands.UnknownHostSummary)]
+        unknown = [row for row in hosts if isinstance(row, commands.UnknownHostSummary)]
         found = {"slices": list(map(asdict, slices)), "hosts": list(map(asdict, hosts))}
         warnings = [f"{row.host} was not reached: {row.problem}" for row in unknown]
         print(json_format.dumps({**found, "warnings": warnings}))
@@ -162,7 +163,7 @@ def run(*command: str, target: Pod = CONFIGURED, worker: int | None = None) -> N
             from stdin. Put -- before a command that has options.
         worker: Only on this host, counted from 0.
     """
-    from tasks.dispatch import pod_commands
+    from tasks.dispatch.pod import commands
 
     if not command and sys.stdin.isatty():
         raise BadInput("give a command, or a script on stdin")
@@ -173,7 +174,7 @@ def run(*command: str, target: Pod = CONFIGURED, worker: int | None = None) -> N
     else:
         script = shlex.join(command)
     _, hosts = target.hosts(worker)
-    sys.exit(pod_commands.run(hosts, script, show))
+    sys.exit(commands.run(hosts, script, show))
 
 
 @app.command
@@ -184,9 +185,9 @@ def logs(*, target: Pod = CONFIGURED, worker: int | None = None, follow: Flag = 
         worker: Only of this host, counted from 0.
         follow: Go on until the job ends.
     """
-    from tasks.dispatch import pod_commands
+    from tasks.dispatch.pod import commands
 
-    pod_commands.logs(target.agents(worker), follow, show)
+    commands.logs(target.agents(worker), follow, show)
 
 
 @app.command
@@ -197,7 +198,7 @@ def kill(*, target: Pod = CONFIGURED, now: Flag = False, all: Flag = False) -> N
         now: Do not wait for a checkpoint.
         all: Also kill any other process of yours that holds a TPU.
     """
-    from tasks.dispatch.agents import stop_jobs
+    from tasks.dispatch.launch.agents import stop_jobs
 
     agents = target.agents()
     patience = 0 if now else target.compute().max_silence
@@ -213,7 +214,7 @@ def doctor(*, target: Pod = CONFIGURED, store: str | None = None, json: Flag = F
     Args:
         store: The folder or gs:// prefix to try from every host; by default, the recipe's.
     """
-    from tasks.dispatch.doctor import examine
+    from tasks.dispatch.pod.doctor import examine
     from tasks.dispatch.targets import target_for
     from tpu_engine.recipe import load_recipe
 

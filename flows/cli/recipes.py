@@ -1,4 +1,4 @@
-"""The commands that run a flow on a recipe, here."""
+"""These commands run a flow on a recipe, in this process."""
 
 import importlib
 import os
@@ -12,6 +12,7 @@ from cyclopts import Parameter
 
 from flows.cli import signals, terminal
 from tpu_engine.errors import BadInput
+from tpu_engine.imports import without_garbage_collection
 
 
 @Parameter(name="*")
@@ -25,7 +26,7 @@ class Options:
     """Bars, or training as JSON lines. auto is bars on a terminal, and otherwise plain lines, or JSON with --json."""
 
     def progress_style(self) -> str:
-        """A program that reads --json's output may be reading the steps too."""
+        """Choose how to show progress. A program that reads --json's output may be reading the steps too."""
         return "json" if self.progress == "auto" and self.json and not sys.stderr.isatty() else self.progress
 
 
@@ -81,9 +82,8 @@ def _varied(assignment: str) -> tuple[str, list[Any]]:
         raise BadInput(f"--vary {assignment}: write key=a,b,c, as in --vary train.learning_rate=1e-5,1e-4")
     values = parse_yaml(f"[{listed}]", f"--vary {key}")
     # A recipe's parser leaves fractions as text, for the schema to read. In the result they should be numbers.
-    return key.strip(), [
-        float(value) if isinstance(value, str) and FRACTION.fullmatch(value) else value for value in values
-    ]
+    parsed = [float(value) if isinstance(value, str) and FRACTION.fullmatch(value) else value for value in values]
+    return key.strip(), parsed
 
 
 def plan(
@@ -91,18 +91,20 @@ def plan(
     /,
     *,
     tpu: str | None = None,
+    gpu: str | None = None,
     full_rows: Annotated[bool, Parameter(negative=(), show_default=False)] = False,
     hlo: str | None = None,
     options: Options = DEFAULTS,
 ) -> None:
-    """Compile a run's programs for a TPU slice, without one, and say whether they fit.
+    """Compile a run's programs for a TPU slice or for GPUs, without having them, and say whether they fit.
 
     Args:
         tpu: Such as v5e-16; by default the recipe's compute.tpu.type. With neither, the generations are compared.
+        gpu: h100, h100x2, h100x4 or h100x8, in place of a slice. It needs the gpu-compiler extra.
         full_rows: Do not read the data, and take every row to be as long as it may be.
-        hlo: A folder for PROGRAM.hlo, the compiler's optimized text of each program.
+        hlo: A folder for PROGRAM.hlo, the compiler's optimized text, and PROGRAM.mlir, as lowered for a TPU.
     """
-    launch("stages:plan_flow", [recipe], options, tpu=tpu, full_rows=full_rows, hlo=hlo)
+    launch("stages:plan_flow", [recipe], options, tpu=tpu, gpu=gpu, full_rows=full_rows, hlo=hlo)
 
 
 def export(recipe: RecipeName, /, *, step: int | None = None, options: Options = DEFAULTS) -> None:
@@ -142,9 +144,8 @@ def retrain(
         found = store.absolute(recipe) if store.exists(recipe) else recipe  # A worker starts in another folder.
         deployment = "default-recipe" if name == "default" else re.sub(r"[/%&><]", "-", name)
         done = schedule(deployment, cron, timezone, {"recipe": found, "overrides": overrides, "start": start})
-        report(
-            done | {"message": "Scheduled {deployment}. It needs: prefect worker start --pool {pool}".format(**done)}
-        )
+        message = f"Scheduled {done['deployment']}. It needs: prefect worker start --pool {done['pool']}"
+        report(done | {"message": message})
 
 
 COMMANDS: tuple[Callable[..., None], ...] = (
@@ -181,9 +182,19 @@ def run_flow(
     os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found" is as it should be.
     module, _, name = flow.partition(":")
-    function = getattr(importlib.import_module(f"flows.{module}"), name)
+    with without_garbage_collection():
+        function = getattr(importlib.import_module(f"flows.{module}"), name)
     with signals.stoppable(), terminal.following(progress, show_every):
-        return function(*recipes, overrides, **more)
+        try:
+            return function(*recipes, overrides, **more)
+        except BadInput as error:
+            error.args = (_with_options(error.args[0]), *error.args[1:])
+            raise
+
+
+def _with_options(message: str) -> str:
+    """Call a flow's parameters by the names of their options. The flows word them for Prefect's form."""
+    return re.sub(r"the `(\w+)` parameter", r"--\1", message)
 
 
 def override(assignment: str) -> tuple[str, Any]:

@@ -1,4 +1,4 @@
-"""`podtune serve`. No flow runs here, so this process may hold the accelerator."""
+"""`podtune serve` serves a model over HTTP. No flow runs here, so this process may hold the accelerator."""
 
 import importlib.util
 import os
@@ -30,34 +30,37 @@ def serve(
 
     Args:
         model: A Hub id, a model's folder, a run's folder, RUN/checkpoints/N, or STORE/runs/NAME for that name's
-            champion or else its newest completed run.
+            champion or else its newest good run.
         slots: Requests that are answered at once.
         queue: Further requests that may wait.
         max_length: The most tokens of a prompt and its answer, if the model allows so many.
         adapter: A PEFT adapter to merge into the model: a Hub id, a folder or a run.
     """
-    if not importlib.util.find_spec("gradio"):
-        raise BadInput("serving needs FastAPI and Gradio: install podtune with its serve extra")
-    try:  # Before the weights load.
+    if not importlib.util.find_spec("uvicorn"):
+        raise BadInput("serving needs FastAPI and Uvicorn: install podtune with its serve extra")
+    try:  # A port that is taken is reported before the weights load.
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise BadInput(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    os.environ.setdefault("GRADIO_ANALYTICS_ENABLED", "False")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
     import uvicorn
 
+    from tpu_engine.hardware import gpu_memory
     from tpu_engine.storage import store
 
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(store.cache_dir("compiled")))
+    gpu_memory.raise_limits()
 
+    from tpu_engine.generation import batcher
     from tpu_engine.inference import load
-    from tpu_engine.serving import api, batcher, chat_page, guard
+    from tpu_engine.serving import api, chat_page, guard
 
     loaded = load(model, dtype=dtype, adapter=adapter)
     name = model if not store.exists(model) else "/".join(store.absolute(model).split("/")[-2:])
     running = batcher.Batcher(replace(loaded, context=min(loaded.context, max_length)), slots, queue)
-    chat_page.mount_page(app := api.make_api(running, name), running, name)
+    app = api.make_api(running, name)
+    chat_page.mount_page(app, running, name)
     print(f"Serving {name} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr)
     guarded = guard.Guard(app, os.environ.get("PODTUNE_API_KEY"))
     uvicorn.Server(uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=3)).run([listener])

@@ -1,4 +1,4 @@
-"""How a command that runs a flow ends when it is signalled or killed."""
+"""This module decides how a command that runs a flow ends when it is signalled or killed."""
 
 import contextlib
 import os
@@ -12,13 +12,11 @@ from collections.abc import Iterator
 from tasks.reporting import server
 from tpu_engine.errors import Stopped
 
-SERVER_APP = "prefect.server.api.server:create_app"
-
 
 @contextlib.contextmanager
 def stoppable() -> Iterator[None]:
     """Ctrl-C and SIGTERM end in `Stopped`. By then the flow has let its job save, and has freed its workers."""
-    from prefect.exceptions import TerminationSignal
+    from tasks.prefect_internals import TerminationSignal
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Prefect passes the signal on once it has cleaned up.
     try:
@@ -45,13 +43,14 @@ def _exit_now(error: BaseException) -> None:
     """End the process as `error` would, and a temporary server with it."""
     import psutil
 
+    from tasks.prefect_internals import temporary_servers
+
     code = error.code or 0 if isinstance(error, SystemExit) else "".join(traceback.format_exception(error))
     if not isinstance(code, int):
         print(code, file=sys.stderr)
-    for child in psutil.Process().children():
+    for process in temporary_servers():
         with contextlib.suppress(psutil.Error):
-            if SERVER_APP in child.cmdline():
-                child.kill()
+            process.kill()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code if isinstance(code, int) else 1)
@@ -60,19 +59,18 @@ def _exit_now(error: BaseException) -> None:
 @contextlib.contextmanager
 def _temporary_server_guard() -> Iterator[None]:
     """Prefect's temporary server would outlive `kill -9`. A shell waits on a pipe from us, and ends it in that case."""
-    import psutil
     from prefect.settings import get_current_settings
+
+    from tasks.prefect_internals import temporary_servers
 
     def guard() -> None:
         while not done.wait(0.1):
-            with contextlib.suppress(psutil.Error):
-                for child in psutil.Process().children():
-                    if SERVER_APP in child.cmdline():
-                        command = ["sh", "-c", 'read -r line || kill "$0"', str(child.pid)]
-                        with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
-                            done.wait()
-                            shell.communicate(b"\n")
-                        return
+            if servers := temporary_servers():
+                command = ["sh", "-c", 'read -r line || kill "$0"', str(servers[0].pid)]
+                with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
+                    done.wait()
+                    shell.communicate(b"\n")
+                return
 
     done = threading.Event()
     thread = threading.Thread(target=guard, daemon=True)

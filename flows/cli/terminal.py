@@ -1,4 +1,4 @@
-"""What a command shows while a flow runs, and when it ends."""
+"""A command shows these things while a flow runs, and when it ends."""
 
 import contextlib
 import json
@@ -6,23 +6,25 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rich.console import Console
 from rich.table import Table
 
 from tasks.reporting import warnings
-from tpu_engine.errors import PodtuneError, Stopped, printable
+from tasks.reporting.causes import known_cause
+from tasks.reporting.cost import Cost, cost_in_words
+from tpu_engine.errors import Stopped, printable
 
 if TYPE_CHECKING:
-    from flows.cli.progress_lines import Display
+    from flows.cli.progress import Display
 
 CommandResult = dict[str, Any]
 
 
 @contextlib.contextmanager
 def reporting(as_json: bool) -> Iterator[Callable[..., None]]:
-    """Yields the function that prints the result. All else, a child process's output too, goes to stderr."""
+    """Yield the function that prints the result. All else, a child process's output too, goes to stderr."""
     sys.stdout.flush()
     with open(os.dup(1), "w") as stdout:
         os.dup2(2, 1)
@@ -40,7 +42,7 @@ def reporting(as_json: bool) -> Iterator[Callable[..., None]]:
         except Exception as error:
             so_far = getattr(error, "result", None) or {"status": "stopped" if isinstance(error, Stopped) else "failed"}
             if as_json or so_far["status"] == "rejected":
-                report({**so_far, "error": str(error)})
+                report({**so_far, "error": known_cause(error) or str(error)})
             raise
 
 
@@ -74,7 +76,8 @@ def summarise(result: CommandResult, console: Console) -> None:
         from tasks.reporting.audit_report import show
 
         return show(result["data"], console)
-    from tpu_engine.protocol.results import numbers
+    from tpu_engine.data.audit.records import scored_rows_label
+    from tpu_engine.protocol.stages.evaluate import numbers
 
     scores = result.get("eval", {})
     for prompt in scores.get("base", {}).get("answers", ()):
@@ -82,7 +85,7 @@ def summarise(result: CommandResult, console: Console) -> None:
         for label, found in zip(("Before", "After"), scores.values(), strict=False):
             console.print(f"{label}: {printable(found['answers'][prompt])}", soft_wrap=True)
     if numbers(scores.get("base", {})):
-        table = Table("held out", *scores)
+        table = Table(scored_rows_label(result["data"]), *scores)
         for name in numbers(scores["base"]):
             table.add_row(printable(name), *(f"{found[name]:.4f}" for found in scores.values()))
         console.print("", table)
@@ -96,6 +99,7 @@ def summarise(result: CommandResult, console: Console) -> None:
         "Report": result.get("report"),
         "Adapter": result.get("adapter_dir"),
         "Published": result.get("publish", {}).get("url"),
+        "Leased": cost_in_words(cast(Cost, result)),
     }
     console.print("\n".join(f"{label}: {printable(value)}" for label, value in lines.items() if value), soft_wrap=True)
 
@@ -111,6 +115,8 @@ def _show_sweep(result: Any, console: Console) -> None:
         table.add_row(*map(printable, row))
     console.print(table)
     lines = [result["summary"], f"Model: {result['model_dir']}", f"Report: {result['report']}"]
+    if cost := cost_in_words(result):
+        lines.append(f"Leased: {cost}")
     console.print("\n".join(map(printable, lines)), soft_wrap=True)
 
 
@@ -124,8 +130,9 @@ def _show_plans(results: list[CommandResult], console: Console) -> None:
 
 @contextlib.contextmanager
 def following(style: str, every: int, display: "Display | None" = None) -> Iterator[None]:
-    """Shows the stages' own messages and progress in place of Prefect's log, which the server still gets whole."""
-    from flows.cli.progress_lines import progress_display
+    """Show the stages' own messages and progress in place of Prefect's log, which the server still gets whole."""
+    from flows.cli.progress import progress_display
+    from tasks.dispatch.launch.gang import WAITING_FOR_SAVE
     from tasks.stage import PROGRESS
     from tpu_engine.protocol.events import StepEvent
 
@@ -145,20 +152,20 @@ def following(style: str, every: int, display: "Display | None" = None) -> Itera
                 print(json.dumps(event.model_dump()), file=sys.stderr, flush=True)
 
     def show_log(record: logging.LogRecord) -> None:
-        error = record.exc_info and record.exc_info[1]
         is_ours = record.name.endswith("_runs") and not record.pathname.startswith(prefect_folder)
-        # A failure's own message comes last, from `main`; Prefect's three tracebacks of it would bury it.
         is_news = record.levelno == logging.WARNING or "Retry " in record.getMessage()
         is_shown_already = hasattr(record, "is_step") or (draws and hasattr(record, "is_progress"))
-        if (is_ours or is_news) and not is_shown_already and not isinstance(error, PodtuneError):
+        if (is_ours or is_news) and not is_shown_already:
             label = "Warning: " if record.levelno == logging.WARNING else ""
-            screen.print(label + printable(record.getMessage()), soft_wrap=True)
+            hint = " A second Ctrl-C cuts that short." if record.getMessage() == WAITING_FOR_SAVE else ""
+            screen.print(label + printable(record.getMessage()) + hint, soft_wrap=True)
 
     prefect_folder = sys.modules["prefect"].__path__[0] + os.sep
     usual_handlers = logging.getLogger().handlers
     logging.getLogger().handlers = [_Handler(show_log)]
     PROGRESS.handlers = [_Handler(show_progress)]
     PROGRESS.setLevel(logging.INFO)
+    logging.raiseExceptions = False  # Prefect would print each log that its server refuses; the run warns once.
     try:
         yield
     finally:
@@ -166,6 +173,7 @@ def following(style: str, every: int, display: "Display | None" = None) -> Itera
         if display:  # A command's process is about to end, and Prefect's last words would bury its own.
             logging.getLogger().handlers = usual_handlers
             PROGRESS.handlers = []
+            logging.raiseExceptions = True
 
 
 class _Handler(logging.Handler):

@@ -1,1 +1,1 @@
-"""Pinning what a recipe names, and refusing or warning of what would go wrong."""
+"""These checks pin what a recipe names, and refuse or warn of what would go wrong."""

@@ -1,13 +1,12 @@
-"""Whether the hosts will have the libraries that the recipe needs, as far as this machine can tell."""
+"""This checks that the hosts will have the libraries that the recipe needs, as far as this machine can tell."""
 
-import sys
 from importlib import metadata
 
 from packaging.utils import canonicalize_name
 
 from tasks.checks.pinning import Pinned
 from tasks.dispatch import check_target
-from tasks.dispatch.libraries import extras_for, installation_files, pinned_versions
+from tasks.dispatch.launch.libraries import extras_for, installation_files, pinned_versions
 from tasks.dispatch.targets import target_for
 from tpu_engine.errors import BadInput
 from tpu_engine.methods.user_imports import certain_imports, user_functions
@@ -43,9 +42,9 @@ def check_libraries(pinned: Pinned) -> None:
 
 def _check_imports(pinned: Pinned, installed: set[str]) -> None:
     for function in user_functions(pinned.recipe):
-        modules = set(certain_imports(function, pinned.code)) - {*sys.stdlib_module_names, "tpu_engine"}
+        modules = certain_imports(function, pinned.code)
         providers = metadata.packages_distributions() if modules else {}
-        for module in sorted(modules):
+        for module in modules:
             packages = [canonicalize_name(name) for name in providers.get(module, [])]
             if installed.isdisjoint(packages):
                 entry = f"{packages[0]}=={metadata.version(packages[0])}" if packages else "its package"

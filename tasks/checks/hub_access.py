@@ -1,4 +1,4 @@
-"""Whether the Hub will take the model, asked before anything is trained."""
+"""Before anything is trained, this checks that the Hub will take the model."""
 
 from typing import Any
 
@@ -8,15 +8,16 @@ from huggingface_hub.errors import HfHubHTTPError
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.schema import Publish
 from tpu_engine.storage.disk import size_text
+from tpu_engine.storage.hub import within_rate_limit
 
 REMEDY = "set HF_TOKEN to a token that may write, or run `hf auth login`"
 FREE_PRIVATE_BYTES = 100 * 10**9
 Account = dict[str, Any]
-"""The Hub's answer to `whoami`. What it does not say is taken to be allowed."""
+"""This is the Hub's answer to `whoami`. What it does not say is taken to be allowed."""
 
 
 def check_access(settings: Publish) -> None:
-    """Raises for what would make publishing fail, or show a private model to the world. It creates nothing."""
+    """Refuse what would make publishing fail, or show a private model to the world. This creates nothing."""
     account = _account()
     repo = settings.repo if "/" in settings.repo else f"{account.get('name', 'user')}/{settings.repo}"
     _check_token_scope(account, repo)
@@ -30,7 +31,10 @@ def check_access(settings: Publish) -> None:
 
 
 def storage_warning(settings: Publish, model_bytes: int) -> str | None:
-    """If the model may not fit a free account's private storage. Only its own repository's use is counted."""
+    """Return a warning if the model may not fit a free account's private storage.
+
+    Only its own repository's use is counted.
+    """
     account = _account()
     owner = settings.repo.rpartition("/")[0] or account.get("name")
     if not settings.private or account.get("isPro", True) or owner != account.get("name"):
@@ -51,7 +55,7 @@ def _account() -> Account:
     if not get_token():
         raise BadInput(f"publish: no Hub token; {REMEDY}")
     try:
-        return HfApi().whoami()
+        return within_rate_limit(HfApi().whoami)
     except HfHubHTTPError as error:
         if error.response.status_code in (401, 403):
             raise BadInput(f"publish: the Hub rejects the token; {REMEDY}") from None
@@ -60,7 +64,7 @@ def _account() -> Account:
 
 def _existing(repo: str) -> ModelInfo | None:
     try:
-        return HfApi().model_info(repo)
+        return within_rate_limit(lambda: HfApi().model_info(repo))
     except HfHubHTTPError as error:
         if error.response.status_code in (401, 404):
             return None
@@ -99,7 +103,7 @@ def _check_may_create(account: Account, repo: str) -> None:
 
 def _check_may_write(repo: str) -> None:
     try:
-        HfApi().auth_check(repo, write=True)
+        within_rate_limit(lambda: HfApi().auth_check(repo, write=True))
     except HfHubHTTPError as error:  # Any other answer is no verdict: a mirror need not have this route.
         if error.response.status_code in (401, 403):
             raise BadInput(f"publish: the token may not write to {repo}; {REMEDY}") from None

@@ -1,55 +1,107 @@
-"""A recipe with everything that it names fixed to a content: models, templates and the user's code."""
+"""Pinning fixes everything that a recipe names to a content: models, templates and the user's code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tasks.checks.start_from import pin_start, require_start
 from tasks.release.verdict import check_score_names
-from tpu_engine.data.preparation import Prepared
+from tpu_engine.data.audit.records import Audit
+from tpu_engine.data.chat.tokenizer import recipe_template
+from tpu_engine.data.preparation import Prepared, prepare
 from tpu_engine.data.rows import Rows
-from tpu_engine.data.tokenizer import recipe_template
 from tpu_engine.errors import BadInput
-from tpu_engine.methods import graders
-from tpu_engine.methods.method import method_of
-from tpu_engine.methods.user_imports import user_functions
-from tpu_engine.protocol.job import Job
+from tpu_engine.methods.registry import method_of, training_choices
+from tpu_engine.methods.user_imports import code_digests, read_wheels, summarise_code, user_functions
+from tpu_engine.models.spec.config import position_limit, read_config
+from tpu_engine.protocol.job import Wheels
+from tpu_engine.protocol.stages.convert import ConvertJob, SourceVersion
+from tpu_engine.protocol.stages.train import TrainJob
 from tpu_engine.recipe import Recipe
-from tpu_engine.recipe.reader import make_recipe
-from tpu_engine.recipe.schema import Model
+from tpu_engine.recipe.defaults import (
+    Choice,
+    DataSize,
+    choose_answer_length,
+    choose_chat_options,
+    choose_packing,
+    with_choices,
+)
+from tpu_engine.recipe.reader import make_recipe, with_values
+from tpu_engine.recipe.schema import METHODS, Model
+from tpu_engine.recipe.user_code import is_users
 from tpu_engine.storage import exports, runs, store
 from tpu_engine.storage.fingerprints import fingerprint
 from tpu_engine.storage.kept_checkpoints import KeptCheckpoint
 from tpu_engine.storage.model_files import PinnedModel, blaming
 from tpu_engine.storage.task_folders import send_task_folder
-from tpu_engine.weights.model_source import pin_source, resolve_source
+from tpu_engine.storage.user_modules import read_code
+from tpu_engine.weights.convert.model_source import pin_source, resolve_source
 
 
 @dataclass(frozen=True)
 class Pinned:
     recipe: Recipe
     model: PinnedModel
-    others: dict[str, PinnedModel]  # The method's other models, by source.
-    code: dict[str, str]  # The user's Python files, by path.
+    others: dict[str, PinnedModel]  # These are the method's other models, by source.
     start: KeptCheckpoint | None = None
+    wheels: Wheels = field(default_factory=dict)
+
+    @property
+    def code(self) -> dict[str, str]:
+        return self.recipe.code
 
     def converted(self, model: PinnedModel) -> str:
         return runs.converted_dir(self.recipe, model.digest())
 
     def models(self) -> list[PinnedModel]:
-        """The recipe's own comes first."""
+        """List the pinned models, with the recipe's own first."""
         return [self.model, *self.others.values()]
 
-    def conversions(self) -> list[Job]:
-        """A job for each of `models`."""
-        jobs = [Job(stage="convert", recipe=self.recipe, converted=self.converted(self.model))]
+    def conversions(self) -> list[ConvertJob]:
+        """Make a convert job for each of `models`."""
+        jobs = [self._conversion(self.recipe, self.model)]
         for other in self.others.values():
             named = _as_named(other)
             recipe = self.recipe.model_copy(update={"model": Model(source=named.source, revision=named.revision)})
-            jobs.append(Job(stage="convert", recipe=recipe, converted=self.converted(other)))
+            jobs.append(self._conversion(recipe, other))
         return jobs
 
-    def job(self, data: Prepared) -> Job:
-        """The run's train job; its other jobs differ in their stage alone."""
+    def _conversion(self, recipe: Recipe, model: PinnedModel) -> ConvertJob:
+        source = SourceVersion(digest=model.digest(), stamp=model.whole_stamp())
+        return ConvertJob(recipe=recipe, converted=self.converted(model), source=source)
+
+    def prepare(self) -> Prepared:
+        """Prepare the recipe's data for its method and its model."""
+        limit = position_limit(self.model.uri("config.json"))
+        return prepare(self.recipe, self.model, method_of(self.recipe).example_type, limit)
+
+    def choices(self, audit: Audit) -> list[Choice]:
+        """Choose the keys that the recipe leaves to `auto`, for data with this audit."""
+        config = read_config(self.model.uri("config.json"))
+        train = audit["train"]
+        for_evaluation = self._evaluation_choices(audit)
+        if train is None:
+            return training_choices(self.recipe, config, None) + for_evaluation
+        choices = training_choices(self.recipe, config, DataSize(train["examples"], train["packed_rows"]))
+        if not method_of(self.recipe).example_type.prompts_only:
+            choices += choose_packing(self.recipe, train.get("narrowed_to"))
+        choices += choose_chat_options(self.recipe, audit.get("thinking_switch"))
+        return choices + method_of(self.recipe).data_choices(self.recipe, train) + for_evaluation
+
+    def _evaluation_choices(self, audit: Audit) -> list[Choice]:
+        scored = audit["eval"]
+        answers = method_of(self.recipe).example_type.answers
+        if scored is None:
+            return []
+        return choose_answer_length(
+            self.recipe, scored["supervised_tokens"] / scored["examples"] / answers if answers else None
+        )
+
+    def job(self, data: Prepared, choices: list[Choice] | None = None) -> TrainJob:
+        """Make the run's train job, from which its other jobs are made. Pass the `choices` if they are known."""
+        recipe = with_choices(self.recipe, self.choices(data.audit) if choices is None else choices)
+        return replace(self, recipe=_with_summary(recipe, self.wheels))._job(data)
+
+    def _job(self, data: Prepared) -> TrainJob:
         check_score_names(self.recipe, has_rows=bool(data.eval))
         if self.recipe.evaluate.metrics and data.eval and _has_images(Rows(data.eval)):
             raise BadInput("evaluate.metrics: the sampler takes no images, and the evaluation rows have them")
@@ -58,28 +110,28 @@ class Pinned:
         run_dir = store.join(self.recipe.store, "runs", self.recipe.name, self._fingerprint(data))
         if self.start and data.train:
             require_start(self.start, run_dir)
-        return Job(
-            stage="train",
+        return TrainJob(
             recipe=self.recipe,
             converted=self.converted(self.model),
             run_dir=run_dir if data.train else "",
             train_data=data.train,
             eval_data=data.eval,
             others={source: self.converted(model) for source, model in self.others.items()},
-            code=self.code,
+            wheels=self.wheels,
             task_files=_task_files(self.recipe),
             task_archive=send_task_folder(self.recipe),
         )
 
     def _fingerprint(self, data: Prepared) -> str:
         contents = {source: model.digest() for source, model in self.others.items()}
-        contents |= {path: store.digest(source) for path, source in self.code.items()}
+        contents |= code_digests(self.recipe, self.code, self.wheels)
         if self.start:
             contents[self.start.uri] = self.start.digest()
         if self.recipe.evaluate.selects and data.eval:
-            contents["data.eval"] = Rows(data.eval).digest
-        more = method_of(self.recipe).also_fingerprinted(self.recipe)
-        return fingerprint(self.recipe, self.model.digest(), data.train_digest, contents, more)
+            contents["data.eval"] = data.eval_digest
+        method = method_of(self.recipe)
+        more = method.also_fingerprinted(self.recipe)
+        return fingerprint(self.recipe, self.model.digest(), data.train_digest, contents, more, method.section)
 
 
 def pin_recipe(recipe: Recipe) -> Pinned:
@@ -89,9 +141,13 @@ def pin_recipe(recipe: Recipe) -> Pinned:
         "model": settings.model_dump(),
         "data.chat_template": recipe_template(recipe.data),  # The hosts do not have the file.
     }
-    start = pin_start(recipe, model)
+    code = _read_code(recipe)
+    wheels = read_wheels(recipe, code)
+    start = pin_start(_with_summary(recipe.with_code(code), wheels), model)
     if start:
         changes["train.start_from"] = start.uri
+    if is_users(recipe.method):  # It cannot then read a section that is not in the fingerprint.
+        changes |= {name: {} for name in METHODS if name in Recipe.model_fields and name != method.section}
     others = {}
     for other in method.other_models(recipe):
         with blaming(other.source_key, other.revision_key):
@@ -99,12 +155,26 @@ def pin_recipe(recipe: Recipe) -> Pinned:
         named = _as_named(pinned)
         others[named.source] = pinned
         changes |= {other.source_key: named.source, other.revision_key: named.revision}
-    pinned_recipe = make_recipe(recipe.model_dump(), changes, recipe.name)
-    return Pinned(pinned_recipe, model, others, graders.read_code(user_functions(recipe)), start)
+    pinned_recipe = make_recipe(with_values(recipe.model_dump(), changes), {}, recipe.name)
+    return Pinned(pinned_recipe.with_code(code), model, others, start, wheels)
+
+
+def _read_code(recipe: Recipe) -> dict[str, str]:
+    """Read all the user's files that the recipe names. An error in its method or optimizer names that key."""
+    for key, name in recipe.training_code().items():
+        try:
+            read_code([name])
+        except BadInput as error:
+            raise BadInput(f"{key}: {error}") from None
+    return read_code(user_functions(recipe))
+
+
+def _with_summary(recipe: Recipe, wheels: Wheels) -> Recipe:
+    return recipe.with_code_summary(summarise_code(recipe, wheels)) if recipe.training_code() else recipe
 
 
 def _as_named(other: PinnedModel) -> PinnedModel:
-    """The files that the recipe names. If they are an adapter's, those name the base."""
+    """Return the files that the recipe names. If they are an adapter's, those name the base."""
     return other.adapter.files if other.adapter else other
 
 
@@ -113,7 +183,7 @@ def _has_images(rows: Rows) -> bool:
 
 
 def _task_files(recipe: Recipe) -> str | None:
-    """A digest of the harness's task folder, if this machine can see it."""
+    """Return a digest of the harness's task folder, if this machine can see it."""
     folder = recipe.evaluate.task_folder
     if folder is None:
         return None

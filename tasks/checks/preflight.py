@@ -1,20 +1,20 @@
-"""Checks of the recipe against the model that need no weights, no accelerator and no JAX."""
+"""These checks of the recipe against the model need no weights, no accelerator and no JAX."""
 
 import importlib.util
 
 from tasks.checks.pinning import Pinned
 from tasks.checks.trained_weights import check_lora
-from tpu_engine.data.tokenizer import load_tokenizer
+from tpu_engine.data.chat.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.method import method_of
-from tpu_engine.models import lora
-from tpu_engine.models.config import read_config
+from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import Config, architecture
-from tpu_engine.models.kernel_choice import choose_kernel
+from tpu_engine.models.spec import lora
+from tpu_engine.models.spec.config import read_config
+from tpu_engine.models.spec.kernel_choice import choose_kernel
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage.model_files import PinnedModel
-from tpu_engine.weights.model_source import pin_source
+from tpu_engine.weights.convert.model_source import pin_source
 
 
 def check_models(pinned: Pinned) -> Config:
@@ -30,7 +30,7 @@ def check_models(pinned: Pinned) -> Config:
         named = f"{other.source_key}: {other.source}"
         if other.is_classifier and not is_classifier:
             raise BadInput(f"{named} is not a reward model (a sequence classifier with one label)")
-        if not other.is_classifier and (is_classifier or _vocabulary(model) != _vocabulary(pinned.model)):
+        if not other.is_classifier and (is_classifier or not _has_tokens_of(model, pinned.model)):
             raise BadInput(f"{named} is not a language model with the vocabulary of model.source")
         if arch.encoder and not other.is_classifier:
             raise BadInput(f"{named} has an encoder, so it cannot score a decoder's rows")
@@ -58,6 +58,11 @@ def _config(model: PinnedModel) -> Config:
 
 def _vocabulary(model: PinnedModel) -> dict[str, int]:
     return load_tokenizer(model.side_folder(), Data()).get_vocab()
+
+
+def _has_tokens_of(other: PinnedModel, model: PinnedModel) -> bool:
+    """Say whether `other` has each token of `model` under the same id. It may have more."""
+    return _vocabulary(model).items() <= _vocabulary(other).items()
 
 
 def check_model(recipe: Recipe, config: Config) -> None:

@@ -1,18 +1,16 @@
-"""Warnings about a run that would otherwise pass in silence."""
+"""These warnings tell of things in a run that would otherwise pass in silence."""
 
 from prefect import get_run_logger
 
-from tasks.checks.pinning import Pinned
-from tasks.checks.trained_weights import unlearnable_stop
 from tasks.release import catalogue
 from tasks.release.verdict import ROUNDING
+from tasks.reporting.outcome import score_title
 from tasks.reporting.warnings import warn
 from tasks.run import Run
+from tpu_engine.data.audit.records import scores_training_data
+from tpu_engine.data.chat.tokenizer import generation_stop_ids, load_tokenizer
 from tpu_engine.data.model_facts import listed_stop_ids
-from tpu_engine.data.rows import Rows
-from tpu_engine.data.tokenizer import generation_stop_ids, load_tokenizer
-from tpu_engine.methods.method import main_score, method_of, score_sign
-from tpu_engine.protocol import done
+from tpu_engine.methods.registry import main_score, method_of, score_sign
 from tpu_engine.storage import store
 from tpu_engine.storage.fingerprints import NOT_IN_FINGERPRINT
 from tpu_engine.storage.model_files import pin_model
@@ -26,7 +24,8 @@ def warn_of_stopped_runs(run: Run) -> None:
         is_stopped = other.summary()["status"] in ("stopped", "unfinished")
         if is_stopped and not store.exists(store.join(other.directory, "stages", "train.json")):
             change = f"This is a new run, because {_what_changed(run, other)}"
-            warn(f"{change}. It does not resume the unfinished {other.id}, which is kept.", get_run_logger())
+            kept = f"It does not resume the unfinished {other.id}, which is kept, and which its own recipe.yaml resumes"
+            warn(f"{change}. {kept}.", get_run_logger())
 
 
 def _what_changed(run: Run, other: catalogue.StoredRun) -> str:
@@ -45,12 +44,6 @@ def _what_changed(run: Run, other: catalogue.StoredRun) -> str:
     )
     keys = [key for key in differing if not key.startswith(ignored)]
     return f"{', '.join(keys)} changed" if keys else "the content of the data, the model or a function changed"
-
-
-def warn_of_unlearnable_stop(run: Run, pinned: Pinned) -> None:
-    is_to_train = done.finished(run.job("train")) is None
-    if is_to_train and run.data.train and (problem := unlearnable_stop(run.recipe, pinned.model, Rows(run.data.train))):
-        warn(problem, get_run_logger())
 
 
 def warn_of_export(run: Run) -> None:
@@ -83,5 +76,5 @@ def warn_of_regression(run: Run) -> None:
     before = scores["base"][name]
     after = scores["tuned"][name]
     if score_sign(run.recipe, name) * (before - after) > ROUNDING:
-        change = f"its held-out {name} went from {before:.6g} to {after:.6g}"
+        change = f"its {score_title(name, scores_training_data(run.data.audit))} went from {before:.6g} to {after:.6g}"
         warn(f"The tuned model is worse than the base: {change}.", get_run_logger())

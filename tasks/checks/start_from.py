@@ -1,4 +1,4 @@
-"""Checks that a run can go on from the checkpoint in `train.start_from`."""
+"""This checks that a run can go on from the checkpoint in `train.start_from`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,16 +6,20 @@ from typing import Any
 
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.user_code import short_name
 from tpu_engine.storage import records, runs, store
 from tpu_engine.storage.kept_checkpoints import KeptCheckpoint, checkpoint_at, final_checkpoint, kept_steps
 from tpu_engine.storage.model_files import PinnedModel
-from tpu_engine.weights.model_source import model_digest_of_run
+from tpu_engine.weights.convert.model_source import model_digest_of_run
 
 REMEDY = "To train on from its weights alone, make the run model.source"
 
 
 def pin_start(recipe: Recipe, model: PinnedModel) -> KeptCheckpoint | None:
-    """The checkpoint that the recipe starts from, if any. It must be of the same model, trained in the same way."""
+    """Find the checkpoint that the recipe starts from, if any.
+
+    It must be of the same model, trained in the same way.
+    """
     named = recipe.train.start_from
     if named is None:
         return None
@@ -40,12 +44,15 @@ def require_start(start: KeptCheckpoint, run_dir: str) -> None:
 
 
 def _state_settings(recipe: Recipe) -> dict[str, Any]:
-    """The settings that give a checkpoint's arrays their meaning, beyond the model's files."""
+    """Return the settings that give a checkpoint's arrays their meaning, beyond the model's files."""
     in_files = ("source", "revision", "adapter", "adapter_revision", "config", "add_tokens")
     free = {**dict.fromkeys((*in_files, "dtype", "attention"), True), "lora": {"dropout"}}
     model = recipe.model.model_dump(exclude=free)  # type: ignore[arg-type]
     settings = {f"model.{key}": value for key, value in model.items()}
-    return {"method": recipe.method, "train.optimizer": recipe.train.optimizer, **settings}
+    named = {"method": recipe.method, "train.optimizer": recipe.train.optimizer}
+    if recipe.code_summary:  # A user's file may have moved, or have changed in its place.
+        named |= {key: f"{short_name(named[key])} (code {code})" for key, code in recipe.code_summary.digests.items()}
+    return named | settings
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Whether this machine can write to the store, and whether the disks have room, asked before any host is."""
+"""Before any host is leased, this checks that the store can be written, and that the disks have room."""
 
 import errno
 import uuid
@@ -9,18 +9,18 @@ from tasks.checks.pinning import Pinned
 from tasks.dispatch import check_target
 from tasks.reporting.warnings import warn
 from tpu_engine.errors import BadInput
-from tpu_engine.models.config import read_config
 from tpu_engine.models.families import architecture
 from tpu_engine.models.layers.kind import count_weights
-from tpu_engine.models.weight_specs import is_vision, weight_specs
-from tpu_engine.planning.plans import OPTIMIZER_BYTES
-from tpu_engine.protocol import done
-from tpu_engine.protocol.job import Job
+from tpu_engine.models.spec.config import read_config
+from tpu_engine.models.spec.weight_specs import is_vision, weight_specs
+from tpu_engine.protocol.job import RunJob
+from tpu_engine.protocol.stages.train import TrainJob
 from tpu_engine.storage import disk, store
 
-SLICE_DISK_BYTES = 100 * 10**9  # Of each host of a Cloud TPU.
-SLICE_FREE_BYTES = 75 * 10**9  # What the system and the libraries leave of that, by estimate.
+SLICE_DISK_BYTES = 100 * 10**9  # Each host of a Cloud TPU has this disk.
+SLICE_FREE_BYTES = 75 * 10**9  # By estimate, the system and the libraries leave this much of it.
 COMPRESSED_SHARE = 0.75  # Checkpoints are compressed, which seldom saves more than a quarter.
+USUAL_STATE_BYTES = 8  # A user's optimizer is taken to keep two moments in float32 for each weight.
 REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG)
 
 
@@ -48,21 +48,21 @@ def _is_refusal(error: Exception) -> bool:
     return getattr(error, "code", None) == 401 or "Forbidden" in str(error)  # gcsfs gives a 403 no type or code.
 
 
-def check_room(job: Job, pinned: Pinned) -> None:
+def check_room(job: RunJob, pinned: Pinned) -> None:
     """Refuse a train or evaluate job that is still to do, and would fill a disk."""
-    if done.finished(job) is not None:
+    if job.finished() is not None:
         return
     _check_slice_disk(job)
-    if job.stage == "train" and store.is_local(job.recipe.store):
+    if isinstance(job, TrainJob) and store.is_local(job.recipe.store):
         _check_store_disk(job, pinned)
 
 
 def least_export_bytes(pinned: Pinned) -> int:
-    """The model's size in 16 bits."""
+    """Return the model's size in 16 bits."""
     return 2 * count_weights(weight_specs(architecture(read_config(pinned.model.uri("config.json")))))
 
 
-def _check_slice_disk(job: Job) -> None:
+def _check_slice_disk(job: RunJob) -> None:
     """A slice that is yet to be created cannot be asked. Other hosts look at their own disks when a job starts."""
     compute = check_target(job.recipe)
     if compute.target != "tpu" or "PODTUNE_CACHE" in compute.env:
@@ -76,14 +76,16 @@ def _check_slice_disk(job: Job) -> None:
         )
 
 
-def _check_store_disk(job: Job, pinned: Pinned) -> None:
-    """Refuses only what is sure to fail. The figures leave out LoRA's small checkpoints, and an export in float32."""
+def _check_store_disk(job: RunJob, pinned: Pinned) -> None:
+    """Refuse only what is sure to fail. The figures leave out LoRA's small checkpoints, and an export in float32."""
     recipe = job.recipe
     specs = weight_specs(architecture(read_config(pinned.model.uri("config.json"))))
     export = least_export_bytes(pinned)
     trained = {name: spec for name, spec in specs.items() if recipe.model.vision == "trained" or not is_vision(name)}
-    checkpoint = 0 if recipe.model.lora else (4 + OPTIMIZER_BYTES[recipe.train.optimizer]) * count_weights(trained)
-    least = COMPRESSED_SHARE * checkpoint + export
+    weights = 0 if recipe.model.lora else count_weights(trained)
+    state_bytes = recipe.train.optimizer_facts.state_bytes
+    least = COMPRESSED_SHARE * (4 + (state_bytes or 0)) * weights + export
+    checkpoint = (4 + (USUAL_STATE_BYTES if state_bytes is None else state_bytes)) * weights
     free = disk.free_bytes(recipe.store)
     has = f"the disk that holds {recipe.store} has {disk.size_text(free)} free"
     if free < least:

@@ -1,21 +1,20 @@
-"""Checks that what a LoRA run trains suits its adapter, its new tokens and its end of turn."""
+"""What a LoRA run trains must suit its adapter, its new tokens and its end of turn."""
 
-from dataclasses import replace
-
+from tpu_engine.data.chat.tokenizer import load_tokenizer, stop_ids
 from tpu_engine.data.rows import Rows
-from tpu_engine.data.tokenizer import load_tokenizer, stop_ids
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.method import method_of
-from tpu_engine.models import lora
-from tpu_engine.models.config import read_config
+from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import Config, architecture, module_names
+from tpu_engine.models.spec import lora
+from tpu_engine.models.spec.config import read_config
+from tpu_engine.protocol.stages.train import TrainJob
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage.model_files import PinnedModel
-from tpu_engine.weights.head_rows import count_alike
-from tpu_engine.weights.hf_checkpoint import open_checkpoint
+from tpu_engine.weights.convert.head_rows import count_alike
+from tpu_engine.weights.convert.hf_checkpoint import peek
 
 BOTH_TABLES = "`model.lora.also_train: [embed_tokens, lm_head]`"
-ROWS_SEEN = 16  # To tell which stop tokens the data has.
+ROWS_SEEN = 16  # So many rows are read to tell which stop tokens the data has.
 
 
 def check_lora(recipe: Recipe, model: PinnedModel, config: Config) -> None:
@@ -34,7 +33,7 @@ def check_lora(recipe: Recipe, model: PinnedModel, config: Config) -> None:
             "embed_tokens_per_layer to model.lora.also_train, or use tokens that the model has"
         )
     if model.adapter:
-        stored = open_checkpoint(replace(model, by_ranges=True), config, headers_only=True).keys()
+        stored = peek(model).keys()
         for name in sorted(filter(lora.is_factor, stored ^ trained)):
             module = module_names(config)[name.rpartition(".")[0]].replace("{}", "*")
             verdict = "adapts" if name in stored else "does not adapt"
@@ -44,8 +43,16 @@ def check_lora(recipe: Recipe, model: PinnedModel, config: Config) -> None:
             )
 
 
+def check_stop_is_learnable(job: TrainJob, model: PinnedModel) -> None:
+    """Refuse a train job that is still to do, and whose model would never end its answers."""
+    if job.train_data is None or job.finished() is not None:
+        return
+    if problem := unlearnable_stop(job.recipe, model, Rows(job.train_data)):
+        raise BadInput(problem)
+
+
 def unlearnable_stop(recipe: Recipe, model: PinnedModel, rows: Rows) -> str | None:
-    """A warning, if a frozen head cannot tell the end of a turn from other tokens that pre-training never saw."""
+    """Return the problem and its remedy, if a frozen head cannot tell the end of a turn from tokens never trained."""
     settings = recipe.model.lora
     if settings is None or method_of(recipe).trains_classifier or not model.has_safetensors():
         return None
@@ -57,7 +64,8 @@ def unlearnable_stop(recipe: Recipe, model: PinnedModel, rows: Rows) -> str | No
     for token in stop_ids(tokenizer):
         if token in seen["ids"][seen["segments"] > 0] and (alike := count_alike(model, token)) > 1:
             return (
-                f"The model cannot learn to stop: its head has the same row for {tokenizer.decode([token])} as for "
-                f"{alike - 1} other token(s), so it can give it a probability of at most 1/{alike}. Set {BOTH_TABLES}."
+                "model.lora: the model cannot learn to stop. Its frozen head has the same row for "
+                f"{tokenizer.decode([token])} as for {alike - 1} other token(s), so it can give it a probability of "
+                f"at most 1/{alike}. Set {BOTH_TABLES}"
             )
     return None

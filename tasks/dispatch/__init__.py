@@ -1,14 +1,14 @@
-"""Where jobs run. `lease` gives the workers of a recipe's target, which all have one method: `run`."""
+"""This package runs jobs on a recipe's target. `lease` gives a flow the workers, which `run` them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Protocol
 
-from tasks.dispatch.children import run_here, stop_local_jobs
-from tasks.dispatch.leases import Lease, check_target
-from tasks.dispatch.loans import Loan
+from tasks.dispatch.launch.children import run_here, stop_local_jobs
+from tasks.dispatch.leases.lease import Lease, Loan, check_target
 from tasks.dispatch.targets import TARGETS
+from tasks.reporting.cost import Cost
 from tpu_engine.protocol.events import OnEvent, StageResult
 from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
@@ -19,8 +19,13 @@ _lender: ContextVar[Lease | None] = ContextVar("lender", default=None)
 
 
 class Workers(Protocol):
+    """A run's workers are the hosts that do its jobs, one job after another."""
+
     def run(self, job: Job, on_event: OnEvent) -> StageResult:
-        """Run the job on every host and return its result. Only an error that is no `PodtuneError` is worth a retry."""
+        """Run the job on every host and return its result. A `PodtuneError` is never worth a retry."""
+
+    def cost(self) -> Cost:
+        """Return what these workers have cost. It is for work that has no run's folder to be counted in."""
 
 
 def has_remote_hosts(recipe: Recipe) -> bool:
@@ -28,10 +33,15 @@ def has_remote_hosts(recipe: Recipe) -> bool:
 
 
 @contextlib.contextmanager
-def lease(recipe: Recipe, run_dir: str) -> Iterator[Workers]:
-    """Hold a run's workers for the block. Nothing is requested before the first job, and nothing is left after it."""
+def lease(recipe: Recipe, run_dir: str, expected_jobs: Sequence[Job] = ()) -> Iterator[Workers]:
+    """Hold a run's workers for the block. Nothing is requested before the first job, and nothing is left after it.
+
+    Hosts that are created for the first job get room for the data of `expected_jobs` too.
+    """
     lender = _lender.get()
     workers = Loan(lender, recipe, run_dir) if lender and run_dir else Lease(recipe, run_dir)
+    holder = workers.lender if isinstance(workers, Loan) else workers
+    holder.target.expected_jobs.extend(expected_jobs)
     try:
         yield workers
     finally:

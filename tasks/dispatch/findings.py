@@ -1,4 +1,7 @@
-"""What a check found. `podtune pod doctor` lists findings, and a run acts on them before it asks for hosts."""
+"""A finding is the outcome of one check.
+
+`podtune pod doctor` lists findings, and a run acts on them before it asks for hosts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +14,9 @@ from tpu_engine.protocol.events import LogEvent, OnEvent
 class Finding:
     where: str
     check: str
-    ok: bool  # Whether a run can go ahead.
+    ok: bool  # If true, a run can go ahead.
     detail: str
-    is_warning: bool = False  # It can, at some cost or risk.
+    is_warning: bool = False  # If true, the run goes ahead at some cost or risk.
 
     @classmethod
     def warning(cls, where: str, check: str, detail: str) -> "Finding":

@@ -1,1 +1,1 @@
-"""The catalogue of runs, and how one becomes the champion and reaches the Hub."""
+"""This package lists a store's runs, makes one the champion, and publishes it on the Hub."""

@@ -1,4 +1,4 @@
-"""The runs in a store. One with a damaged file is listed like the rest, with a warning."""
+"""The catalogue lists the runs in a store. A run with a damaged file is listed like the rest, with a warning."""
 
 import contextlib
 import math
@@ -8,14 +8,17 @@ from typing import Any, TypedDict, cast
 
 from pydantic import BaseModel, ConfigDict
 
+from tasks.dispatch.leases.usage import stored_cost
 from tasks.release.run_result import RunResult
+from tasks.reporting.cost import Cost
 from tasks.reporting.warnings import warn
+from tpu_engine.data.audit.records import scores_training_data
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import intervals
-from tpu_engine.methods.method import main_score, score_sign
-from tpu_engine.protocol.results import numbers
+from tpu_engine.methods.registry import main_score, score_sign
+from tpu_engine.protocol.stages.evaluate import numbers
 from tpu_engine.recipe import Recipe
-from tpu_engine.storage import champions, exports, runs, store
+from tpu_engine.storage import champions, exports, runs, standings, store
 
 NOT_OF_THE_MODEL = {"store", "compute", "gate", "publish", "wandb", "tensorboard"}
 REWRITE = "Run its recipe again to write it anew"
@@ -28,13 +31,14 @@ class RunSummary(TypedDict):
     champion: bool
     steps: int | None
     scores: dict[str, float]
+    scores_training_data: bool
 
 
 class RunComparison(TypedDict):
     runs: list[str]
-    settings: dict[str, list[Any]]  # Both values of each key that differs.
-    paired: bool  # Whether both were evaluated on the same rows.
-    scores: dict[str, Any]  # Both `values` of each and, if paired, their `difference` and its `interval`.
+    settings: dict[str, list[Any]]  # Each key that differs has both its values here.
+    paired: bool  # If true, both were evaluated on the same rows.
+    scores: dict[str, Any]  # Each score has both `values` and, if paired, their `difference` and its `interval`.
 
 
 class _ResultFile(BaseModel):
@@ -50,7 +54,7 @@ class StoredRun:
 
     @property
     def home(self) -> str:
-        """The folder of all the runs of its name."""
+        """Return the folder that holds all the runs of this run's name."""
         return self.directory.rpartition("/")[0]
 
     @property
@@ -76,7 +80,7 @@ class StoredRun:
             raise store.DamagedFile(f"{error}. {REWRITE}") from None
 
     def result(self) -> RunResult:
-        """Its result.json; empty if it has none yet."""
+        """Read the run's result.json, or return an empty result if it has none yet."""
         try:
             stored = store.read_stored(store.join(self.directory, "result.json"), _ResultFile, runs.FORMAT)
             return cast(RunResult, stored.model_dump())
@@ -86,7 +90,7 @@ class StoredRun:
             raise store.DamagedFile(f"{error}. {REWRITE}") from None
 
     def lineage(self) -> runs.Lineage:
-        """Blank if it is missing or damaged."""
+        """Read the run's lineage, or return a blank one if its file is missing or damaged."""
         try:
             return runs.read_lineage(self.directory)
         except FileNotFoundError:
@@ -94,6 +98,14 @@ class StoredRun:
         except store.DamagedFile as error:
             warn(f"{error}. {REWRITE}.")
         return runs.Lineage(created="", uses=[])
+
+    def cost(self) -> Cost:
+        """Return what the run has leased so far, also if it is unfinished."""
+        try:
+            price = self.recipe().compute.price
+        except (store.DamagedFile, FileNotFoundError):
+            price = None
+        return stored_cost(self.directory, price)
 
     def summary(self) -> RunSummary:
         try:
@@ -113,11 +125,12 @@ class StoredRun:
             champion=is_champion,
             steps=result["train"]["steps"] if "train" in result else None,
             scores=numbers(result.get("eval", {}).get("tuned", {})),
+            scores_training_data="data" in result and scores_training_data(result["data"]),
         )
 
 
 def all_runs(root: str, name: str | None = None) -> list[StoredRun]:
-    """The runs of one name or of all, oldest first."""
+    """List the runs of one name or of all, oldest first."""
     homes = [store.join(root, "runs", name)] if name else store.folders(store.join(root, "runs"))
     folders = [folder for home in homes for folder in store.folders(home)]
     found = [StoredRun(folder) for folder in folders if re.search("/[0-9a-f]{16}$", folder)]
@@ -125,9 +138,10 @@ def all_runs(root: str, name: str | None = None) -> list[StoredRun]:
 
 
 def find(root: str, text: str) -> StoredRun:
-    """By NAME/FINGERPRINT, by the start of its fingerprint, or by NAME for that name's champion."""
-    if champion := champions.champion_of(store.join(root, "runs", text)):
-        return StoredRun(champion)
+    """Find a run by NAME/FINGERPRINT, by the start of its fingerprint, or by the NAME that stands for it."""
+    home = store.join(root, "runs", text)
+    if "/" not in text and (named := exports.named_run(home)):
+        return StoredRun(named)
     everything = all_runs(root)
     found = [run for run in everything if run.id.startswith(text if "/" in text else f"{text}/")]
     found = found or [run for run in everything if run.fingerprint.startswith(text)]
@@ -135,26 +149,31 @@ def find(root: str, text: str) -> StoredRun:
         raise BadInput(f"'{text}' names no run in {root}; `podtune runs list` shows them")
     if len(found) > 1:
         raise BadInput(f"'{text}' names several runs: {', '.join(run.id for run in found)}")
+    if found[0].home == home and found[0].directory in standings.outranked(home):
+        raise BadInput(f"the only run of '{text}' was outranked in a sweep; name it as {found[0].id}")
     return found[0]
 
 
 def predecessor(home: str) -> StoredRun | None:
-    """What a rollback restores: the last champion before this one that is still in the store."""
+    """Find the run that a rollback restores, which is the last earlier champion that is still in the store."""
     for fingerprint in reversed(champions.read_succession(home).champions[:-1]):
         if exports.installed_folder(store.join(home, fingerprint)):
             return StoredRun(store.join(home, fingerprint))
     return None
 
 
-def differing_settings(first: Recipe, second: Recipe) -> dict[str, list[Any]]:
-    """Both values of each dotted key in which two recipes differ."""
-    before = _flattened(first.model_dump(mode="json"))
-    after = _flattened(second.model_dump(mode="json"))
+def differing_settings(first: Recipe, second: Recipe, inside_lists: bool = False) -> dict[str, list[Any]]:
+    """Return both values of each dotted key in which two recipes differ.
+
+    With `inside_lists`, items have numbered keys.
+    """
+    before = _flattened(first.model_dump(mode="json"), inside_lists)
+    after = _flattened(second.model_dump(mode="json"), inside_lists)
     return {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
 
 
 def distinguishing_settings(found: list[StoredRun]) -> dict[StoredRun, dict[str, Any]]:
-    """Each run's values of the keys in which the runs of its name differ, leaving out where they ran and went."""
+    """Return each run's values of the keys in which the runs of its name differ, but for where they ran and went."""
     flat = {}
     for run in found:
         with contextlib.suppress(store.DamagedFile, FileNotFoundError):
@@ -170,7 +189,7 @@ def distinguishing_settings(found: list[StoredRun]) -> dict[StoredRun, dict[str,
 
 
 def rank_of(run: StoredRun, scores: dict[str, float]) -> float:
-    """Less is better, by its method's main score. A run that has none comes last."""
+    """Return a sort key that puts the best main score first, and a run that has none last."""
     try:
         recipe = run.recipe()
         return -score_sign(recipe, main_score(recipe)) * scores[main_score(recipe)]
@@ -178,10 +197,14 @@ def rank_of(run: StoredRun, scores: dict[str, float]) -> float:
         return math.inf
 
 
-def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flattened(values: dict[str, Any], inside_lists: bool = False, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        inner = dict(enumerate(value)) if inside_lists and isinstance(value, list) else value
+        if isinstance(inner, dict):
+            flat |= _flattened(inner, inside_lists, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 

@@ -1,24 +1,26 @@
-"""Making a run its name's champion, on the Hub and then in the store."""
+"""Promotion makes a run the champion of its name, on the Hub and then in the store."""
 
 from typing import cast
 
 from huggingface_hub import constants
 
 from tasks.checks.hub_access import check_access
-from tasks.dispatch import locks
+from tasks.dispatch.leases import locks
 from tasks.release import upload
 from tasks.release.card import model_card
-from tasks.release.catalogue import REWRITE, StoredRun
+from tasks.release.catalogue import REWRITE, StoredRun, all_runs
 from tasks.release.run_result import RunResult
+from tasks.reporting.run_report import rewrite_report
 from tasks.reporting.warnings import warn
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.protocol.events import LogEvent, OnEvent
-from tpu_engine.protocol.job import Blob
 from tpu_engine.protocol.progress import reporting_progress
-from tpu_engine.protocol.results import ExportResult, Publication
+from tpu_engine.protocol.results import Publication
+from tpu_engine.protocol.stages.export import ExportResult
+from tpu_engine.protocol.stages.upload import Blob
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage import champions, exports, records, store
-from tpu_engine.weights.hub_blobs import missing_blobs, upload_blobs
+from tpu_engine.weights.export.upload import missing_blobs, upload_blobs
 
 
 def promote(
@@ -30,11 +32,21 @@ def promote(
     *,
     is_uploaded: bool = False,
 ) -> tuple[Publication | None, bool]:
-    """Returns what was published, and whether that was there already. Call it with the name's folder locked.
+    """Promote a run, and return what was published and whether it was there already. The name's folder must be locked.
 
     The store changes last, so whatever fails before it is done again by the same command. Unless the hosts have
     just uploaded the weights, those that the Hub lacks go through this machine.
     """
+    outcome = _make_champion(run, recipe, result, action, on_event, is_uploaded)
+    history = champions.read_succession(run.home).history
+    if replaced := [promotion.run for promotion in history if promotion.run != run.fingerprint]:
+        rewrite_report(StoredRun(store.join(run.home, replaced[-1])))
+    return outcome
+
+
+def _make_champion(
+    run: StoredRun, recipe: Recipe, result: RunResult, action: champions.Action, on_event: OnEvent, is_uploaded: bool
+) -> tuple[Publication | None, bool]:
     folder, exported = exports.verified_export(run.directory)
     if exported.result != result["export"]:
         raise PodtuneError(f"another command has exported {run.id} meanwhile; run this one again")
@@ -62,14 +74,14 @@ def promote(
 
 
 def earlier_publication(run: StoredRun, recipe: Recipe, result: RunResult) -> Publication | None:
-    """What was published, if the Hub holds this very export and these scores."""
+    """Return what was published, if the Hub holds this very export and these scores."""
     if champions.champion_of(run.home) != run.directory:
         return None
     return records.recall(run.directory, "publish", _publishing_inputs(recipe, result))
 
 
 def promote_by_hand(run: StoredRun, action: champions.Action, on_event: OnEvent) -> RunResult:
-    """Promote with the publishing settings that the run last had. Returns its new result.json."""
+    """Promote a run with the publishing settings that it last had, and return its new result.json."""
     with locks.exclusive(run.home, on_event):
         result = _installed_result(run)
         recipe = run.recipe()
@@ -79,10 +91,14 @@ def promote_by_hand(run: StoredRun, action: champions.Action, on_event: OnEvent)
             champions.read_succession(run.home)
         except store.DamagedFile:
             warn(f"The list of champions was damaged, and begins anew; it is kept as {champions.set_aside(run.home)}.")
+            root, _, name = run.home.rsplit("/", 2)
+            for other in all_runs(root, name):  # Any of them may have been the champion.
+                rewrite_report(other)
         published, _ = promote(run, recipe, result, action, on_event)
         if published:
             result["publish"] = published
             store.write_json(store.join(run.directory, "result.json"), result)
+        rewrite_report(run)
     return result
 
 
@@ -100,7 +116,7 @@ def _upload_from_here(repo: str, weights: list[Blob], on_event: OnEvent) -> None
 
 
 def _installed_result(run: StoredRun) -> RunResult:
-    """The run's result with the export and the scores of its `model/`. result.json may be of a later try."""
+    """Return the run's result with the export and scores of its `model/`, since result.json may be of a later try."""
     folder, exported = exports.verified_export(run.directory)
     result = run.result()
     if "train" not in result:

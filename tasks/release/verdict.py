@@ -1,15 +1,16 @@
-"""The gate's rules: whether a run may be promoted and published."""
+"""The gate's rules decide whether a run may be promoted and published."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.method import main_score, method_of, score_sign
-from tpu_engine.protocol.results import Evaluation, GateCheck, Verdict, numbers
+from tpu_engine.methods.registry import main_score, method_of, score_sign
+from tpu_engine.protocol.results import GateCheck, Verdict
+from tpu_engine.protocol.stages.evaluate import Evaluation, numbers
 from tpu_engine.recipe import Recipe
 
 ROUNDING = 1e-6  # Equal models differ by this much between two programs, which is no regression.
 Limits = Mapping[str, float | str]
-"""By score. A string is a percentage of the other model's score."""
+"""Each score has a limit. A string is a percentage of the other model's score."""
 
 
 def check_score_names(recipe: Recipe, has_rows: bool) -> None:
@@ -33,19 +34,21 @@ def check_score_names(recipe: Recipe, has_rows: bool) -> None:
                 require(f"gate.{rule}", name)
 
 
-def judge(recipe: Recipe, scores: Evaluation) -> Verdict:
+def judge(recipe: Recipe, scores: Evaluation, more: Sequence[GateCheck] = ()) -> Verdict:
+    """Return the verdict of the recipe's own rules, and of `more` checks that were made elsewhere."""
     checks = [
         _check(recipe, scores, rule, name, limit)
         for rule, limits in _limits(recipe).items()
         if rule != "champion" or "champion" in scores
         for name, limit in limits.items()
     ]
+    checks += more
     reasons = [check["text"] for check in checks if not check["passed"]]
     return Verdict(passed=not reasons, reason=". ".join(reasons) or None, checks=checks)
 
 
 def _limits(recipe: Recipe) -> dict[str, Limits]:
-    """For each of the gate's rules. Left out, `base` and `champion` allow no regression in the main score."""
+    """Return each gate rule's limits. Left out, `base` and `champion` allow no regression in the main score."""
     rules = recipe.gate.model_dump() if recipe.gate else {}
     return {rule: {main_score(recipe): 0.0} if limits is None else limits for rule, limits in rules.items()}
 

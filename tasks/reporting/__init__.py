@@ -1,1 +1,1 @@
-"""What people are told: warnings, artifacts in Prefect, the data audit and the run report."""
+"""This package tells people about a run, through warnings, artifacts in Prefect, the data audit and the report."""

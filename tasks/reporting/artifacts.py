@@ -1,21 +1,20 @@
-"""What the stages show on a run's page in Prefect."""
+"""The stages show these artifacts on a run's page in Prefect."""
 
 import functools
 from typing import Any
 
-from prefect import artifacts, get_client
-from prefect.context import FlowRunContext
+from prefect import artifacts
 
 from tasks.reporting import server
 
-DESCRIPTIONS = {  # By key.
+DESCRIPTIONS = {  # Each artifact's key has a description.
     "converted-model": "The source model, and where its converted weights are.",
     "data-audit": "What will be trained on, and what was dropped.",
     "plan": "Whether the run fits its slice, and with which settings.",
     "bench": "The training step, timed on the workers",
     "training": "The loss and the speed at some of the steps.",
     "export": "The exported files, as they were read back and checked.",
-    "evaluation": "Held-out scores and answers, before and after.",
+    "evaluation": "Scores and answers, before and after.",
     "gate": "Each of the gate's checks.",
     "published-model": "The model on the Hub.",
     "report": "The verdict, the curves and the scores of the whole run.",
@@ -31,22 +30,8 @@ def show_link(url: str, key: str) -> None:
     server.send(functools.partial(artifacts.create_link_artifact, url, key=key, description=DESCRIPTIONS[key]))
 
 
-def label_flow_run(name: str, tags: list[str]) -> None:
-    """Put a name before the one that the flow run has, which keeps it apart from others, and add tags."""
-    context = FlowRunContext.get()
-    if not (context and context.flow_run) or context.flow_run.name.startswith(f"{name} ("):  # As after a retry.
-        return
-    run = context.flow_run
-
-    def update() -> None:
-        with get_client(sync_client=True) as client:
-            client.update_flow_run(run.id, name=f"{name} ({run.name})", tags=sorted({*run.tags, *tags}))
-
-    server.send(update)
-
-
 class ProgressBar:
-    """A progress artifact, created when it is first shown."""
+    """This progress artifact is created when it is first shown."""
 
     def __init__(self, description: str) -> None:
         self.description = description

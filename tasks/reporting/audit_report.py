@@ -1,4 +1,4 @@
-"""The audit for people: in a terminal, and as Markdown. Whatever came from the data stays plain text in both."""
+"""The audit is shown in a terminal, or as Markdown. Whatever came from the data stays plain text in both."""
 
 import math
 from collections.abc import Iterator
@@ -8,12 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tasks.reporting import markdown as md
-from tpu_engine.data.audit_records import Audit, DecodedSample, Place, SamplePart, SideAudit, audit_sides
+from tasks.reporting.markdown import fenced, table, text
+from tpu_engine.data.audit.records import Audit, DecodedSample, Place, SamplePart, SideAudit, answer_label, audit_sides
 from tpu_engine.errors import printable
 
-_BRANCHES = {1: "chosen", 2: "rejected"}
-SHOWN = 5  # Rows named for each finding. The JSON has more.
+SHOWN = 5  # This many rows are named for each finding. The JSON has more.
 FILES_SHOWN = 20
 _UNREAD = {
     "unknown_format": "its suffix is not one that is read",
@@ -31,27 +30,27 @@ class _AuditTable(NamedTuple):
 
 def show(audit: Audit, console: Console) -> None:
     for title, header, rows in _tables(audit):
-        table = Table(*header, title=title, title_justify="left", title_style="bold", box=None, header_style="dim")
-        for column in table.columns:
+        shown = Table(*header, title=title, title_justify="left", title_style="bold", box=None, header_style="dim")
+        for column in shown.columns:
             column.overflow = "fold"
         for row in rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        console.print(table, "")
+            shown.add_row(*(Text(printable(cell)) for cell in row))
+        console.print(shown, "")
     for sample in _samples(audit):
         console.print(Text(printable(f"Sample from {_place(sample)}; ⟦this⟧ is trained on"), style="bold"))
-        parts = ((_marked(part), "green" if part["supervised"] else "dim") for part in sample["parts"])
+        parts = ((_marked(sample, part), "green" if part["supervised"] else "dim") for part in sample["parts"])
         console.print(Text.assemble(*parts), "", sep="\n")
     for note in _advice(audit):
         console.print(Text(printable(note), style="yellow"))
 
 
 def markdown(audit: Audit) -> str:
-    blocks = ["## Data audit", *(f"- {md.text(printable(note))}" for note in _advice(audit))]
+    blocks = ["## Data audit", *(f"- {text(printable(note))}" for note in _advice(audit))]
     for title, header, rows in _tables(audit):
-        blocks += [f"### {title}", md.table(header, ([printable(cell) for cell in row] for row in rows))]
+        blocks += [f"### {title}", table(header, ([printable(cell) for cell in row] for row in rows))]
     for sample in _samples(audit):
-        blocks += [f"### Sample from {md.text(printable(_place(sample)))}", "⟦This⟧ is trained on."]
-        blocks.append(md.fenced("".join(map(_marked, sample["parts"])), "text"))
+        blocks += [f"### Sample from {text(printable(_place(sample)))}", "⟦This⟧ is trained on."]
+        blocks.append(fenced("".join(_marked(sample, part) for part in sample["parts"]), "text"))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -136,10 +135,15 @@ def _advice(audit: Audit) -> Iterator[str]:
     yield f"max_length is {audit['max_length']}; the rows' lengths suggest {audit['suggested_max_length']}."
     if train := audit["train"]:
         yield f"An epoch is {train['steps_per_epoch']:,} step(s) of about {train['examples_per_step']:g} examples."
+        if "turn_examples" in train:
+            yield (
+                f"The chat template rewrites earlier turns, so {train['turn_examples']:,} are examples of their own, "
+                f"with {train['turn_tokens']:,} tokens."
+            )
         if train["duplicates"] and "duplicate" not in train["dropped"]:
             yield f"{train['duplicates']:,} training row(s) repeat another; data.remove_duplicates drops them."
         if train["overlap"] and "in_eval" not in train["dropped"]:
-            yield f"{train['overlap']:,} training row(s) are evaluated on too; data.remove_overlap drops them."
+            yield f"{train['overlap']:,} training row(s) are in data.eval too; data.remove_overlap holds them out."
     yield from (f"{note[0].upper()}{note[1:]}." for note in audit["notes"])
 
 
@@ -151,7 +155,9 @@ def _place(row: Place) -> str:
     return f"{row['file']}, line {row['line']}"
 
 
-def _marked(part: SamplePart) -> str:
-    text = printable(part["text"])
-    label = f"{_BRANCHES[part['branch']]}: " if part["branch"] in _BRANCHES else ""
-    return f"⟦{label}{text}⟧" if part["supervised"] else text
+def _marked(sample: DecodedSample, part: SamplePart) -> str:
+    content = printable(part["text"])
+    if not part["supervised"]:
+        return content
+    label = answer_label(sample, part["branch"])
+    return f"⟦{label}: {content}⟧" if label else f"⟦{content}⟧"

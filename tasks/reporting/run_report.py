@@ -1,31 +1,30 @@
-"""What a run's report says, as one HTML file and as Markdown for Prefect."""
+"""A run's report is written as one HTML file, and as Markdown for Prefect."""
 
+import json
 import statistics
 from collections.abc import Mapping
 from typing import Any
 
-import jinja2
-
 from tasks.release.catalogue import StoredRun
 from tasks.release.run_result import RunResult
+from tasks.release.standing import standing_of
 from tasks.reporting import markdown
-from tasks.reporting.charts import chart
+from tasks.reporting.answers import held_out_answers, sample_blocks, sampled_answers
+from tasks.reporting.charts import chart, held_out_line, training_line
+from tasks.reporting.cost import cost_in_words
 from tasks.reporting.outcome import change_of
-from tasks.reporting.score_tables import TextTable, answer_table, score_table
-from tpu_engine.data.audit_records import audit_sides
-from tpu_engine.methods.method import main_score, method_of
-from tpu_engine.storage import runs
-from tpu_engine.storage.runs import MetricsRow
+from tasks.reporting.page import Section, gate_section, model_places, rejection, render, with_rows
+from tasks.reporting.score_tables import TextTable, answer_table, score_table, scores_heading
+from tasks.reporting.warnings import warn
+from tpu_engine.data.audit.records import audit_sides, scored_rows_label, scores_training_data
+from tpu_engine.methods.registry import method_of, training_figure
+from tpu_engine.storage import runs, store
 
 DATA_COUNTS = ("rows_read", "rows_used", "truncated", "duplicates", "tokens", "supervised_tokens", "packed_rows")
 DROPPED_SHOWN = 20
 SPEED_FORMATS = {"seconds": ".3g", "tokens_per_second": ",.0f", "mfu": ".1%", "peak_memory_gib": ".3g"}
-
-
-def render(template: str, **values: Any) -> str:
-    """One of this folder's pages."""
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("tasks.reporting", "."), autoescape=True)
-    return environment.get_template(template).render(values)
+# Each of these is drawn after the main score, if the training steps log it.
+CHART_TITLES = {"accuracy": "Accuracy", "truncated": "Share of answers cut off", "learning_rate": "Learning rate"}
 
 
 class Report:
@@ -33,55 +32,70 @@ class Report:
         self.run = run
         self.result = result
         self.recipe = run.recipe()
-        self.change = change_of(self.recipe, result["eval"])
+        self.change = change_of(self.recipe, result["eval"], scores_training_data(result["data"]))
         self.rows = runs.read_metrics(run.directory)
+        self.standing = standing_of(run, result)
+        self.places = model_places(result)
+        self.cost = cost_in_words(result)
+        self.rejection = rejection(result)
+        self.charts = self._charts()
+        self.sections = self._sections()
 
     def html(self) -> str:
-        return render(
-            "run_report.html", **vars(self), places=self._places(), charts=self._charts(), tables=self._tables()
-        )
+        train = self.result["data"]["train"]
+        assert train
+        return render("run_report.html", **vars(self), sample=sample_blocks(train["samples"][0]))
+
+    def save(self) -> None:
+        """Write report.html, and again if another command has promoted a run meanwhile."""
+        while True:
+            store.write_bytes(store.join(self.run.directory, "report.html"), self.html().encode())
+            standing = standing_of(self.run, self.result)
+            if standing == self.standing:
+                return
+            self.standing = standing
 
     def markdown(self) -> str:
         parts = [f"# {markdown.text(self.run.id)}: {self.result['status']}"]
         parts.append(f"**{markdown.text(self.change.sentence)}**")
-        parts += [f"{label}: {markdown.text(place)}" for label, place in self._places().items()]
+        parts += [markdown.text(sentence) for sentence in (self.standing.history, self.rejection) if sentence]
+        parts += [f"{label}: {markdown.text(place)}" for label, place in self.places.items()]
+        if self.cost:
+            parts.append(f"Cost: {markdown.text(self.cost)}")
         parts += [f"**Warning:** {markdown.text(sentence)}" for sentence in self.result["warnings"]]
-        parts += [f"![{name}]({uri})" for name, uri in self._charts().items()]
-        parts += [f"## {title}\n\n{markdown.table(*table)}" for title, table in self._tables().items()]
+        parts += [f"![{name}]({uri})" for name, uri in self.charts.items()]
+        parts += [section.markdown() for section in self.sections]
         return "\n\n".join(parts)
 
-    def _places(self) -> dict[str, str]:
-        places = {
-            "Model": self.result.get("model_dir"),
-            "Adapter": self.result.get("adapter_dir"),
-            "Published": self.result["publish"]["url"] if "publish" in self.result else None,
-        }
-        return {label: place for label, place in places.items() if place}
-
     def _charts(self) -> dict[str, str]:
-        held_out = [{"step": row["step"], **row["eval"]} for row in self.rows if "eval" in row]
+        evaluated = scored_rows_label(self.result["data"])
+        figure = training_figure(self.recipe, self.rows[0] if self.rows else {})
+        titles = {figure: figure.replace("_", " ").capitalize()} | CHART_TITLES
         charts = {}
-        for name in (main_score(self.recipe), "accuracy", "learning_rate"):
-            lines = {"train": _line(name, self.rows), "held out": _line(name, held_out)}
+        for name, title in titles.items():
+            lines = {"train": training_line(name, self.rows), evaluated: held_out_line(name, self.rows)}
             if lines["train"]:
-                charts[name] = chart(name.replace("_", " ").capitalize(), lines)
+                charts[name] = chart(title, lines)
         return charts
 
-    def _tables(self) -> dict[str, TextTable]:
-        tables = {
-            "Gate": self._gate(),
-            "Held-out scores, with 95% intervals": score_table(self.result["eval"]),
-            "Answers": answer_table(self.result["eval"]),
-            "Data": self._data(),
-            "Dropped rows": self._dropped(),
-            "Throughput": self._throughput(),
-            "Lineage": self._lineage(),
-        }
-        return {title: table for title, table in tables.items() if table.rows}
+    def _sections(self) -> list[Section]:
+        sections = [
+            gate_section(self.result),
+            Section(scores_heading(self.result["data"]), score_table(self.result["eval"])),
+            held_out_answers(self.result),
+            Section("Answers to the recipe's prompts", answer_table(self.result["eval"])),
+            *sampled_answers(self.run.directory, self.rows),
+            Section("Data", self._data(), stacks=False),
+            Section("Dropped rows", self._dropped()),
+            Section("Settings that were chosen", self._chosen()),
+            Section("Throughput", self._throughput(), stacks=False),
+            Section("Lineage", self._lineage(), stacks=False),
+        ]
+        return with_rows(sections)
 
-    def _gate(self) -> TextTable:
-        checks = self.result["gate"]["checks"] if "gate" in self.result else []
-        return TextTable(["verdict", "check"], [["passed" if c["passed"] else "failed", c["text"]] for c in checks])
+    def _chosen(self) -> TextTable:
+        rows = [[each["key"], json.dumps(each["value"]), each["reason"]] for each in self.result.get("chosen", [])]
+        return TextTable(["key", "value", "why"], rows)
 
     def _data(self) -> TextTable:
         sides: Mapping[str, Mapping[str, Any]] = audit_sides(self.result["data"])
@@ -99,10 +113,10 @@ class Report:
 
     def _throughput(self) -> TextTable:
         rows = []
-        for name, form in SPEED_FORMATS.items():
+        for name, format_spec in SPEED_FORMATS.items():
             values = [row[name] for row in self.rows if row[name] is not None]
             if values:
-                rows.append([name.replace("_", " "), f"{statistics.median(values):{form}}"])
+                rows.append([name.replace("_", " "), f"{statistics.median(values):{format_spec}}"])
         return TextTable(["median step", ""], rows)
 
     def _lineage(self) -> TextTable:
@@ -124,8 +138,13 @@ class Report:
         return TextTable(["made from", ""], rows)
 
 
-def _line(name: str, rows: list[MetricsRow]) -> list[tuple[float, float]]:
-    return [(row["step"], row[name]) for row in rows if name in row]
+def rewrite_report(run: StoredRun) -> None:
+    """Write a finished run's report.html again, since its standing has changed. A failure is only a warning."""
+    try:
+        if store.exists(store.join(run.directory, "report.html")):
+            Report(run, run.result()).save()
+    except Exception as error:
+        warn(f"The report of {run.id} may be wrong about the champion, since it could not be written again: {error}")
 
 
 def _at(source: str, revision: str | None) -> str:

@@ -1,8 +1,9 @@
-"""An evaluation as tables of text, for the report, the model card and Prefect."""
+"""An evaluation becomes tables of text here, for the report, the model card and Prefect."""
 
 from typing import NamedTuple
 
-from tpu_engine.protocol.results import Evaluation, numbers
+from tpu_engine.data.audit.records import Audit, scores_training_data
+from tpu_engine.protocol.stages.evaluate import Evaluation, numbers
 
 
 class TextTable(NamedTuple):
@@ -11,7 +12,7 @@ class TextTable(NamedTuple):
 
 
 def score_table(scores: Evaluation) -> TextTable:
-    """A column for each model and each comparison, with 95% intervals."""
+    """Tabulate the scores, with a column for each model and each comparison, and with 95% intervals."""
     versus = scores.get("tuned", {}).get("versus", {})
     rows = []
     for name in numbers(scores.get("base", {})):
@@ -21,15 +22,19 @@ def score_table(scores: Evaluation) -> TextTable:
     return TextTable(["score", *scores, *(f"tuned - {other}" for other in versus)], rows)
 
 
+def scores_heading(audit: Audit) -> str:
+    return f"{'Scores on training data' if scores_training_data(audit) else 'Held-out scores'}, with 95% intervals"
+
+
 def answer_table(scores: Evaluation) -> TextTable:
     prompts = scores.get("base", {}).get("answers", ())
     rows = [[prompt, *(found["answers"][prompt] for found in scores.values())] for prompt in prompts]
     return TextTable(["prompt", *scores], rows)
 
 
-def _cell(form: str, difference: float | None = None, interval: list[float] | None = None) -> str:
-    shown = "" if difference is None else f"{difference:{form}}"
+def _cell(format_spec: str, difference: float | None = None, interval: list[float] | None = None) -> str:
+    shown = "" if difference is None else f"{difference:{format_spec}}"
     if not interval:
         return shown
     low, high = interval
-    return f"{shown} ({low:{form}} to {high:{form}})"
+    return f"{shown} ({low:{format_spec}} to {high:{format_spec}})"

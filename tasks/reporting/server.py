@@ -1,4 +1,4 @@
-"""Reports to the Prefect server. They go out in the background, so a server that is dead or hangs costs a run nothing.
+"""Reports go to the Prefect server in the background, so a server that is dead or hangs costs a run nothing.
 
 Prefect is imported late, because `podtune pod` needs this module and not Prefect.
 """
@@ -23,7 +23,7 @@ def send(call: Callable[[], object]) -> None:
 
 
 def send_if_idle(call: Callable[[], object]) -> None:
-    """Like `send`, for a report that the next one replaces."""
+    """Send a report that the next one replaces, unless an earlier call is still on its way."""
     _warn_of_losses()
     if _outbox.is_idle:
         _outbox.send(call)
@@ -54,7 +54,7 @@ def flush() -> bool:
 
 
 def is_silent() -> bool:
-    """Whether the server failed to answer at the last `flush`."""
+    """Tell whether the server failed to answer at the last `flush`."""
     return _silent.is_set()
 
 

@@ -1,30 +1,40 @@
-"""A sweep's result, and its report: the runs by rank, and their curves on one chart."""
+"""A sweep's result lists its runs by rank, and its report draws their curves on one chart."""
 
+import posixpath
 from typing import Any, NotRequired, TypedDict
+from urllib.parse import quote
 
+from tasks.release.catalogue import StoredRun
 from tasks.release.run_result import RunResult
 from tasks.reporting import markdown
 from tasks.reporting.artifacts import show_markdown
-from tasks.reporting.charts import COLOURS, chart
-from tasks.reporting.run_report import render
+from tasks.reporting.charts import COLOURS, Line, chart, held_out_line, training_line
+from tasks.reporting.cost import Cost, cost_in_words
+from tasks.reporting.outcome import score_title
+from tasks.reporting.page import Section, gate_section, model_places, rejection, render, with_rows
 from tasks.reporting.score_tables import TextTable
+from tpu_engine.data.audit.records import scores_training_data
+from tpu_engine.methods.registry import training_figure
 from tpu_engine.storage import runs, store
+
+RUNS_NOTE = "The charts name the runs by rank. An arrow marks a run that leaves the scale, and is drawn along the edge."
 
 
 class SweepRun(TypedDict):
     overrides: dict[str, Any]
     run_dir: str | None
-    score: float | None  # None if it failed.
+    score: float | None  # It is None if the run failed.
     error: NotRequired[str]
 
 
-class SweepResult(TypedDict):
+class SweepResult(Cost):
     status: str
+    ended: str  # Of two sweeps with the same run, the later one decides whether it is outranked.
     summary: str
     ranked_by: str
-    runs: list[SweepRun]  # Best first.
+    runs: list[SweepRun]  # The best comes first.
     best: SweepRun
-    result: RunResult  # The best run's own.
+    result: RunResult  # This is the best run's own result.
     model_dir: str | None
     report: str
     warnings: list[str]
@@ -40,26 +50,45 @@ def ranking_table(result: SweepResult) -> TextTable:
 
 
 def write_report(name: str, result: SweepResult) -> None:
+    winner = result["result"]
     charts = _charts(result)
-    table = ranking_table(result)
-    page = render("sweep_report.html", name=name, result=result, charts=charts, tables={"Runs": table})
-    store.write_bytes(result["report"], page.encode())
-    images = [f"![{title}]({uri})" for title, uri in charts.items()]
-    show_markdown("\n\n".join([markdown.text(result["summary"]), markdown.table(*table), *images]), key="sweep")
+    places = model_places(winner)
+    folders = [run["run_dir"] for run in result["runs"] if run["run_dir"]]
+    reports = {StoredRun(folder).fingerprint: store.join(folder, "report.html") for folder in folders}
+    # A relative link holds wherever the store is copied or served.
+    links = {run: quote(posixpath.relpath(uri, posixpath.dirname(result["report"]))) for run, uri in reports.items()}
+    sections = with_rows([Section("Runs", ranking_table(result), RUNS_NOTE, links=links), gate_section(winner)])
+    reason = rejection(winner)
+    cost = cost_in_words(result)
+    shown = {"rejection": reason, "places": places, "cost": cost, "charts": charts, "sections": sections}
+    store.write_bytes(result["report"], render("sweep_report.html", name=name, result=result, **shown).encode())
+
+    parts = [markdown.text(sentence) for sentence in (result["summary"], reason) if sentence]
+    parts += [f"{label}: {markdown.text(place)}" for label, place in places.items()]
+    if cost:
+        parts.append(f"Cost: {markdown.text(cost)}")
+    parts += [f"![{title}]({uri})" for title, uri in charts.items()]
+    parts += [section.markdown() for section in sections]
+    parts.append(Section("Reports", TextTable(["run", "report"], [list(pair) for pair in reports.items()])).markdown())
+    show_markdown("\n\n".join(parts), key="sweep")
 
 
 def _charts(result: SweepResult) -> dict[str, str]:
-    """Of the best runs, each named by its rank."""
+    """Draw the curves of the best runs, each named by its rank, on scales that suit the winner and its base model."""
+    winner = result["result"]
     best = enumerate(result["runs"][: len(COLOURS)], 1)
     metrics = {f"#{rank}": runs.read_metrics(run["run_dir"]) for rank, run in best if run["run_dir"]}
-    held_out = {
-        rank: [{"step": row["step"], **row["eval"]} for row in rows if "eval" in row] for rank, rows in metrics.items()
-    }
+    assert winner["run_dir"]
+    figure = training_figure(StoredRun(winner["run_dir"]).recipe(), next(iter(metrics["#1"]), {}))
     score = result["ranked_by"]
-    wanted = [("Training loss", "loss", metrics), (f"Held-out {score}", score, held_out)]
+    evaluated = score_title(score, scores_training_data(winner["data"]))
     charts = {}
-    for title, name, by_rank in wanted:
-        lines = {rank: [(row["step"], row[name]) for row in rows if name in row] for rank, rows in by_rank.items()}
+
+    def draw(title: str, lines: dict[str, Line], also_in_focus: list[float]) -> None:
         if any(lines.values()):
-            charts[title] = chart(title, lines)
+            charts[title] = chart(title, lines, focus=[value for _, value in lines["#1"]] + also_in_focus)
+
+    draw(f"Training {figure}", {rank: training_line(figure, rows) for rank, rows in metrics.items()}, [])
+    held_out = {rank: held_out_line(score, rows) for rank, rows in metrics.items()}
+    draw(evaluated[0].upper() + evaluated[1:], held_out, [winner["eval"]["base"][score]])
     return charts

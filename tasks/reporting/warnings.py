@@ -1,11 +1,11 @@
-"""Warnings that reach the user: logged when they arise, and listed again in the result and the report."""
+"""Warnings are logged when they arise, and listed again in the result and the report."""
 
 import contextlib
 import logging
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-# The lists of the commands and flows that are open, outermost first.
+# Each open command or flow has a list here, outermost first.
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("warnings", default=())
 
 
@@ -32,6 +32,6 @@ def warn(sentence: str, logger: logging.Logger | logging.LoggerAdapter | None = 
 
 
 def collected() -> list[str]:
-    """The warnings of the innermost flow or command so far."""
+    """Return the warnings of the innermost flow or command so far."""
     collectors = _collectors.get()
     return list(collectors[-1]) if collectors else []

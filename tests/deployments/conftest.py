@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.command import podtune
+from tests.standins.prefect_server import quick_start_env
 from tests.waiting import is_alive, kill_tree, wait_for
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
@@ -17,10 +18,11 @@ class Deployed:
 
     def __init__(self, server):
         self.server = server
+        self.client = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
     def api(self, method, path, body=None):
         def ask():
-            answer = httpx.request(method, self.server.api_url + path, json=body, timeout=120)
+            answer = self.client.request(method, self.server.api_url + path, json=body)
             return answer.status_code != 503 and answer  # SQLite is busy; Prefect's own client asks again too.
 
         answer = wait_for(ask, pause=0.5).raise_for_status()
@@ -67,7 +69,7 @@ class Worker:
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "prefect", "worker", "start", "--pool", "podtune"],
-                env={**os.environ, **settings},
+                env={**os.environ, **quick_start_env(), **settings},
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -4,8 +4,9 @@ import time
 
 import pytest
 
-from tasks.dispatch import cloud, leases
-from tasks.dispatch.gang import WAITING_FOR_SAVE
+from tasks.dispatch.launch.gang import WAITING_FOR_SAVE
+from tasks.dispatch.leases import lease
+from tasks.dispatch.targets.cloud_tpu import api
 from tests.standins.tpu_api import TPU
 from tests.tiny import write_project
 from tests.waiting import is_alive, kill_tree, wait_for
@@ -18,7 +19,7 @@ def leases_known(deployed, gcs):
 
 
 @pytest.mark.full
-@pytest.mark.timeout(1200)
+@pytest.mark.long
 def test_cancel_at_each_stage(deployed, start_worker, cluster, on_tpu, tpu_api, gcs_server, gcs, hub, tmp_path):
     """One run is cancelled again and again, each time held at a later stage by a write that the store keeps back."""
     tpu_api.host_count = 1
@@ -74,10 +75,13 @@ def test_a_run_whose_worker_died_is_retried_a_few_times_and_then_reaped(deployed
     worker = start_worker()
     compute = {"target": "tpu", "tpu": TPU, "ssh": {"via": "gcloud"}}
     recipe = write_project(tmp_path, store=gcs, compute=compute, train={"batch_size": 16})
+    queue = "/work_pools/podtune/queues/runs"
     with get_client(sync_client=True) as client:
         register.watch_heartbeats(client, 20)
         try:
             healthy, run = deployed.start("reap"), deployed.start(recipe=str(recipe))
+            wait_for(lambda: deployed.state(run) != "SCHEDULED", pause=0.5)
+            deployed.api("PATCH", queue, {"is_paused": True})  # On a busy machine, the 20 s may pass before the kill.
             deployed.expect(healthy, "COMPLETED")
             ended = time.monotonic()
             wait_for(lambda: tpu_api.resources)
@@ -86,6 +90,7 @@ def test_a_run_whose_worker_died_is_retried_a_few_times_and_then_reaped(deployed
             time.sleep(max(ended + 30 - time.monotonic(), 0))  # Past the window of the run that ended well.
             assert deployed.state(healthy) == "COMPLETED"
         finally:
+            deployed.api("PATCH", queue, {"is_paused": False})
             register.watch_heartbeats(client, register.SILENT_SECONDS)
 
     for retry in range(1, register.CRASH_RETRIES + 1):  # As workers would that all die.
@@ -112,9 +117,9 @@ def test_reap_deletes_only_slices_of_ours_that_no_live_run_holds(prefect_server,
         uri = str(tmp_path / f"{name}.json")
         if age is not None:
             held = {"run_dir": str(tmp_path / name), "holder": "laptop:/lock", "renewed": time.time() - age}
-            store.write_json(uri, {"format": leases.FORMAT, **held, "compute": Compute().model_dump()})
-        node = {"labels": {cloud.LABEL: purpose} if purpose else {}, "metadata": {cloud.LEASE: uri}}
-        cloud.create(Tpu.model_validate(TPU), zone, name, 60, public=True, **node)
+            store.write_json(uri, {"format": lease.FORMAT, **held, "compute": Compute().model_dump()})
+        node = {"labels": {api.LABEL: purpose} if purpose else {}, "metadata": {api.LEASE: uri}}
+        api.create(Tpu.model_validate(TPU), zone, name, 60, public=True, **node)
 
     tpu_api.zones = {"zone-a": "full", "zone-b": "full"}
     create("live", age=0)

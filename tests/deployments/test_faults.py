@@ -8,8 +8,9 @@ import time
 
 import pytest
 
-from tests.command import command_line, podtune
+from tests.command import command_line
 from tests.engine import assert_same, tensors
+from tests.inprocess import podtune_here
 from tests.tiny import write_project
 from tests.waiting import is_alive, kill_tree, wait_for
 from tpu_engine.storage import runs, store
@@ -76,10 +77,10 @@ class Saboteur:
         self.await_the_end_of_all_ranks()
 
     def sigterm_a_rank(self):
-        stops = self.log().count("The same command resumes")
+        stops = self.log().count("Running it again resumes")
         self.random.choice(self.ranks).terminate()
         self.allowed = self.step + SAVE_EVERY + 1
-        wait_for(lambda: self.log().count("The same command resumes") > stops)
+        wait_for(lambda: self.log().count("Running it again resumes") > stops)
 
     def preempt(self):
         self.api.preempt()
@@ -126,11 +127,12 @@ def checkpoint_of(write):
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
+@pytest.mark.long
 def test_twenty_faults_change_nothing_and_leave_nothing(
     prefect_server, cluster, on_tpu, tpu_api, gcs_server, gcs, tmp_path
 ):
     recipe = write_project(tmp_path, train={"steps": STEPS, "save_every": SAVE_EVERY}, data={"eval": []})
-    unbroken = podtune("run", recipe, settings={"compute.devices_per_process": 2, "train.save_every": STEPS})
+    unbroken = podtune_here("run", recipe, settings={"compute.devices_per_process": 2, "train.save_every": STEPS})
 
     # Two devices in all, on one host or on two, so that the sums are the same to the last bit.
     (tmp_path / "devices").write_text("1")

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from tasks.stage import stage
-from tests.command import command_line, podtune
+from tests.command import command_line
+from tests.inprocess import podtune_here
 from tests.tiny import write_project
 from tests.waiting import kill_tree, wait_for
 from tpu_engine.errors import BadInput, PodtuneError
@@ -63,31 +64,39 @@ def test_a_run_on_a_disk_that_fills_at_each_stage(prefect_server, small_disk, tm
     train = {"steps": 40, "save_every": 10, "keep_checkpoints": 9}
     recipe = write_project(tmp_path, store=str(small_disk / "store"), train=train, data={"eval": []})
 
-    def fails(command, spare, processes=1, moment=""):
-        with (tmp_path / "stderr").open("w") as log:
-            line = command_line(command, recipe, settings={"compute.processes": processes})
-            flow = subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=log)
-        try:
-            wait_for(lambda: moment in (tmp_path / "stderr").read_text() or flow.poll() is not None, pause=0.01)
-            fill(small_disk, spare)
-            began = time.monotonic()
-            flow.wait(120)
-        finally:
-            kill_tree(flow)
-        lines = [line for line in (tmp_path / "stderr").read_text().splitlines() if '"event": "step"' not in line]
-        print(f"{command}: {len(lines)} lines, {time.monotonic() - began:.0f} s; {lines[-1]}")
-        assert flow.returncode == 1 and f"the disk that holds {small_disk}" in lines[-1], "\n".join(lines)
+    def check(command, stderr):
+        lines = [line for line in stderr.splitlines() if '"event": "step"' not in line]
+        print(f"{command}: {len(lines)} lines; {lines[-1]}")
+        assert f"the disk that holds {small_disk}" in lines[-1], "\n".join(lines)
         assert len(lines) < 15 and not [line for line in lines if "Retry" in line or "Traceback" in line], lines
         (small_disk / "filler").unlink()
 
+    def fails(command, spare, processes=1):
+        fill(small_disk, spare)
+        began = time.monotonic()
+        stderr = podtune_here(command, recipe, settings={"compute.processes": processes}, code=1)["stderr"]
+        assert time.monotonic() - began < 120
+        check(command, stderr)
+
+    def fails_while_training():
+        with (tmp_path / "stderr").open("w") as log:
+            flow = subprocess.Popen(command_line("train", recipe), stdout=subprocess.DEVNULL, stderr=log)
+        try:
+            wait_for(lambda: "Training " in (tmp_path / "stderr").read_text() or flow.poll() is not None, pause=0.01)
+            fill(small_disk)
+            assert flow.wait(120) == 1
+        finally:
+            kill_tree(flow)
+        check("train", (tmp_path / "stderr").read_text())
+
     fails("convert", spare=100_000)
-    podtune("convert", recipe)
+    podtune_here("convert", recipe)
     fails("data", spare=0)
-    fails("train", spare=0, moment="Training ")  # Its metrics.
+    fails_while_training()  # Its metrics.
     fails("train", spare=300_000)  # Its first checkpoint.
     fails("train", spare=300_000, processes=2)
-    podtune("train", recipe)
+    podtune_here("train", recipe)
     fails("run", spare=100_000)  # Its export.
-    podtune("run", recipe)
+    podtune_here("run", recipe)
     fails("run", spare=0)  # Its records.
-    assert podtune("run", recipe)["status"] == "completed"
+    assert podtune_here("run", recipe)["status"] == "completed"

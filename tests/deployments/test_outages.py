@@ -1,6 +1,7 @@
 """A Prefect server or a W&B service that fails or hangs costs a run a warning and nothing else."""
 
 import json
+import re
 import subprocess
 import threading
 import time
@@ -17,7 +18,7 @@ from prefect.settings import (
 )
 
 from flows.register import register
-from tests.command import command_line
+from tests.command import command_line, podtune
 from tests.tiny import write_alignment, write_project
 from tests.waiting import kill_tree, wait_for
 from tpu_engine.errors import BadInput
@@ -79,6 +80,25 @@ def test_sigterm_works_without_the_server(start, prefect_gateway, tmp_path):
     command.terminate()
     assert ending(command, tmp_path, 75, seconds=50)["status"] == "stopped"
     assert list(tmp_path.glob("store/runs/*/*/checkpoints/*/weights"))
+
+
+@pytest.mark.full
+def test_a_server_that_answers_503_is_one_sentence(prefect_gateway, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_CLIENT_MAX_RETRIES", "0")
+    prefect_gateway.refuse()
+    result = podtune("data", write_project(tmp_path), code=1)
+    assert "503 Service Unavailable" in result["error"]
+    assert result["stderr"].splitlines() == [f"podtune: error: {result['error']}"]
+
+
+@pytest.mark.full
+def test_a_run_finishes_without_a_server_that_begins_to_answer_503(start, prefect_gateway, tmp_path, monkeypatch):
+    monkeypatch.setenv("PREFECT_CLIENT_MAX_RETRIES", "0")
+    command = start("train", write_project(tmp_path, train={"steps": 2}), moment="The run's folder")
+    prefect_gateway.refuse()
+    result = ending(command, tmp_path, 0, seconds=150)
+    assert [warning for warning in result["warnings"] if "Prefect server" in warning]
+    assert not re.search("Traceback|Unavailable", (tmp_path / "stderr").read_text())
 
 
 @pytest.mark.timeout(30)

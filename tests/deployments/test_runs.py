@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.command import podtune
+from tests.inprocess import podtune_here
 from tests.tiny import write_project
 from tests.waiting import wait_for
 from tpu_engine.storage import runs, store
@@ -47,7 +47,7 @@ def test_deploying_again_either_way_changes_nothing_but_what_is_asked(deployed):
     deployments, automations, limits = snapshot()
     assert set(deployments) >= FLOWS and deployments["reap"][1:] == ("upkeep", 1)
     assert len(automations) == 2 and limits == {"runs": 4, "upkeep": 2}
-    podtune("deploy", "--limit", 7)
+    podtune_here("deploy", "--limit", 7)
     prefect("--no-prompt", "deploy", "--all", cwd=ROOT)
     assert snapshot() == (deployments, automations, {"runs": 7, "upkeep": 2})
     deployed.api("POST", f"/deployments/{deployed.id('reap')}/pause_deployment")
@@ -64,7 +64,7 @@ def test_deploying_again_keeps_what_the_user_saved(deployed):
     deployed.api("PATCH", f"{paths[1]}/schedules/{quarterly['id']}", {"schedule": {"cron": "7 * * * *"}})
     deployed.api("PATCH", paths[1], {"parameters": {"project": "p"}})
     try:
-        (warning,) = podtune("deploy")["warnings"]
+        (warning,) = podtune_here("deploy")["warnings"]
         finetune, reap = (deployed.api("GET", path) for path in paths)
     finally:
         deployed.api("DELETE", f"{paths[0]}/schedules/{nightly['id']}")
@@ -97,12 +97,14 @@ def command_lines(*roots):
         thread.join()
 
 
+@pytest.mark.long
 def test_one_process_and_two_hosts_agree_and_no_token_is_left_anywhere(
     deployed, start_worker, cluster, gcs, hub, tmp_path, monkeypatch
 ):
     from prefect.blocks.system import Secret
 
     canaries = {"hf-token": "hf_CanaryCanaryCanary0123456789", "wandb-api-key": "c0ffee" * 6 + "c0de"}
+    canaries["judge-api-key"] = "JudgeCanary0123456789"
     hub.token = canaries["hf-token"]
     monkeypatch.delenv("HF_TOKEN")
     worker, recipe = start_worker(), write_project(tmp_path)
@@ -113,6 +115,7 @@ def test_one_process_and_two_hosts_agree_and_no_token_is_left_anywhere(
 
     name = 'it\'s "a b" $(echo no)'
     overrides = {"name": name, "store": gcs, "compute": cluster.compute(), "wandb": {}, "publish.repo": "me/tiny"}
+    overrides["compute.secrets"] = ["JUDGE_API_KEY"]
     try:
         for block, token in canaries.items():
             Secret(value=token).save(block)
@@ -120,7 +123,8 @@ def test_one_process_and_two_hosts_agree_and_no_token_is_left_anywhere(
             run = deployed.start(recipe=str(recipe), overrides=overrides)
             job = wait_for(lambda: cluster.hosts[1].jobs() or deployed.state(run) == "FAILED", pause=0.2)
             assert job is not True, deployed.logs(run)
-            assert [job[0].environ()[variable] for variable in ("HF_TOKEN", "WANDB_API_KEY")] == [*canaries.values()]
+            variables = ("HF_TOKEN", "WANDB_API_KEY", "JUDGE_API_KEY")
+            assert [job[0].environ()[variable] for variable in variables] == [*canaries.values()]
             deployed.expect(run, "COMPLETED")
     finally:
         for block in canaries:

@@ -10,6 +10,7 @@ import yaml
 from tests import tiny
 from tests.command import killed_when, podtune
 from tests.engine import Engine, assert_same, tensors
+from tests.inprocess import podtune_here
 from tpu_engine.storage import runs
 
 pytestmark = pytest.mark.usefixtures("prefect_server")
@@ -50,11 +51,11 @@ def test_one_command_trains_and_publishes_and_does_nothing_twice(tmp_path, hub, 
     )
     assert not any(text in card for text in ("<b>", "`z`", str(tmp_path), hub.token))
 
-    again = podtune("run", folder / "recipe.yaml", settings={"train.accumulation": 2})
+    again = podtune_here("run", folder / "recipe.yaml", settings={"train.accumulation": 2})
     assert set(again["stages"].values()) == {"cached"} and again["run_dir"] == str(folder)
     assert len(repo["commits"]) == 1
 
-    podtune("publish", recipe, settings={"publish.repo": "other"})
+    podtune_here("publish", recipe, settings={"publish.repo": "other"})
     assert hub.repos["me/other"]["private"] and "config.json" in hub.repos["me/other"]["files"]
 
 
@@ -63,29 +64,30 @@ def test_conversion_is_cached_by_content(tmp_path):
     recipe = tiny.write_project(tmp_path)
     first = Engine(recipe).converted
     os.utime(tmp_path / "model/model.safetensors")
-    assert podtune("convert", recipe)["stages"] == {"convert": "cached"}
+    assert podtune_here("convert", recipe)["stages"] == {"convert": "cached"}
     shutil.rmtree(f"{first}/weights/norm.weight")
-    assert podtune("convert", recipe)["stages"] == {"convert": "ran"}
+    assert podtune_here("convert", recipe)["stages"] == {"convert": "ran"}
     tiny.write_model(tmp_path / "model", seed=1)
     assert Engine(recipe).converted != first
 
 
 @pytest.mark.full
 def test_the_stages_run_one_by_one_and_change_hosts_between(tmp_path):
-    recipe = tiny.write_project(tmp_path, data={"packing": False})
+    recipe = tiny.write_project(tmp_path, shows_answers=True, data={"packing": False})
     two = {"compute.processes": 2}
-    assert podtune("data", recipe)["data"]["eval"]["rows_used"] == 13
+    assert podtune_here("data", recipe)["data"]["eval"]["rows_used"] == 13
     assert not (tmp_path / "store/converted").exists()
-    assert "podtune train" in podtune("export", recipe, code=2)["error"]
-    base = podtune("eval", recipe, settings=two)["eval"]  # 13 rows on 2 processes.
-    stopped = podtune("train", recipe, settings=two | {"train.time_limit": "0.001s"}, code=75)
+    assert "podtune train" in podtune_here("export", recipe, code=2)["error"]
+    base = podtune_here("eval", recipe, settings=two)["eval"]  # 13 rows on 2 processes.
+    stopped = podtune_here("train", recipe, settings=two | {"train.time_limit": "0.001s"}, code=75)
     assert stopped["status"] == json.loads(Path(stopped["run_dir"], "result.json").read_text())["status"] == "stopped"
-    assert podtune("train", recipe)["train"]["resumed_from"] == 1
-    exported = podtune("export", recipe, settings=two)["model_dir"]
+    assert podtune_here("train", recipe)["train"]["resumed_from"] == 1
+    exported = podtune_here("export", recipe, settings=two)["model_dir"]
 
     alone = Engine(recipe, {"name": "alone"})
     assert list(base) == ["base"]
     assert base["base"]["loss"] == pytest.approx(alone.run("train", "export", "evaluate")["base"]["loss"], abs=1e-6)
+    assert len(base["base"]["shown_answers"]) == 3
     assert_same(tensors(exported), tensors(f"{alone.dir}/model"), atol=1e-3)
 
 
@@ -100,7 +102,7 @@ def test_kill_9_in_a_step_and_in_a_save_changes_nothing(tmp_path):
 
     for moment in (lambda: len(runs.read_metrics(folder)) > 60, saving):
         killed_when(moment, "run", recipe)
-    result = podtune("run", recipe)
+    result = podtune_here("run", recipe)
     (unbroken := Engine(recipe, {"name": "unbroken"})).run("train", "export")
     assert result["train"]["resumed_from"] >= 80
     assert_same(tensors(result["model_dir"]), tensors(f"{unbroken.dir}/model"))

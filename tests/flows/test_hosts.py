@@ -6,7 +6,7 @@ import pytest
 
 from flows.finetune import finetune
 from flows.stages import convert_flow, publish_flow
-from tasks.dispatch.leases import Lease
+from tasks.dispatch.leases.lease import Lease
 from tasks.release import catalogue
 from tasks.release.promotion import promote_by_hand
 from tests import tiny

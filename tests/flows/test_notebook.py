@@ -68,7 +68,7 @@ def test_what_a_user_sees_of_a_good_run_and_of_a_ruined_one(tmp_path, quick_flow
         asked = {"flow_runs": {"tags": {"all_": ["recipe:seen", "method:sft"]}}, "sort": "START_TIME_ASC"}
         return httpx.post(f"{prefect_server.api_url}/flow_runs/filter", json=asked).json()
 
-    wait_for(lambda: len(flow_runs()) == 2, 30, pause=0.5)
+    wait_for(lambda: len(flow_runs()) == 2, pause=0.5)
     for result, word, shown in zip((good, ruined), ("Better", "Worse"), flow_runs(), strict=True):
         before, after = (f"{result['eval'][model]['loss']:.4g}" for model in ("base", "tuned"))
         assert result["summary"].startswith(f"{word} than the base model: held-out loss went from {before} to {after}")

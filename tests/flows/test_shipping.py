@@ -9,14 +9,13 @@ import pytest
 
 from flows.finetune import finetune
 from flows.stages import export_flow
-from tasks.dispatch import locks
+from tasks.dispatch.leases import locks
 from tasks.release import catalogue
 from tasks.release.promotion import promote_by_hand
 from tests import tiny
 from tests.engine import Engine, assert_same, tensors
 from tests.inprocess import killed_after
 from tpu_engine.errors import BadInput, Rejected, Stopped
-from tpu_engine.protocol import done
 from tpu_engine.storage import champions, exports, store
 
 pytestmark = pytest.mark.full
@@ -73,7 +72,7 @@ def test_an_edited_harness_task_is_scored_again(tmp_path):
     keys = []
     for text in ("task: own", "task: own\nnum_fewshot: 1"):
         (tmp_path / "tasks/own.yaml").write_text(text)
-        keys.append(done.stage_settings(Engine(recipe).train_job, "evaluate"))
+        keys.append(Engine(recipe).job("evaluate").key())
     assert keys[0] != keys[1]
 
 
@@ -88,6 +87,8 @@ def test_the_gate_judges_the_files_and_a_rejected_export_replaces_no_champions(t
     with pytest.raises(Rejected, match="accuracy") as rejection:
         finetune(recipe, {"export.dtype": "bfloat16"})
     assert rejection.value.result["model_dir"] == f"{first['run_dir']}/staged/model"
+    with pytest.raises(Rejected, match="the champion's is"):
+        finetune(recipe, {"export.dtype": "bfloat16", "gate": {"base": {}}})
     assert export_flow(recipe, {"export.dtype": "float16"})["status"] == "ungated"
     assert_same(tensors(first["model_dir"]), weights)
 
@@ -111,7 +112,7 @@ def test_a_kill_anywhere_in_a_second_export_leaves_a_whole_model(request, tmp_pa
         assert_same(tensors(exports.model_of(engine.dir)), weights)
         if not died_at:
             break
-    assert changes > 15 and done.current_export(engine.job("export")).folder == engine.dir
+    assert changes > 15 and engine.job("export").current_export().folder == engine.dir
     assert not store.files(f"{engine.dir}/staged")
 
 

@@ -19,6 +19,7 @@ from trl import (
     RLOOConfig,
     RLOOTrainer,
 )
+from trl.experimental.cpo import CPOConfig, CPOTrainer
 from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 from tests.reference import causal
@@ -56,7 +57,18 @@ def dpo(folder, reference, pairs, settings):
 
 
 def orpo(folder, pairs, settings):
-    trainer, inputs = build(ORPOTrainer, ORPOConfig, folder, {"remove_unused_columns": False, **settings}), {}
+    return on_labelled_pairs(
+        build(ORPOTrainer, ORPOConfig, folder, {"remove_unused_columns": False, **settings}), pairs
+    )
+
+
+def simpo(folder, pairs, settings):
+    settings = {"remove_unused_columns": False, "loss_type": "simpo", "cpo_alpha": 0.0, **settings}
+    return on_labelled_pairs(build(CPOTrainer, CPOConfig, folder, settings), pairs)
+
+
+def on_labelled_pairs(trainer, pairs):
+    inputs = {}
     for name, sides in zip(("chosen", "rejected"), zip(*pairs, strict=True), strict=True):
         ids = padded(sides, "ids")
         labels = ids.masked_fill(~padded(sides, "supervised"), -100)

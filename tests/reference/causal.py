@@ -1,5 +1,7 @@
 """Causal language models in PyTorch, one unpadded example at a time."""
 
+import re
+
 import torch
 import transformers
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
@@ -13,6 +15,8 @@ def load(folder, adapter=None, kind=AutoModelForCausalLM, **options):
     if adapter:
         model = PeftModel.from_pretrained(model, adapter)
         loaded, saved = get_peft_model_state_dict(model), load_file(f"{adapter}/adapter_model.safetensors")
+        for name in [name for name in loaded if ".language_model." in name]:  # Qwen3.5's are saved under two names.
+            assert torch.equal(saved.pop(name.replace(".language_model.", "."), saved[name]), saved[name])
         assert loaded.keys() == saved.keys() and all(torch.equal(loaded[name], saved[name]) for name in saved)
     return model.eval()
 
@@ -90,8 +94,8 @@ def chat_as_shipped(folder, prompt, most):
     return tokenizer.decode(ids[:length]), tokenizer.decode(ids[length:])
 
 
-def make_adapter(base, folder, kind="AutoModelForCausalLM", new_tokens=(), **settings):
-    """A PEFT adapter with random values, saved as PEFT saves it."""
+def make_adapter(base, folder, kind="AutoModelForCausalLM", new_tokens=(), idle=None, **settings):
+    """A PEFT adapter with random values, saved as PEFT saves it. What the pattern `idle` matches stays untrained."""
     torch.manual_seed(0)
     model = getattr(transformers, kind).from_pretrained(base, dtype=torch.float32)
     if new_tokens:
@@ -101,8 +105,8 @@ def make_adapter(base, folder, kind="AutoModelForCausalLM", new_tokens=(), **set
         model.resize_token_embeddings(len(tokenizer))
     model = get_peft_model(model, LoraConfig(**settings))
     with torch.no_grad():
-        for weight in model.parameters():
-            if weight.requires_grad:
+        for name, weight in model.get_base_model().named_parameters():
+            if weight.requires_grad and not (idle and re.search(idle, name)):
                 weight += 0.05 * torch.randn_like(weight)
     model.save_pretrained(folder)
 

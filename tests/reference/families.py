@@ -148,10 +148,20 @@ def write_expanded(folder, out):
     model.save_pretrained(out, save_original_format=False)
 
 
-def refusal_of_text_base(adapter):
-    """What PEFT says to an adapter of a model with towers, on the text model alone."""
-    try:
-        peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
-    except ValueError as error:
-        return str(error)
-    return None
+@torch.no_grad()
+def automatic_logits(adapter, ids, loader):
+    """Through one of PEFT's automatic loaders, with nothing but the adapter's folder."""
+    model = getattr(peft, loader).from_pretrained(adapter, dtype=torch.float32, attn_implementation="eager")
+    return _run(model.eval(), ids).logits[0].numpy()
+
+
+@torch.no_grad()
+def write_merged(folder, adapter, out):
+    """A model with an adapter, as PEFT merges it."""
+    peft.PeftModel.from_pretrained(load(folder), adapter).merge_and_unload().save_pretrained(out)
+
+
+@torch.no_grad()
+def whole_model_logits(folder, adapter, ids):
+    """Through the class that has the towers, on a base that is loaded first."""
+    return _run(peft.PeftModel.from_pretrained(load(folder), adapter).eval(), ids).logits[0].numpy()

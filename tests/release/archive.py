@@ -1,5 +1,6 @@
 """A release's project folder as one archive that holds no path of the machine that made it."""
 
+import hashlib
 import json
 import socket
 import sys
@@ -34,7 +35,7 @@ def unpack(release, project):
 
 
 def relocate(project, old, new):
-    """Replaces a path in every file, and corrects the sizes that manifests and records list for the changed files."""
+    """Replaces a path in every file, and corrects what manifests and records say of the changed files."""
     changed = [path for path in files(project) if old.encode() in path.read_bytes()]
     for path in changed:
         path.write_bytes(path.read_bytes().decode().replace(old, new).encode())
@@ -48,6 +49,11 @@ def relocate(project, old, new):
     for path in project.glob("store/runs/*/*/stages/*.json"):
         record = json.loads(path.read_text())
         outputs = {name: corrected(path.parents[1] / name, sizes) for name, sizes in record["outputs"].items()}
+        for name in record.get("sha256", {}):
+            sha256 = hashlib.sha256((path.parents[1] / name).read_bytes()).hexdigest()
+            if path.parents[1] / name in changed:
+                record["sha256"][name] = sha256
+                record["digests"]["local"][name] = sha256[:16]
         write_record(path, record | {"outputs": outputs})
 
 

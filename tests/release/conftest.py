@@ -20,12 +20,15 @@ class Project:
     def recipe(self, name):
         return str(self.folder / f"{name}.yaml")
 
+    def stored_recipe(self, name):
+        return str(self.run_dir(name) / "recipe.yaml")
+
     def run_dir(self, name):
         return self.folder / "store/runs" / self.expected["runs"][name]
 
     def costly_files(self):
         """When each file that took a stage to make was written."""
-        patterns = ["converted/**/*", "prepared/**/*", "runs/*/*/scores.json"]
+        patterns = ["converted/**/*", "runs/*/*/scores.json"]
         patterns += [f"runs/*/*/{folder}/**/*" for folder in ("checkpoints", "model", "adapter")]
         paths = [path for pattern in patterns for path in (self.folder / "store").glob(pattern)]
         return {path: path.stat().st_mtime_ns for path in paths if path.is_file() and path.suffix != ".lock"}

@@ -1,4 +1,4 @@
-"""Pins a release: `python -m tests.release.make`, in a checkout of it, writes tests/release/VERSION.
+"""Pins a release: `python -m tests.release.make NAME`, in a checkout of it, writes tests/release/NAME.
 
 The tests here then hold every later commit to that folder, which is never written again.
 """
@@ -8,8 +8,8 @@ import tests.offline  # noqa: F401
 # isort: split
 import contextlib
 import json
+import sys
 import tempfile
-from importlib import metadata
 from pathlib import Path
 
 import ml_dtypes
@@ -24,6 +24,7 @@ from tests.release import archive, surface
 from tests.release.outcome import outcome
 from tpu_engine.errors import Stopped
 from tpu_engine.inference import load
+from tpu_engine.storage.runs import read_metrics
 
 SIZES = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
 STOPPED_AFTER = 3
@@ -50,6 +51,12 @@ RECIPES = {
         "evaluate": {"every": 2, "keep_best": True},
     },
 }
+# It leaves training to the release's defaults, and is stopped after one step.
+BARE = {
+    "store": "store",
+    "model": {"source": "./model", "lora": {}},
+    "data": {"train": "many.jsonl", "max_length": 128},
+}
 
 
 def write_project(project):
@@ -61,6 +68,8 @@ def write_project(project):
     tiny.write_rows(project / "pairs.eval.jsonl", tiny.pair_rows(13, seed=1))
     unlike = [{"prompt": f"{number} red", "completion": "#" * 40} for number in range(4)]
     tiny.write_rows(project / "unlike.eval.jsonl", unlike)
+    tiny.write_rows(project / "many.jsonl", tiny.chat_rows(200))
+    (project / "bare.yaml").write_text(yaml.safe_dump(BARE))
     (project / "rewards.py").write_text(tiny.REWARDS)
     for name, sections in RECIPES.items():
         recipe = dict(COMMON)
@@ -69,9 +78,9 @@ def write_project(project):
         (project / f"{name}.yaml").write_text(yaml.safe_dump(recipe))
 
 
-def stop_halfway(recipe):
+def stop_after(recipe, steps):
     """A run whose time is up at once does one step."""
-    for _ in range(STOPPED_AFTER):
+    for _ in range(steps):
         with contextlib.suppress(Stopped):
             finetune(recipe, {"train.time_limit": "0.001s"})
 
@@ -81,17 +90,21 @@ def run_project(project):
     unbroken = finetune(str(project / "stopped.yaml"), {"store": str(project.parent / "unbroken")})
     assert unbroken["train"]["final_step"] < STOPPED_AFTER
     save_file(outcome(unbroken["run_dir"]), project / "unbroken.safetensors")
-    stop_halfway(str(project / "stopped.yaml"))
+    stop_after(str(project / "stopped.yaml"), STOPPED_AFTER)
+    bare = finetune(str(project / "bare.yaml"), {"store": str(project.parent / "unbroken")})
+    stop_after(str(project / "bare.yaml"), 1)
 
     results = {"sft": retrain(str(project / "sft.yaml"))}
     results |= {name: finetune(str(project / f"{name}.yaml")) for name in ("dpo", "grpo", "lora")}
     assert results["lora"]["export"]["dtype"] == "bfloat16"
     results["stopped"] = unbroken
+    results["bare"] = bare
     listed = podtune("runs", "list", "--store", project / "store")["runs"]
     return {
         "runs": {name: f"{name}/{Path(result['run_dir']).name}" for name, result in results.items()},
         "stopped_after": STOPPED_AFTER,
         "best_step": unbroken["train"]["final_step"],
+        "bare_metrics": [[row["learning_rate"], row["loss"]] for row in read_metrics(bare["run_dir"])],
         "champion_answers": {"1 red": load(project / "store/runs/sft").generate("1 red", max_new_tokens=4)},
         "listed": listed,
         "result_keys": {name: sorted(surface.json_keys(result)) for name, result in results.items()},
@@ -103,7 +116,7 @@ def write_json(path, value):
 
 
 def main():
-    release = Path(__file__).with_name(metadata.version("podtune"))
+    release = Path(__file__).with_name(sys.argv[1])
     release.mkdir()
     write_json(release / "surface.json", {name: table() for name, table in surface.TABLES.items()})
     with tempfile.TemporaryDirectory() as folder:

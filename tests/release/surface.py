@@ -13,6 +13,7 @@ from tpu_engine.recipe import Recipe
 from tpu_engine.serving.api import make_api
 
 REQUIRED = "(required)"
+OPTIONAL = "(optional)"
 STAGES = ("convert", "prepare", "plan", "train", "evaluate", "export", "publish")
 # The Python API of docs/commands.md.
 FUNCTIONS = [
@@ -28,13 +29,10 @@ ERRORS = [f"tpu_engine.errors.{name}" for name in ("PodtuneError", "BadInput", "
 
 
 def recipe_keys(section=Recipe, prefix=""):
-    """Every key at every depth, with its default."""
+    """Every key at every depth, and whether it must be given. Defaults are free to change."""
     table = {}
     for name, field in section.model_fields.items():
-        default = REQUIRED if field.is_required() else field.get_default(call_default_factory=True)
-        if isinstance(default, BaseModel):
-            default = default.model_dump(mode="json", exclude_defaults=True)
-        table[prefix + name] = default
+        table[prefix + name] = REQUIRED if field.is_required() else OPTIONAL
         for inner in _sections(field.annotation):
             table |= recipe_keys(inner, f"{prefix}{name}.")
     return table
@@ -115,6 +113,19 @@ def routes():
 
 
 TABLES = {table.__name__: table for table in (recipe_keys, python_names, commands, deployments, routes)}
+
+
+def without_defaults(table):
+    """The table with the value of each optional flag and parameter left out. Defaults are free to change."""
+
+    def shape(name, value):
+        if not isinstance(value, str) or REQUIRED in value:
+            return value
+        if name.endswith(")"):
+            return value.partition(": ")[0]
+        return OPTIONAL if name.startswith("podtune ") else value
+
+    return {name: shape(name, value) for name, value in table.items()}
 
 
 def json_keys(value, prefix=""):

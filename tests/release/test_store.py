@@ -1,18 +1,26 @@
 """A store that a release wrote is still good: nothing in it is paid for twice."""
 
+import itertools
+import json
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from flows.finetune import finetune
 from flows.retrain import retrain
-from tests.command import podtune
 from tests.engine import Engine
+from tests.inprocess import podtune_here
+from tests.release import archive
+from tests.release.conftest import Project
 from tests.release.surface import json_keys
-from tpu_engine.data.text_encoder import TextEncoder
+from tpu_engine.data import preparation
+from tpu_engine.data.encoding.text import TextEncoder
 from tpu_engine.inference import load
 
 FINISHED = ["sft", "dpo", "grpo", "lora"]
+COSTLY_STAGES = ["convert", "train", "export", "evaluate"]  # Data is prepared again if its key has changed.
 
 
 def test_the_engine_finds_finished_runs_done_and_resumes_the_stopped_one(project):
@@ -31,7 +39,19 @@ def test_the_engine_finds_finished_runs_done_and_resumes_the_stopped_one(project
     project.assert_ends_as_the_unbroken_run()
 
 
-def test_corrected_labels_are_hidden_neither_by_released_data_nor_by_its_run(project, monkeypatch):
+def test_a_changed_default_gives_a_new_run_and_the_stored_recipe_resumes_the_old_one(tmp_path):
+    archive.unpack(Path(__file__).with_name("a39eafb"), tmp_path)
+    project = Project(tmp_path, json.loads((tmp_path / "expected.json").read_text()))
+    assert Engine(project.recipe("bare")).dir != str(project.run_dir("bare"))
+
+    old = Engine(project.stored_recipe("bare"), {"train.time_limit": None})
+    assert old.dir == str(project.run_dir("bare"))
+    assert old.run("train")["resumed_from"] == 1
+    resumed = list(zip(old.metrics("learning_rate"), old.metrics("loss"), strict=True))
+    np.testing.assert_allclose(resumed, project.expected["bare_metrics"], rtol=1e-5)
+
+
+def test_corrected_labels_are_not_hidden_by_a_released_run(project, monkeypatch):
     before = project.costly_files()
     released_tokens = TextEncoder.tokens
 
@@ -41,27 +61,28 @@ def test_corrected_labels_are_hidden_neither_by_released_data_nor_by_its_run(pro
         return tokens
 
     monkeypatch.setattr(TextEncoder, "tokens", corrected)
-    engine = Engine(project.recipe("sft"))
-    assert not engine.data.cached and "an earlier release" in engine.data.audit["notes"][-1]
-    assert engine.dir != str(project.run_dir("sft"))
-    assert before.items() < project.costly_files().items()
+    monkeypatch.setattr(preparation, "REVISION", preparation.REVISION + 1)
+    assert Engine(project.recipe("sft")).dir != str(project.run_dir("sft"))
+    assert project.costly_files() == before
 
 
 @pytest.mark.full
 @pytest.mark.usefixtures("prefect_server")
 def test_the_flows_find_every_stage_cached(project):
     before = project.costly_files()
+    tick = retrain(project.recipe("sft"))
+    assert {tick.get("stages", {}).get(stage, "cached") for stage in COSTLY_STAGES} == {"cached"}
     assert retrain(project.recipe("sft"))["status"] == "skipped"
-    for name in FINISHED:
-        result = finetune(project.recipe(name))
+    for name, recipe in itertools.product(FINISHED, (project.recipe, project.stored_recipe)):
+        result = finetune(recipe(name))
         assert result["status"] == "completed"
         assert result["run_dir"] == str(project.run_dir(name))
-        assert set(result["stages"].values()) == {"cached"}
+        assert {result["stages"][stage] for stage in COSTLY_STAGES} == {"cached"}
     assert project.costly_files() == before
 
 
 @pytest.mark.full
-@pytest.mark.usefixtures("prefect_server")
+@pytest.mark.usefixtures("quick_flows")
 def test_the_flow_resumes_the_stopped_run(project):
     result = finetune(project.recipe("stopped"))
     assert result["train"]["resumed_from"] == project.expected["stopped_after"]
@@ -73,10 +94,10 @@ def test_the_flow_resumes_the_stopped_run(project):
 @pytest.mark.full
 def test_the_runs_are_listed_and_the_champion_answers(project):
     store = project.folder / "store"
-    listed = podtune("runs", "list", "--store", store)["runs"]
+    listed = podtune_here("runs", "list", "--store", store)["runs"]
     for today, released in zip(listed, project.expected["listed"], strict=True):
         assert {key: today[key] for key in released} == released
-    shown = podtune("runs", "show", "sft", "--store", store)
+    shown = podtune_here("runs", "show", "sft", "--store", store)
     assert shown["champion"] and shown["run_dir"] == str(project.run_dir("sft"))
     assert set(project.expected["result_keys"]["sft"]) <= json_keys(shown)
     champion = load(store / "runs/sft")

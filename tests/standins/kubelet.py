@@ -5,7 +5,9 @@ import contextlib
 import datetime
 import json
 import os
+import select
 import shutil
+import socket
 import ssl
 import struct
 import subprocess
@@ -59,19 +61,20 @@ class Container:
 
 
 class Kubelet(ThreadingHTTPServer):
-    """It serves all the nodes that `add_node` registers. `env` stands for what every image sets.
+    """It runs the pods of one namespace, on all the nodes that `add_node` registers.
 
-    Of the images, those in `PULL_FAILURES` cannot be pulled, and `distroless` has no shell.
+    `env` stands for what every image sets. Of the images, those in `PULL_FAILURES` cannot be pulled, and
+    `distroless` has no shell.
     """
 
     daemon_threads = True
 
-    def __init__(self, control_plane, folder, env):
+    def __init__(self, control_plane, namespace, folder, env):
         super().__init__(("127.0.0.1", 0), ExecHandler)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(control_plane.certificate, control_plane.key)
         self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.api, self.folder, self.env = control_plane.request, folder, env
+        self.api, self.namespace, self.folder, self.env = control_plane.request, namespace, folder, env
         self.containers, self.execs = {}, []  # By pod name; every exec's command and connection.
         self.stopped = threading.Event()
         self.syncing = threading.Thread(target=self.keep_in_step, daemon=True)
@@ -91,6 +94,7 @@ class Kubelet(ThreadingHTTPServer):
 
     def add_node(self, name, labels, chips=4):
         capacity = {"google.com/tpu": str(chips), "cpu": "100", "memory": "100Gi", "pods": "10"}
+        capacity["ephemeral-storage"] = "43Gi"  # GKE leaves pods about this much of a boot disk of 100 GB.
         status = {
             "capacity": capacity,
             "conditions": [{"type": "Ready", "status": "True"}],
@@ -108,11 +112,11 @@ class Kubelet(ThreadingHTTPServer):
     def drop_connections(self):
         for _, connection in self.execs:
             with contextlib.suppress(OSError):
-                connection.shutdown(2)
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)  # Below TLS, which other threads are using.
 
     def keep_in_step(self):
         while not self.stopped.wait(0.3):
-            for pod in self.api("GET", "/api/v1/pods")["items"]:
+            for pod in self.api("GET", f"/api/v1/namespaces/{self.namespace}/pods")["items"]:
                 if pod["spec"].get("nodeName"):
                     try:
                         self.sync(pod)
@@ -216,9 +220,9 @@ class ExecHandler(BaseHTTPRequestHandler):
     def data_frames(self):
         """Each as its stream, flags and bytes. A stream's opening counts as an empty frame."""
         streams = []
-        while len(head := self.rfile.read(8)) == 8:
+        while len(head := self.receive(8)) == 8:
             word, size = struct.unpack(">II", head)
-            flags, body = size >> 24, self.rfile.read(size & 0xFFFFFF)
+            flags, body = size >> 24, self.receive(size & 0xFFFFFF)
             if word >> 31 and word & 0xFFFF == SYN_STREAM:
                 streams.append(int.from_bytes(body[:4]))
                 no_headers = self.headers_out.compress(bytes(4)) + self.headers_out.flush(zlib.Z_SYNC_FLUSH)
@@ -228,6 +232,22 @@ class ExecHandler(BaseHTTPRequestHandler):
                 self.send_frame(word, body)
             elif word in streams[1:2]:  # Only stdin brings any.
                 yield word, flags, body
+
+    def receive(self, size):
+        """Up to the connection's end. OpenSSL does not let one thread read a connection while another writes it."""
+        data = b""
+        while len(data) < size:
+            with self.turn:
+                is_waiting = self.connection.pending()
+            if not is_waiting:
+                poll = select.poll()
+                poll.register(self.connection, select.POLLIN)
+                poll.poll()
+            with self.turn:
+                if not (more := self.connection.recv(size - len(data))):
+                    break
+            data += more
+        return data
 
     def send_frame(self, word, body, flags=0):
         with self.turn, contextlib.suppress(OSError, ValueError):

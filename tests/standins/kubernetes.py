@@ -164,8 +164,9 @@ def gke(control_plane, gcs_server, tmp_path_factory, monkeypatch):
     """This process and its children sign in as the shipped service account, which has the shipped Role alone."""
     folder = tmp_path_factory.mktemp("nodes")
     image = {**SETTINGS, **gcs_server.env_for("pods"), "PATH": os.defpath, "CLOUDSDK_CONFIG": os.devnull}
-    with Kubelet(control_plane, folder, image | compiler_env()) as kubelet:
-        cluster = Gke(control_plane, kubelet, f"test-{uuid.uuid4().hex[:8]}")
+    namespace = f"test-{uuid.uuid4().hex[:8]}"
+    with Kubelet(control_plane, namespace, folder, image | compiler_env()) as kubelet:
+        cluster = Gke(control_plane, kubelet, namespace)
         control_plane.request("POST", "/api/v1/namespaces", {"metadata": {"name": cluster.namespace}})
         for manifest in RBAC:
             cluster.create(manifest)

@@ -30,7 +30,8 @@ class SshHost:
         self.name, self.address, self.folder, self.home = name, address, folder, folder / "home"
         self.home.mkdir(parents=True)
         self.public_key = new_key(folder / "host_key")
-        env = {**SETTINGS, **compiler_env(), "CLOUDSDK_CONFIG": os.devnull, "HOME": str(self.home), **env}
+        compiling = compiler_env(shares_programs=True)
+        env = {**SETTINGS, **compiling, "CLOUDSDK_CONFIG": os.devnull, "HOME": str(self.home), **env}
         self.env = env
         assignments = " ".join('"{}={}"'.format(name, value.replace('"', '\\"')) for name, value in env.items())
         (folder / "sshd_config").write_text(

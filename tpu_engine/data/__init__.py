@@ -1,1 +1,1 @@
-"""From the sources of a recipe to packed rows of tokens, with an audit of what became of each row."""
+"""This package turns a recipe's sources into packed rows of tokens, with an audit of what became of each row."""

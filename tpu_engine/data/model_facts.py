@@ -9,7 +9,8 @@ from tpu_engine.storage import store
 ModelConfig = dict[str, Any]
 """A model's config.json."""
 
-LEARNED_POSITIONS = ("gpt2", "opt")
+ENCODINGS = {"qwen2_5_vl": "images", "t5": "seq2seq"}
+"""The rows of these model types need more than plain text, and `encoding/` has a file of that name for each."""
 
 
 def model_config(folder: str | os.PathLike[str]) -> ModelConfig:
@@ -51,8 +52,12 @@ def with_text_tokens(config: ModelConfig) -> ModelConfig:
     return config | {key: value for key, value in text.items() if key.endswith("_token_id") and config.get(key) is None}
 
 
+def encoding_of(config: ModelConfig) -> str:
+    return ENCODINGS.get(str(config.get("model_type")), "text")
+
+
 def takes_images(folder: str | os.PathLike[str]) -> bool:
-    return model_config(folder).get("model_type") == "qwen2_5_vl"
+    return encoding_of(model_config(folder)) == "images"
 
 
 def start_id(config: ModelConfig) -> int:
@@ -60,23 +65,14 @@ def start_id(config: ModelConfig) -> int:
     return config.get("decoder_start_token_id") or 0
 
 
-def position_limit(folder: str | os.PathLike[str]) -> int | None:
-    """The most tokens in an example, if positions are learned or `longrope`. Other models only get worse with more."""
-    model_type = model_config(folder).get("model_type")
-    if model_type in LEARNED_POSITIONS:
-        return config_with_defaults(folder).max_position_embeddings
-    return longrope_limit(config_with_defaults(folder).rope_parameters) if model_type == "phi3" else None
-
-
-def longrope_limit(rope_parameters: ModelConfig) -> int | None:
-    """The length past which `longrope` turns every token of a sequence by other angles."""
-    is_longrope = rope_parameters.get("rope_type") == "longrope"
-    return rope_parameters["original_max_position_embeddings"] if is_longrope else None
-
-
 def context_length(folder: str | os.PathLike[str]) -> int | None:
-    config = _text_config(folder)
-    return config.get("max_position_embeddings") or config.get("n_positions") or config.get("max_seq_len")
+    return context_of(model_config(folder))
+
+
+def context_of(config: ModelConfig) -> int | None:
+    """Return the most tokens that the model was made for, if its config says."""
+    text = config | (config.get("text_config") or {})
+    return text.get("max_position_embeddings") or text.get("n_positions") or text.get("max_seq_len")
 
 
 def vocab_size(folder: str | os.PathLike[str]) -> int | None:

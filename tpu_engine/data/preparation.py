@@ -1,48 +1,54 @@
-"""The Prepare stage, cached by content. A cache hit loads neither transformers nor datasets."""
+"""The Prepare stage is cached by content. A cache hit loads neither transformers nor datasets."""
 
+import datetime
+import hashlib
 import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from filelock import FileLock
 
-from tpu_engine.data.attachments import image_digests
-from tpu_engine.data.audit_records import Audit, audit_sides
-from tpu_engine.data.build import BuiltData, build
-from tpu_engine.data.forms import Form
+from tpu_engine.data.audit.records import Audit, audit_sides
+from tpu_engine.data.build import build
+from tpu_engine.data.chat.tokenizer import recipe_template
+from tpu_engine.data.encoding.example_types import ExampleType
+from tpu_engine.data.layouts.attachments import image_digests
 from tpu_engine.data.model_facts import takes_images
-from tpu_engine.data.released_data import RELEASED_DATA_KEYS, RELEASED_REVISION, RELEASED_SOURCE_KEYS, recheck
+from tpu_engine.data.packed.earlier_runs import trained_before
 from tpu_engine.data.rows import FORMAT
-from tpu_engine.data.source_files import unread_warning
-from tpu_engine.data.sources import LocatedSource, locate
-from tpu_engine.data.tokenizer import recipe_template
-from tpu_engine.errors import BadInput
+from tpu_engine.data.sources.files import unread_warning
+from tpu_engine.data.sources.locate import LocatedSource, locate
+from tpu_engine.errors import BadInput, SourceChanged
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import DataSource
+from tpu_engine.recipe.defaults import DataSize, batch_size, is_packed, rows_to_fill
 from tpu_engine.storage import store
 from tpu_engine.storage.model_files import PinnedModel
 
-# Raise this when the same input would give other tokens or another audit, so that cached results are not reused.
-REVISION = 4
-CORRECTED = "an earlier release made other tokens or labels of this data, so what it trained or scored is not reused"
+# Raise this when the same input would give other tokens or another audit, so that kept data is made again.
+REVISION = 6
+KEY_VERSION = 4
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """Where the packed rows of each side are, and what is known of them."""
+    """This says where the packed rows of each side are, and what is known of them."""
 
     train: str | None
     eval: str | None
     train_digest: str
-    """Names the packed training rows, wherever and in whatever format they came from."""
+    """This names the packed training rows, wherever and in whatever format they came from."""
+    eval_digest: str
+    """This names the evaluation rows in the same way, before any is left out for having been trained on."""
     train_rows: int
     audit: Audit
     cached: bool
 
 
-def pin_data(recipe: Recipe, form: Form) -> Recipe:
+def pin_data(recipe: Recipe, example_type: ExampleType) -> Recipe:
     """Check that every source is there, and pin those on the Hub to a commit."""
-    sources = _locate(recipe, form)
+    sources = _locate(recipe, example_type)
     recipe_template(recipe.data)
     pinned: dict[str, list[DataSource]] = {}
     for source in sources:
@@ -50,75 +56,98 @@ def pin_data(recipe: Recipe, form: Form) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.model_copy(update=pinned)})
 
 
-def prepare(recipe: Recipe, model: PinnedModel, form: Form) -> Prepared:
-    """The recipe's data as packed rows in the store, made now unless they are there."""
-    sources = _locate(recipe, form)
-    key, released_key = _cache_keys(recipe, model, form, sources)
+def prepare(recipe: Recipe, model: PinnedModel, example_type: ExampleType, position_limit: int = 0) -> Prepared:
+    """Return the recipe's data as packed rows in the store, which are made now unless they are there.
+
+    If the model's positions end at `position_limit`, a longer example is refused.
+    """
+    sources = _locate(recipe, example_type)
+    earlier = trained_before(recipe)
+    key = _cache_key(recipe, model, example_type, sources, earlier.keys)
     folder = store.join(recipe.store, "prepared", key)
-    released_folder = store.join(recipe.store, "prepared", released_key)
+    model.require_unchanged()
     names = [name for source in sources for name in (source.settings.source, *source.files)]
 
-    def build_into(recipe: Recipe, folder: str) -> BuiltData:
-        return build(recipe, form, sources, model.side_folder(), folder)
+    for_metrics = bool(recipe.evaluate.metrics and example_type.answers)  # Only then do held-out answers get notes.
 
     # The lock only saves work. Two machines that write at once write the same bytes, each file atomically.
     with FileLock(store.cache_dir("locks") / f"prepare-{store.digest(folder)}"):
         manifest = store.sealed(folder, FORMAT)
-        if manifest is None and (manifest := recheck(recipe, model, released_folder, key, names, build_into)):
-            folder = released_folder
+        if manifest and (manifest.get("revision") != REVISION or (for_metrics and not manifest.get("for_metrics"))):
+            manifest = None
         cached = manifest is not None
         if manifest is None:
-            built = build_into(recipe, folder)
-            if store.sealed(released_folder, FORMAT):
-                built.audit["notes"].append(CORRECTED)
-            manifest = store.seal(folder, {"digests": built.digests, "audit": built.audit, "names": names}, FORMAT)
+            day = _first_day(folder)
+            built = build(recipe, example_type, sources, model.side_folder(), folder, earlier.keys, day, position_limit)
+            model.require_unchanged()
+            if _cache_key(recipe, model, example_type, sources, earlier.keys) != key:
+                raise SourceChanged("a file of data.train or data.eval")
+            facts = {"digests": built.digests, "audit": built.audit, "names": names, "for_metrics": for_metrics}
+            manifest = store.seal(folder, facts | {"revision": REVISION, "day": day.isoformat()}, FORMAT)
 
     audit: Audit = _renamed(manifest["audit"], dict(zip(manifest["names"], names, strict=True)))
     _add_unread_files(audit, sources)
+    for run_dir in earlier.unknown if audit["eval"] else ():
+        audit["notes"].append(
+            f"the rows that {run_dir} trained on are no longer stored, so the scores may include some; "
+            "run that run's recipe.yaml to store them again"
+        )
     if train := audit["train"]:
-        train["steps_per_epoch"] = math.ceil(train["packed_rows"] / recipe.train.batch_size)
+        rows = batch_size(recipe.train, DataSize(train["examples"], train["packed_rows"]))
+        train["steps_per_epoch"] = math.ceil(train["packed_rows"] / rows)
         train["examples_per_step"] = round(train["examples"] / train["steps_per_epoch"], 1)
     return Prepared(
         train=store.join(folder, "train") if train else None,
         eval=store.join(folder, "eval") if audit["eval"] else None,
         train_digest=manifest["digests"].get("train", ""),
+        eval_digest=manifest["digests"].get("eval", ""),
         train_rows=train["packed_rows"] if train else 0,
         audit=audit,
         cached=cached,
     )
 
 
-def _cache_keys(recipe: Recipe, model: PinnedModel, form: Form, sources: list[LocatedSource]) -> tuple[str, str]:
-    """Today's key, and the one that release 0.1 gave to the same input."""
+def _first_day(folder: str) -> datetime.date:
+    """Return the day on which the data was first prepared.
+
+    A chat template may print it, and its run must keep its tokens.
+    """
+    path = store.join(folder, store.MANIFEST)
+    try:
+        noted = store.read_json(path).get("day")
+    except (FileNotFoundError, ValueError):
+        return datetime.date.today()
+    return datetime.date.fromisoformat(noted) if noted else store.filesystem(path).modified(path).astimezone().date()
+
+
+def _cache_key(
+    recipe: Recipe, model: PinnedModel, example_type: ExampleType, sources: list[LocatedSource], earlier: np.ndarray
+) -> str:
     settings = recipe.data.model_dump(exclude={"train", "eval"}) | {"chat_template": recipe_template(recipe.data)}
+    if recipe.data.packing is None:
+        wanted_rows = rows_to_fill(recipe) if example_type.answers else None
+        settings["packing"] = {"rows": wanted_rows} if wanted_rows else is_packed(recipe)
     identities = [source.identity() for source in sources]
-    side_digest = model.side_digest()
     images = [image_digests(sources)] if takes_images(model.side_folder()) else []
-
-    def key(revision: int, settings: dict[str, Any], identities: list[Any]) -> str:
-        inputs = [side_digest, identities, recipe.data.eval is None, *images]
-        return store.digest([FORMAT, revision, form.name, recipe.seed, settings, inputs])
-
-    released_settings = {name: settings[name] for name in RELEASED_DATA_KEYS}
-    released_identities = [
-        [side, content, {name: own[name] for name in RELEASED_SOURCE_KEYS}] for side, content, own in identities
-    ]
-    return key(REVISION, settings, identities), key(RELEASED_REVISION, released_settings, released_identities)
+    inputs = [model.side_digest(), identities, recipe.data.eval is None, *images]
+    if len(earlier):
+        inputs.append(hashlib.sha256(earlier.tobytes()).hexdigest())
+    return store.digest([FORMAT, KEY_VERSION, example_type.name, recipe.seed, settings, inputs])
 
 
-def _locate(recipe: Recipe, form: Form) -> list[LocatedSource]:
+def _locate(recipe: Recipe, example_type: ExampleType) -> list[LocatedSource]:
     data = recipe.data
     if not data.train and not data.eval:
         raise BadInput("data.train is empty; give it a source, as in `data: {train: [{source: chat.jsonl}]}`")
     for key in ("max_prompt_length", "max_completion_length"):
-        if getattr(data, key) and form.answers == 1:
+        if getattr(data, key) and example_type.answers == 1:
             raise BadInput(f"data.{key} does not apply to {recipe.method}; set data.max_length")
     for source in [*data.train, *(data.eval or [])]:
-        if "label" in source.columns | source.template and not form.is_judged:
+        if "label" in source.columns | source.template and not example_type.is_judged:
             raise BadInput(f"{source.source}: a row's label is for method kto; {recipe.method} does not read it")
-    if data.truncation == "split" and not form.takes_text:
+    if data.truncation == "split" and not example_type.takes_text:
         raise BadInput(f"data.truncation: split is for plain text, and does not apply to {recipe.method}")
-    if not form.answers and data.completion_length >= data.max_length:
+    if not example_type.answers and data.completion_length >= data.max_length:
         raise BadInput(f"data.max_completion_length leaves no room for a prompt in data.max_length ({data.max_length})")
     sides = {"train": data.train, "eval": data.eval or []}
     return [locate(f"data.{side}.{i}", source) for side, listed in sides.items() for i, source in enumerate(listed)]
@@ -135,7 +164,7 @@ def _add_unread_files(audit: Audit, sources: list[LocatedSource]) -> None:
 
 
 def _renamed(value: Any, names: dict[str, str]) -> Any:
-    """The audit with today's paths, since the same content may have been prepared from others."""
+    """Put today's paths into a stored audit, since the same content may have been prepared from others."""
     if isinstance(value, dict):
         return {k: names.get(v, v) if k in ("file", "source") else _renamed(v, names) for k, v in value.items()}
     return [_renamed(item, names) for item in value] if isinstance(value, list) else value

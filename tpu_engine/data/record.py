@@ -1,4 +1,4 @@
-"""What readers yield, how one bad row is told from a bad source, and the limits on both."""
+"""Readers yield these records, raise these errors for a bad row or a bad file, and keep to these limits."""
 
 from typing import Any, NamedTuple
 
@@ -11,10 +11,10 @@ FREE_EXPANSION = 2**26
 MAX_EXPANSION = 200
 
 # A row that is dropped for one of these reasons was meant to be, and does not count as a loss.
-LEFT_OUT_ON_REQUEST = ("filtered", "switched_off")
+LEFT_OUT_ON_REQUEST = ("filtered", "switched_off", "tie")
 
 Row = dict[str, Any]
-"""A row of the user's data, by column."""
+"""A row of the user's data maps each column's name to its cell."""
 
 
 class BadRow(Exception):
@@ -35,19 +35,19 @@ class BadLine(BadInput):
 
 class Record(NamedTuple):
     line: int
-    """Where the row starts, from 1. In a format without lines, the row's number."""
+    """The row starts on this line, counted from 1. In a format without lines, it is the row's number."""
     value: Any
-    """The row, or the `BadRow` that says why it could not be read."""
+    """This is the row, or the `BadRow` that says why it could not be read."""
 
 
 class Remark(NamedTuple):
-    """Something that a reader had to work out about its file, for the audit to say."""
+    """A remark is something that a reader had to guess about its file, and that the audit reports."""
 
     text: str
 
 
 class ShareRead(NamedTuple):
-    """How far a reader has come in its file, from 0 to 1."""
+    """This says how far a reader has come in its file, from 0 to 1."""
 
     share: float
 

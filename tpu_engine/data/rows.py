@@ -1,19 +1,21 @@
-"""The stored form of prepared data, and its reader.
+"""Read and write the arrays in which prepared data is stored.
 
 `tokens.npy` holds a record for each token, row after row. `examples.npy` holds the token at which each example
-starts, and `rows.npy` the example at which each row starts; both end with the total. Where rows are prompts,
-`notes.npy` holds the bytes of a JSON object for each, and `note_starts.npy` where each begins. With images,
+starts, and `rows.npy` the example at which each row starts; both end with the total. For rewards and metrics,
+`notes.npy` holds the bytes of a JSON object for each example, and `note_starts.npy` where each begins. With images,
 `patches.npy` and `places.npy` hold an entry for each image token, and `image_rows.npy` where each row begins.
 """
 
+import hashlib
+import itertools
 import json
 import math
-from collections.abc import Sequence
-from typing import TypedDict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypedDict
 
 import numpy as np
 
-from tpu_engine.data.messages import Message
+from tpu_engine.data.conversations.messages import Message
 from tpu_engine.data.record import Row
 from tpu_engine.errors import PodtuneError
 from tpu_engine.storage import store
@@ -21,20 +23,20 @@ from tpu_engine.storage import store
 FORMAT = 1
 # The file names its own fields, and `take` returns all that it finds, so a method can add one.
 TOKEN = np.dtype([("ids", "<i4"), ("supervised", "?"), ("branches", "i1")])
-IMAGE_TILE = 32  # Tokens, whose patches fill one tile of an attention kernel.
+IMAGE_TILE = 32  # The patches of so many tokens fill one tile of an attention kernel.
 
 
 class PromptNote(TypedDict):
-    """What reward functions are told of a prompt."""
+    """A note is what rewards and metrics are told of a prompt."""
 
     prompt: str | list[Message]
     answer: str | None
     columns: Row
-    """The row's other columns."""
+    """These are the row's other columns."""
 
 
 class PixelSettings(TypedDict):
-    """How stored bytes become what the vision tower reads."""
+    """These settings turn an image's stored bytes into what the vision tower reads."""
 
     scale: float
     mean: list[float]
@@ -43,21 +45,22 @@ class PixelSettings(TypedDict):
 
 
 class ManifestExtras(TypedDict, total=False):
-    """What a manifest also holds for a model with an encoder or with images."""
+    """A manifest also holds these for a model with an encoder or with images."""
 
     sides: dict[str, int]
-    """The most tokens that a row gives to each stack."""
+    """This is the most tokens that a row gives to the encoder, and to the decoder."""
     pixels: PixelSettings
 
 
 class Rows:
-    """The packed rows of one side of prepared data, read through a memory map."""
+    """This reads the packed rows of one side of prepared data, through a memory map."""
 
     def __init__(self, uri: str) -> None:
         manifest = store.sealed(uri, FORMAT)
         if manifest is None:
-            raise PodtuneError(f"the prepared data at {uri} is missing or incomplete; run the same command again")
+            raise PodtuneError(f"the prepared data at {uri} is missing, incomplete or damaged; run the recipe again")
         self.digest: str = manifest["digest"]
+        self.notes_digest: str | None = manifest.get("notes_digest")
         self._pixels: PixelSettings | None = manifest.get("pixels")
         self._sides: dict[str, int] = manifest.get("sides", {})
         self._arrays = {
@@ -75,21 +78,43 @@ class Rows:
         return len(self.lengths)
 
     @property
+    def examples(self) -> int:
+        return len(self._examples) - 1
+
+    @property
     def is_packed(self) -> bool:
         return len(self._examples) > len(self._rows)
 
     @property
     def usual_example_length(self) -> float:
-        """The mean, over tokens, of the length of a token's example."""
+        """Return the mean, over tokens, of the length of a token's example."""
         lengths = np.diff(self._examples)
         return float(np.average(lengths, weights=lengths))
 
+    def each_example(self) -> Iterator[np.ndarray]:
+        """Yield the stored tokens of each example, in order."""
+        return (self._tokens[start:end] for start, end in itertools.pairwise(self._examples))
+
+    def noted(self) -> list[int]:
+        """Return the indices of the examples with a note.
+
+        Every prompt has one, and so has any example that metrics score.
+        """
+        return np.flatnonzero(np.diff(self._arrays["note_starts"])).tolist()
+
+    def notes(self) -> Iterator[PromptNote]:
+        return map(self.note, self.noted())
+
+    def example(self, index: int) -> np.ndarray:
+        return self._tokens[self._examples[index] : self._examples[index + 1]]
+
     def note(self, index: int) -> PromptNote:
+        """Return an example's note. Prompts are never packed, so theirs is also that of the row with this index."""
         start, end = self._arrays["note_starts"][index : index + 2]
         return json.loads(self._arrays["notes"][start:end].tobytes())
 
     def take(self, indices: Sequence[int] | np.ndarray, width: int) -> dict[str, np.ndarray]:
-        """The rows as `[len(indices), width]` arrays, padded on the right. Index -1 is a row of padding."""
+        """Return these rows as `[len(indices), width]` arrays, padded on the right. Index -1 is a row of padding."""
         tokens = np.zeros((len(indices), width), self._tokens.dtype)
         positions = np.zeros(tokens.shape, np.int32)
         segments = np.zeros(tokens.shape, np.int32)
@@ -106,7 +131,7 @@ class Rows:
         return {**as_columns(tokens), "positions": positions, "segments": segments, **extras}
 
     def _take_sides(self, supervised: np.ndarray, segments: np.ndarray) -> dict[str, np.ndarray]:
-        """For a model with an encoder, the places of each row's source and target tokens, padded with -1."""
+        """Return the positions of each row's source and target tokens, padded with -1, for a model with an encoder."""
         found = {}
         in_target = supervised | np.roll(supervised, -1, axis=1)
         for name, most in self._sides.items():
@@ -116,7 +141,10 @@ class Rows:
         return found
 
     def _take_images(self, indices: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
-        """The rows' image patches and their places, padded to the row with the most, so batches have one shape."""
+        """Return the rows' image patches and their places.
+
+        They are padded to the row with the most, so batches have one shape.
+        """
         if not self._pixels:
             return {}
         stored = self._arrays["patches"]
@@ -136,7 +164,7 @@ class Rows:
 
 
 def as_columns(tokens: np.ndarray) -> dict[str, np.ndarray]:
-    """Each field of the records, with integers widened to 32 bits."""
+    """Return each field of the token records as an array, with integers widened to 32 bits."""
     columns = {name: tokens[name] for name in tokens.dtype.names or ()}
     return {name: part.astype(np.int32 if part.dtype.kind == "i" else part.dtype) for name, part in columns.items()}
 
@@ -146,10 +174,39 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 def _positions(branches: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each token's position: from 0 in each example, with every branch carrying on from the shared prompt."""
+    """Return each token's position, from 0 in each example, with every branch carrying on from the shared prompt."""
     index = np.arange(len(branches))
     is_first = np.diff(branches, prepend=0) != 0
     is_first[starts] = True
     in_branch = index - np.maximum.accumulate(np.where(is_first, index, 0))
     shared = np.repeat(np.add.reduceat(branches == 0, starts, dtype=np.int64), lengths)
     return in_branch + np.where(branches > 0, shared, 0)
+
+
+# A side may have these arrays, which are written in this order.
+ARRAYS = ("tokens", "notes", "examples", "rows", "note_starts", "patches", "places", "image_rows")
+
+
+class ArrayWriter:
+    """A writer puts arrays into a folder. Its digest covers their values, in the order in which they were written."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._hash = hashlib.sha256()
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()[:16]
+
+    def write(self, name: str, values: np.ndarray) -> None:
+        self._hash.update(values.data)
+        with store.writing(store.join(self.folder, f"{name}.npy")) as path, open(path, "wb") as file:
+            np.save(file, values)
+
+    def write_chunks(self, name: str, descr: Any, shape: tuple[int, ...], chunks: Iterable[bytes]) -> None:
+        """Write an array that may not fit in memory. `descr` is its type, as a .npy header has it."""
+        with store.writing(store.join(self.folder, f"{name}.npy")) as path, open(path, "wb") as file:
+            np.lib.format.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+            for chunk in chunks:
+                self._hash.update(chunk)
+                file.write(chunk)

@@ -1,1 +1,1 @@
-"""How good a model is. `intervals` loads no JAX."""
+"""Evaluation measures how good a model is. `intervals` loads no JAX."""

@@ -1,21 +1,20 @@
-"""Scores of what the model writes: it answers each held-out prompt greedily, and the row's own answer is the truth."""
+"""The model answers each held-out prompt greedily, and is scored against the row's own answer."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
-
+from tpu_engine.data.chat.format import ChatFormat
+from tpu_engine.data.chat.reply_reader import Reply
+from tpu_engine.data.encoding.example_types import last_answer_start
+from tpu_engine.data.packed.holdout import spread_evenly
 from tpu_engine.data.rows import PromptNote, Rows
-from tpu_engine.data.tokenizer import generation_stop_ids
-from tpu_engine.errors import BadInput, PodtuneError
-from tpu_engine.evaluation.intervals import Counts, corpus_metric
-from tpu_engine.methods import graders
-from tpu_engine.methods.method import method_of
-from tpu_engine.models.sampler import Sampling, generate
+from tpu_engine.errors import PodtuneError
+from tpu_engine.evaluation.intervals import Counts, ngram_counts
+from tpu_engine.generation.graders import functions
+from tpu_engine.generation.sampler import Sampling, generate
+from tpu_engine.methods.registry import method_of
 from tpu_engine.models.setup import Weights
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.job import RunJob
 from tpu_engine.protocol.progress import Progress
 from tpu_engine.recipe import Recipe
 from tpu_engine.weights.sharded_model import ShardedModel
@@ -24,61 +23,70 @@ PROMPTS_AT_ONCE = 32
 
 
 def prompts_at_once(recipe: Recipe) -> int:
-    return max(PROMPTS_AT_ONCE, recipe.train.batch_size)
+    return max(PROMPTS_AT_ONCE, recipe.train.rows)
 
 
-def answer(model: ShardedModel, weights: Weights, tokenizer: Any, prompts: list[list[int]], most: int) -> list[str]:
-    """Greedily, in batches that share one compiled program."""
-    count = min(len(prompts), prompts_at_once(model.recipe))
-    sampling = Sampling(most, tuple(generation_stop_ids(tokenizer)))
-    shape = (count, max(map(len, prompts)))
+def answer_shape(recipe: Recipe, prompts: list[list[int]]) -> tuple[int, int]:
+    """Return how many of these prompts are answered at once, and the longest one's length."""
+    return min(len(prompts), prompts_at_once(recipe)), max(map(len, prompts))
+
+
+def answer(
+    model: ShardedModel,
+    weights: Weights,
+    chat: ChatFormat,
+    prompts: list[list[int]],
+    most: int,
+    raw: bool | None = None,
+) -> list[Reply]:
+    """Answer prompts greedily, in batches that share one compiled program. `raw` is as for `ChatFormat.read`."""
+    count, longest = answer_shape(model.recipe, prompts)
+    sampling = Sampling(most, chat.stop_ids)
     progress = Progress("writing answers", len(prompts))
-    texts = []
+    replies = []
     for start in range(0, len(prompts), count):
-        found = generate(model.setup, weights, prompts[start : start + count], sampling, shape=shape)
-        texts += [tokenizer.decode(each.ids, skip_special_tokens=True) for each in found]
+        batch = prompts[start : start + count]
+        found = generate(model.setup, weights, batch, sampling, shape=(count, longest))
+        replies += [chat.read(prompt, each.ids, raw=raw) for prompt, each in zip(batch, found, strict=True)]
         progress.advance(len(found))
-    return texts
+    return replies
 
 
-def generation_counts(job: Job, model: ShardedModel, weights: Weights, tokenizer: Any, rows: Rows) -> Counts:
+def generation_counts(job: RunJob, model: ShardedModel, weights: Weights, chat: ChatFormat, rows: Rows) -> Counts:
     settings = job.recipe.evaluate
-    rows_are_prompts = method_of(job.recipe).form.prompts_only
-    cases = list(itertools.islice(_cases(rows, tokenizer, rows_are_prompts), settings.max_generated))
+    cases = held_out_cases(job.recipe, chat, rows)
     notes = [note for _, note in cases]
-    texts = [
-        text.strip() for text in answer(model, weights, tokenizer, [ids for ids, _ in cases], settings.max_new_tokens)
-    ]
+    replies = answer(model, weights, chat, [ids for ids, _ in cases], settings.answer_length)
+    replies = [replace(reply, completion=reply.completion.strip()) for reply in replies]
+    texts = [reply.content.strip() for reply in replies]
     counts: Counts = {}
     for metric in settings.metrics:
         if metric in ("bleu", "chrf"):
-            counts[metric] = corpus_metric(metric)._extract_corpus_statistics(
-                texts, [[n["answer"] or "" for n in notes]]
-            )
-        elif all(map(math.isfinite, values := graders.load(metric, job.code)(notes, texts))):
+            counts[metric] = ngram_counts(metric, texts, [note["answer"] or "" for note in notes])
+        elif all(map(math.isfinite, values := functions.load(metric, job.code)(notes, replies))):
             counts[metric.rpartition(":")[2]] = [[value, 1] for value in values]
         else:
             raise PodtuneError(f"{metric} gave a number that is not finite")
     return counts
 
 
-def _cases(rows: Rows, tokenizer: Any, rows_are_prompts: bool) -> Iterator[tuple[list[int], PromptNote]]:
-    """A prompt and its note for each example: all before the last supervised turn, of a good or chosen answer."""
-    for index, length in enumerate(rows.lengths):
-        row = {name: column[0] for name, column in rows.take([index], length).items()}
-        if rows_are_prompts:
-            yield row["ids"].tolist(), rows.note(index)
-            continue
-        for number in range(1, row["segments"].max() + 1):
-            kept = (row["segments"] == number) & (row["branches"] < 2)
-            if "desirable" in row and not row["desirable"][kept].any():
-                continue
-            ids = row["ids"][kept]
-            labels = row["supervised"][kept]
-            start = np.flatnonzero(labels[1:] & ~labels[:-1])[-1] + 1
-            if start == 1 and len(ids) > 2 and labels[1:].all():
-                raise BadInput("evaluate.metrics needs rows with a prompt and an answer, and these are plain text")
-            prompt, truth = (
-                tokenizer.decode(x, skip_special_tokens=True) for x in (ids[:start], ids[start:][labels[start:]])
-            )
-            yield ids[:start].tolist(), {"prompt": prompt, "answer": truth.strip(), "columns": {}}
+def held_out_cases(recipe: Recipe, chat: ChatFormat, rows: Rows) -> list[tuple[list[int], PromptNote]]:
+    """Return the prompt and the note of each example that is to be answered."""
+    rows_are_prompts = method_of(recipe).example_type.prompts_only
+    chosen = spread_evenly(rows.noted(), recipe.evaluate.max_generated)
+    return [_case(rows, index, chat, rows_are_prompts) for index in chosen]
+
+
+def _case(rows: Rows, index: int, chat: ChatFormat, rows_are_prompts: bool) -> tuple[list[int], PromptNote]:
+    """Return an example's prompt, which is all before its last answer, and its note."""
+    tokens = rows.example(index)
+    note = rows.note(index)
+    if rows_are_prompts:
+        return tokens["ids"].tolist(), note
+    tokens = tokens[tokens["branches"] < 2]
+    start = last_answer_start(tokens)
+    prompt = tokens["ids"][:start].tolist()
+    if note["answer"] is None:  # It calls a tool, and only the template knows how that is written.
+        answer_ids = tokens["ids"][start:][tokens["supervised"][start:]]
+        note["answer"] = chat.read(prompt, answer_ids.tolist()).content.strip()
+    return prompt, note

@@ -1,46 +1,60 @@
-"""lm-evaluation-harness tasks, through an adapter on our scorer and sampler. It needs the `benchmarks` extra."""
+"""lm-evaluation-harness tasks run through an adapter on our scorer and sampler. They need the `benchmarks` extra."""
 
 from typing import Any
 
 import jax
 import numpy as np
 from lm_eval import simple_evaluate
-from lm_eval.api.model import TemplateLM
+from lm_eval.api.model import LM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.evaluation.generated import answer
-from tpu_engine.evaluation.harness_tasks import find_tasks, refuse_sampling
+from tpu_engine.evaluation.harness_tasks import find_tasks, generation_of
 from tpu_engine.evaluation.intervals import Counts
 from tpu_engine.evaluation.likelihoods import endings_at_once, likelihoods
 from tpu_engine.methods.batches import coarse_width
 from tpu_engine.models.setup import Weights
 from tpu_engine.protocol.progress import Progress
+from tpu_engine.recipe.data import Data
 from tpu_engine.weights.sharded_model import ShardedModel
 
+Continuation = tuple[list[int], list[int]]
+"""A request has the token ids of a context, and those of the ending that is scored after it."""
 
-class HarnessModel(TemplateLM):
+
+class HarnessModel(LM):
+    """The harness puts its three kinds of request to a model through this adapter."""
+
     def __init__(self, model: ShardedModel, weights: Weights, tokenizer: Any) -> None:
         super().__init__()
         self.model = model
         self.weights = weights
         self.tokenizer = tokenizer
         self.max_length = model.context
+        # This token is the context of a text that has no other.
+        self.start_id = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
-    @property
-    def eot_token_id(self) -> int:
-        return self.tokenizer.eos_token_id
+    def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        return self._score([self._tokenize(*request.args) for request in requests])
 
-    @property
-    def prefix_token_id(self) -> int:
-        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+    def _tokenize(self, context: str, ending: str) -> Continuation:
+        """Tokenize a context and its ending as the harness's own models do, so that the scores can be compared.
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens is not False)
+        The two are tokenized as one text, and any white space between them is scored with the ending.
+        """
+        if context:
+            context_ids = self.tokenizer.encode(context.rstrip())
+            return context_ids, self.tokenizer.encode(context + ending)[len(context_ids) :]
+        ids = self.tokenizer.encode(ending, add_special_tokens=False)
+        has_start = ids[:1] == [self.start_id]
+        return [self.start_id], ids[1:] if has_start else ids
 
-    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+    def _score(self, continuations: list[Continuation]) -> list[tuple[float, bool]]:
+        """Return each ending's log-likelihood, and whether greedy decoding would have written it."""
         setup = self.model.setup
         found: dict[int, tuple[float, bool]] = {}
-        rows = [((context + ending)[-self.max_length - 1 :], len(ending)) for _, context, ending in requests]
+        rows = [((context + ending)[-self.max_length - 1 :], len(ending)) for context, ending in continuations]
         order = sorted(range(len(rows)), key=lambda i: len(rows[i][0]))
         count = endings_at_once(setup)
         progress = Progress("scoring a task's endings", len(rows))
@@ -59,29 +73,32 @@ class HarnessModel(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts = []
         for request in requests:
-            ids = self.tok_encode(request.args[0])
-            windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
-            texts.append([(None, *make_disjoint_window(window)) for window in windows])
-        scores = iter(self._loglikelihood_tokens([window for windows in texts for window in windows]))
+            ids = self.tokenizer.encode(request.args[0])
+            windows = get_rolling_token_windows(ids, self.start_id, self.max_length, 1)
+            texts.append([make_disjoint_window(window) for window in windows])
+        scores = iter(self._score([window for windows in texts for window in windows]))
         return [sum(next(scores)[0] for _ in windows) for windows in texts]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        options = [request.args[1] for request in requests]
-        refuse_sampling(requests)
-        limits = [option.get("max_gen_toks", 256) for option in options]
+        generations = [generation_of(request, self.max_length) for request in requests]
+        limits = [generation.max_new_tokens for generation in generations]
         texts: dict[int, str] = {}
         for most in sorted(set(limits)):
             part = [i for i, limit in enumerate(limits) if limit == most]
-            prompts = [self.tok_encode(requests[i].args[0])[most - self.max_length :] for i in part]
-            texts |= dict(zip(part, answer(self.model, self.weights, self.tokenizer, prompts, most), strict=True))
-        for i, option in enumerate(options):
-            for stop in filter(None, [until] if isinstance(until := option.get("until", []), str) else until):
+            prompts = [self.tokenizer.encode(requests[i].args[0])[most - self.max_length :] for i in part]
+            replies = answer(self.model, self.weights, ChatFormat(self.tokenizer, Data()), prompts, most, raw=True)
+            texts |= {i: reply.content for i, reply in zip(part, replies, strict=True)}
+        for i, generation in enumerate(generations):
+            for stop in generation.stops:
                 texts[i] = texts[i].partition(stop)[0]
         return [texts[i] for i in range(len(requests))]
 
 
 def task_counts(model: ShardedModel, weights: Weights, tokenizer: Any, folder: str | None) -> Counts:
-    """Named TASK/METRIC, or TASK/FILTER/METRIC. A score that is no mean over documents is one row: no interval."""
+    """Run the tasks, and name each score TASK/METRIC or TASK/FILTER/METRIC.
+
+    A score that is no mean over documents is one row, and so has no interval.
+    """
     settings = model.recipe.evaluate
     manager = find_tasks(settings, folder)
     adapter = HarnessModel(model, weights, tokenizer)

@@ -1,26 +1,39 @@
-"""Finding a recipe's lm-evaluation-harness tasks, and trying them without a model. It needs the `benchmarks` extra."""
+"""A recipe's lm-evaluation-harness tasks are found, and tried without a model. This needs the `benchmarks` extra."""
 
 import difflib
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
+from tpu_engine.data.model_facts import context_length
 from tpu_engine.errors import BadInput
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.job import RunJob
 from tpu_engine.recipe.scoring import Evaluate
+from tpu_engine.storage import store
 from tpu_engine.storage.task_folders import receive_task_folder
 
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")  # Greedy answers do not depend on these.
+GREEDY_OPTIONS = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1}
 
-def task_folder_of(job: Job) -> str | None:
-    """Where this machine finds the job's `evaluate.task_folder`."""
+
+class Generation(NamedTuple):
+    """A task's answer ends after this many tokens, or before the first of these texts."""
+
+    max_new_tokens: int
+    stops: list[str]
+
+
+def task_folder_of(job: RunJob) -> str | None:
+    """Return the folder in which this machine finds the job's `evaluate.task_folder`."""
     return receive_task_folder(job.task_archive) if job.task_archive else job.recipe.evaluate.task_folder
 
 
 def find_tasks(settings: Evaluate, folder: str | None) -> TaskManager:
-    """The tasks in `folder`, or without one the harness's own, which must include all that the recipe names."""
+    """Find the tasks in `folder`, or without one the harness's own. They must include all that the recipe names."""
     if folder and not os.path.isdir(folder):
         raise BadInput(f"evaluate.task_folder: there is no folder {folder}")
     manager = TaskManager(include_path=folder, include_defaults=not folder)
@@ -32,15 +45,31 @@ def find_tasks(settings: Evaluate, folder: str | None) -> TaskManager:
     return manager
 
 
-def refuse_sampling(requests: list[Any]) -> None:
-    if any(request.args[1].get("do_sample") for request in requests):
-        raise BadInput("evaluate.tasks: a task asks for sampling, and only greedy generation is supported")
+def generation_of(request: Any, context: int | None) -> Generation:
+    """Read a request's options as the harness's own models do, and refuse those that podtune would not follow."""
+    options: dict[str, Any] = dict(normalize_gen_kwargs(request.args[1]))
+    generation = Generation(options.pop("max_gen_toks"), [stop for stop in options.pop("until") if stop])
+    task = f"evaluate.tasks: {request.task_name}"
+    if options["do_sample"]:
+        raise BadInput(f"{task} asks for sampling, and only greedy generation is supported")
+    for name, value in options.items():
+        if name not in SAMPLING_OPTIONS and value != GREEDY_OPTIONS.get(name):
+            raise BadInput(f"{task} asks for {name}: {value}, and only plain greedy generation is supported")
+    if context and generation.max_new_tokens >= context:
+        raise BadInput(
+            f"{task} asks for answers of {generation.max_new_tokens} tokens, which leave no room for a prompt in the "
+            f"model's context of {context}. Put a copy of it with a lower max_gen_toks in evaluate.task_folder"
+        )
+    return generation
 
 
 class BlankModel(LM):
-    """Gives every request an answer of the right type."""
+    """This model gives every request a blank answer of the right type."""
 
-    was_asked = False
+    def __init__(self, context: int | None) -> None:
+        super().__init__()
+        self.context = context
+        self.was_asked = False
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         self.was_asked = True
@@ -51,17 +80,19 @@ class BlankModel(LM):
         return [-1.0] * len(requests)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        refuse_sampling(requests)
+        for request in requests:
+            generation_of(request, self.context)
         self.was_asked = True
         return [""] * len(requests)
 
 
-def try_tasks(job: Job) -> None:
+def try_tasks(job: RunJob) -> None:
     """Score one document of each task with blank answers, which loads its data and imports what it needs."""
     settings = job.recipe.evaluate
     manager = find_tasks(settings, task_folder_of(job))
-    model = BlankModel()
-    unseeded: Any = dict.fromkeys(("random_seed", "numpy_random_seed", "torch_random_seed"))  # They are the process's.
+    model = BlankModel(context_length(store.join(job.converted, "source")))
+    # The harness must not reseed this process.
+    unseeded: Any = dict.fromkeys(("random_seed", "numpy_random_seed", "torch_random_seed"))
     try:
         simple_evaluate(model, tasks=[*settings.tasks], task_manager=manager, limit=1, bootstrap_iters=0, **unseeded)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""The objective's own scores on prepared rows."""
+"""The objective measures its own scores on prepared rows."""
 
 import math
 
@@ -6,15 +6,14 @@ import jax
 import numpy as np
 
 from tpu_engine.errors import PodtuneError
-from tpu_engine.methods.batch_source import BatchSource
 from tpu_engine.methods.batches import in_parts, prefetched
-from tpu_engine.methods.objective import Means
+from tpu_engine.methods.objective import BatchSource, Means
 from tpu_engine.models.setup import Weights
 from tpu_engine.protocol.progress import Progress
 
 
 def measure(source: BatchSource, weights: Weights, most: int | None = None) -> Means:
-    """Each example's sums, once each on any mesh, in the rows' order. `most` takes that many rows, spread evenly."""
+    """Compute each example's sums, once on any mesh, in the rows' order. `most` takes that many rows, spread evenly."""
     stride = math.ceil(len(source.rows) / most) if most else 1
     parts = in_parts(np.arange(0, len(source.rows), stride), source.shape.rows)
     progress = Progress("scoring rows", len(parts))

@@ -1,4 +1,4 @@
-"""Scores from per-example counts, with bootstrap intervals."""
+"""Scores are computed from each example's counts, and get bootstrap intervals."""
 
 from typing import Any, TypedDict
 
@@ -6,7 +6,7 @@ import numpy as np
 
 RESAMPLES = 1000
 Counts = dict[str, list[list[float]]]
-"""For each score, a row of numbers for each example. A score is a function of the rows' sum."""
+"""Each score has a row of numbers for each example. The score is a function of the rows' sum."""
 
 
 class Difference(TypedDict):
@@ -14,16 +14,28 @@ class Difference(TypedDict):
     interval: list[float] | None
 
 
-def corpus_metric(name: str) -> Any:
+def _corpus_metric(name: str) -> Any:
     from sacrebleu import BLEU, CHRF
 
     return {"bleu": BLEU, "chrf": CHRF}[name]()
 
 
+def ngram_counts(name: str, answers: list[str], references: list[str]) -> list[list[float]]:
+    """Count each answer's n-grams for BLEU or chrF, whose score is a function of the counts' sum.
+
+    sacrebleu has no public way to get these counts or to score their sum, and the bootstrap needs both. This module
+    is the only one that uses its private methods, and pyproject.toml bounds its version.
+    """
+    return _corpus_metric(name)._extract_corpus_statistics(answers, [references])
+
+
 def _scores(name: str, sums: np.ndarray) -> np.ndarray:
-    """The score of each row of `sums`. Two numbers are a total and its weight; more are sacrebleu's n-gram counts."""
+    """Return the score of each row of `sums`.
+
+    Two numbers are a total and its weight; more are sacrebleu's n-gram counts.
+    """
     if sums.shape[1] > 2:
-        metric = corpus_metric(name)
+        metric = _corpus_metric(name)
         return np.array([metric._compute_score_from_stats(row).score for row in sums.astype(int).tolist()])
     means = sums[:, 0] / sums[:, 1]
     return np.exp(np.minimum(means, 700)) if name == "perplexity" else means
@@ -34,7 +46,10 @@ def point_scores(counts: Counts) -> dict[str, float]:
 
 
 def _resampled(name: str, rows: list[list[float]]) -> np.ndarray:
-    """The score of each resample. The draws depend on the number of examples alone, so two models' are paired."""
+    """Return the score of each resample.
+
+    The draws depend on the number of examples alone, so two models' are paired.
+    """
     table = np.array(rows)
     random = np.random.RandomState(0)
     times = (np.bincount(random.randint(len(rows), size=len(rows)), minlength=len(rows)) for _ in range(RESAMPLES))
@@ -46,12 +61,12 @@ def _middle(values: np.ndarray) -> list[float]:
 
 
 def intervals(counts: Counts) -> dict[str, list[float]]:
-    """Each score's 95% interval, by the percentile bootstrap over examples."""
+    """Return each score's 95% interval, by the percentile bootstrap over examples."""
     return {name: _middle(_resampled(name, rows)) for name, rows in counts.items() if len(rows) > 1}
 
 
 def compare(first: Counts, second: Counts) -> dict[str, Difference]:
-    """`first` less `second`, scored on the same examples, with the paired interval."""
+    """Subtract the scores of `second` from those of `first`, on the same examples, and give the paired interval."""
     ours = point_scores(first)
     theirs = point_scores(second)
     found: dict[str, Difference] = {}

@@ -1,4 +1,4 @@
-"""The compiled part of a harness task that compares endings. It needs no harness, so a plan can always compile it."""
+"""This is the compiled part of a task that compares endings. It needs no harness, so a plan can always compile it."""
 
 import math
 from functools import partial
@@ -9,7 +9,7 @@ from jax import Array
 from tpu_engine.hardware.sharding import constrain, shards
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Tokens
-from tpu_engine.models.scorer import score
+from tpu_engine.models.scoring.scorer import score
 from tpu_engine.models.setup import Setup, Weights
 
 LEAST_ROWS = 8
@@ -21,7 +21,7 @@ def endings_at_once(setup: Setup) -> int:
 
 @partial(jax.jit, static_argnums=0)
 def likelihoods(setup: Setup, weights: Weights, ids: Array, segments: Array, labels: Array) -> tuple[Array, Array]:
-    """Each row's log-probability of its labels, and whether greedy decoding gives them."""
+    """Return each row's log-probability of its labels, and whether greedy decoding gives them."""
     model = Decoder(setup, weights)
     hidden = model(Tokens(ids, segments.cumsum(1) - 1, segments))
     # Near temperature 0, only the likeliest token keeps a probability above a half.

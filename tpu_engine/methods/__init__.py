@@ -1,5 +1,8 @@
-"""The ways to train: a file for each, which holds its `Method` record and its objective.
+"""The ways to train. Each method is a folder, and the files beside the folders hold what the methods share.
 
-The orchestrator reads the records and must not load JAX. So a method's file imports JAX, and the modules that need it,
-inside the functions that compute.
+In a method's folder, `settings.py` is its section of the recipe, and `method.py` is its `Method` record, with its
+defaults and checks. The orchestrator reads both, so they load no JAX. `objective.py` has the loss, in JAX.
 """
+
+# The recipe imports each method's settings, which need the recipe's `Section`. So the recipe is always loaded first.
+import tpu_engine.recipe  # noqa: F401

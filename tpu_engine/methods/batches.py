@@ -1,4 +1,4 @@
-"""How rows reach the devices as batches."""
+"""Rows reach the devices as batches, of a few shapes."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,13 +10,13 @@ import jax
 import numpy as np
 
 from tpu_engine.hardware.sharding import round_up, sharding, shards
+from tpu_engine.models.kernels.splash import SPLASH_TILE
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.models.splash import SPLASH_TILE
 from tpu_engine.recipe.schema import Train
 
 T = TypeVar("T")
 Batch = dict[str, Any]
-"""The columns of `Rows.take`, with any that a source adds. An objective sees [rows, length]; a step has several.
+"""A batch has the columns of `Rows.take`, and any that a source adds. An objective sees one pass, [rows, length].
 
 A source can also add a `BatchModel`, which every pass sees whole.
 """
@@ -28,10 +28,12 @@ LEAST_STEP_WIDTH = 128
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class BatchModel:
-    """Another model, which the loss runs."""
+    """This is another model, which the loss runs."""
 
     setup: Setup = field(metadata={"static": True})
     weights: Weights
+    # If its tokenizer has more tokens than the trained model's, this is the first id that it alone knows.
+    own_ids_from: int | None = field(default=None, metadata={"static": True})
 
 
 class RowTable(Protocol):
@@ -49,19 +51,19 @@ def columns_and_models(batch: Batch) -> tuple[Batch, Batch]:
 
 
 def pass_shape(rows: int, width: int, train: Train, setup: Setup) -> PassShape:
-    """The shape of one pass. A small data set is not padded out to `batch_size` or `max_length`."""
-    rows_a_pass = math.ceil(min(train.batch_size, rows) / train.passes)
+    """Return the shape of one pass. A small data set is not padded out to `batch_size` or `max_length`."""
+    rows_a_pass = math.ceil(min(train.rows, rows) / train.passes)
     return PassShape(round_up(rows_a_pass, shards(setup.mesh, "batch")), row_width(width, setup))
 
 
 def row_width(tokens: int, setup: Setup) -> int:
-    """The padded width for rows of this many tokens."""
+    """Return the padded width for rows of this many tokens."""
     tile = SPLASH_TILE if setup.attention in ("splash", "cudnn") else 16
     return round_up(tokens, math.lcm(tile, shards(setup.mesh, "length")))
 
 
 def step_widths(lengths: np.ndarray, rows_a_step: int, setup: Setup) -> list[int]:
-    """The few widths that steps over rows of these lengths choose from, narrowest first. Each compiles the step.
+    """Return the few widths that steps over rows of these lengths choose from, narrowest first. Each compiles the step.
 
     A width is offered if it saves a fifth of the one above, and a quarter of all steps can be expected to fit in it.
     """
@@ -81,7 +83,7 @@ def step_widths(lengths: np.ndarray, rows_a_step: int, setup: Setup) -> list[int
 
 
 def coarse_width(tokens: int, setup: Setup) -> int:
-    """The padded width for rows whose length differs from call to call: a power of two, so that few programs serve."""
+    """Pad rows whose length differs from call to call to a power of two, so that few programs are compiled."""
     return row_width(max(64, 1 << (tokens - 1).bit_length()), setup)
 
 
@@ -90,7 +92,7 @@ def in_parts(indices: np.ndarray, size: int) -> list[np.ndarray]:
 
 
 def load_batch(table: RowTable, indices: np.ndarray, shape: tuple[int, int, int], setup: Setup) -> Batch:
-    """Columns of [passes, rows, width], padded with empty rows. Each host reads the rows of its own devices."""
+    """Load columns of [passes, rows, width], padded with empty rows. Each host reads the rows of its own devices."""
     passes, rows, width = shape
     grid = np.pad(indices, (0, passes * rows - len(indices)), constant_values=-1).reshape(passes, rows)
     is_mine = np.zeros(rows, bool)
@@ -103,8 +105,16 @@ def load_batch(table: RowTable, indices: np.ndarray, shape: tuple[int, int, int]
     return batch
 
 
+def as_column(values: jax.Array, batch: Batch) -> jax.Array:
+    """Give a program's result the sharding of a batch's columns.
+
+    JAX spells a result's sharding in its own way, for which the step would be compiled a second time.
+    """
+    return jax.device_put(values, batch["ids"].sharding)
+
+
 def prefetched(load: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """`map(load, items)`, with the next one loading while the caller works."""
+    """Yield `map(load, items)`, and load the next item while the caller works."""
     with ThreadPoolExecutor(1) as pool:
         ahead = None
         for item in items:

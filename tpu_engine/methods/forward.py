@@ -1,4 +1,4 @@
-"""Running the model on a batch, and summing by example: what every loss starts from."""
+"""Every loss starts by running the model on a batch, and summing by example."""
 
 from functools import partial
 
@@ -9,11 +9,14 @@ from jax import Array
 from tpu_engine.methods.batches import Batch
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches, Images, Tokens
-from tpu_engine.models.scorer import score
+from tpu_engine.models.scoring.scorer import score
 
 
 def run_model(model: Decoder, batch: Batch, key: Array | None, branches: Branches | None = None) -> tuple[Array, Array]:
-    """Hidden states, and the model's own penalty for each example, which an objective adds for each unit of weight."""
+    """Return the hidden states, and the model's own penalty for each example.
+
+    An objective adds it for each unit of weight.
+    """
     images = Images(batch["patches"], batch["places"]) if "patches" in batch else None
     sides = (batch["source_at"], batch["target_at"]) if "source_at" in batch else None
     tokens = Tokens(batch["ids"], batch["positions"], batch["segments"], branches, images, sides)
@@ -25,12 +28,12 @@ def run_model(model: Decoder, batch: Batch, key: Array | None, branches: Branche
 
 
 def example_log_probs(model: Decoder, batch: Batch, key: Array | None) -> tuple[Array, Array]:
-    """Each example's sum of its labels' log-probabilities, and `run_model`'s penalty."""
+    """Return each example's sum of its labels' log-probabilities, and `run_model`'s penalty."""
     hidden, penalty = run_model(model, batch, key)
     return by_example(score(model, hidden, batch["ids"], batch["supervised"]), batch), penalty
 
 
 def by_example(values: Array, batch: Batch) -> Array:
-    """[rows, length] to [rows, length]: the sum over a row's first example at place 0, its second at 1, and so on."""
+    """Sum [rows, length] values by example. A row's first example gets index 0, its second index 1, and so on."""
     add = partial(jax.ops.segment_sum, num_segments=values.shape[1])  # Padding becomes -1, which is dropped.
     return jax.vmap(add)(values.astype(jnp.float32), batch["segments"] - 1)

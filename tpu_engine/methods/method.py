@@ -1,19 +1,18 @@
 """The record of all that differs between methods. No other code tests a method's name."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tpu_engine.data.audit_records import SideAudit
-from tpu_engine.data.forms import Form
-from tpu_engine.methods.objective import Objective
+from tpu_engine.data.audit.records import SideAudit
+from tpu_engine.data.encoding.example_types import ExampleType
 from tpu_engine.recipe import Recipe
-from tpu_engine.recipe.method_sections import METHODS
+from tpu_engine.recipe.defaults import Choice, UsualRate
+from tpu_engine.recipe.schema import METHODS
 from tpu_engine.recipe.section import Quantization
 
-# Of the scores that are no method's own: those of harness tasks, and of a user's functions.
-LOWER_IS_BETTER = ("loss", "perplexity", "nll", "word_perplexity", "byte_perplexity", "bits_per_byte", "ter")
+LIKELIHOOD_RATE = UsualRate(2e-5, most_factor=10)
+"""This suits a method that learns to predict text. Those that compare answers do more harm at too high a rate."""
 
 
 class Score(NamedTuple):
@@ -28,66 +27,78 @@ PAIR_SCORES = [
     Score("chosen_reward"),
     Score("rejected_reward"),
 ]
-"""What `pairs.pair_means` measures."""
+"""`pairs.pair_means` measures these scores."""
+
+
+START_MODEL = [
+    f"model.{key}"
+    for key in ("source", "revision", "adapter", "adapter_revision", "add_tokens", "config", "from_scratch")
+]
+"""These keys choose the model before training, and so change the scores that are measured against it."""
+SAMPLE_LENGTH = ["data.max_completion_length", "data.max_length"]
+"""These keys limit a sampled answer, and so change the scores of such answers."""
 
 
 class OtherModel(NamedTuple):
     """A model that a method needs beside the one that it trains. It is pinned, checked and converted like that one."""
 
-    role: str  # Its name in the report.
+    role: str  # The report calls it this.
     source: str
     revision: str | None
-    source_key: str  # Where the recipe has those two, as dotted keys.
+    source_key: str  # The recipe has the source and the revision under these two dotted keys.
     revision_key: str
     is_classifier: bool = False  # Otherwise it is a language model with the trained one's vocabulary.
-    stays_loaded: bool = False  # Whether it takes memory during training.
+    stays_loaded: bool = False  # If so, it takes memory during training.
     quantize: Quantization | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    form: Form
-    """How a row of data becomes an example."""
-    objective: Callable[[Recipe], Objective]
+    """All that is known of a way to train without loading JAX."""
+
+    example_type: ExampleType
+    """This says how a row of data becomes an example."""
+    objective: Callable[[Recipe], object]
+    """This function imports JAX and returns the method's `Objective`. Only jobs call it."""
     scores: Callable[[Recipe], list[Score]]
-    """What the objective measures on held-out rows. The gate and `keep_best` go by the first, unless told otherwise."""
+    """The objective measures these on held-out rows. By default, the gate and `keep_best` go by the first.
+
+    If the training steps log the first too, progress lines and charts show it in the place of the loss.
+    """
+    section: str | None = None
+    """The method's settings are in this section of the recipe, which therefore enters the run's fingerprint."""
+    learning_rate: UsualRate = LIKELIHOOD_RATE
+    """`train.learning_rate: auto` starts from this rate."""
+
+    scale_keys: Callable[[Recipe, str], list[str]] = lambda recipe, score: list(METHODS)
+    """These dotted keys change what a score measures, so runs that differ in one are not ranked by that score.
+
+    By default, all the keys of the methods' sections do.
+    """
+    stand_in_score: str | None = None
+    """Runs whose main scores do not compare are ranked by this one. It must be a share of the examples."""
     other_models: Callable[[Recipe], list[OtherModel]] = lambda recipe: []
     graders: Callable[[Recipe], list[str]] = lambda recipe: []
-    """The built-in graders and the user's functions that it calls."""
+    """The method calls these built-in graders and functions of the user's."""
     check: Callable[[Recipe], None] = lambda recipe: None
-    """Raises `BadInput` for settings with which it cannot train."""
+    """This raises `BadInput` for settings with which the method cannot train."""
+    data_choices: Callable[[Recipe, SideAudit], list[Choice]] = lambda recipe, audit: []
+    """Given the training rows, this chooses the keys of the method's section that are left to `auto`."""
     data_warnings: Callable[[Recipe, SideAudit], list[str]] = lambda recipe, audit: []
-    """What it has to say of its settings, given the training rows."""
+    """Given the training rows, this warns of settings that do not suit them."""
     row_width: Callable[[Recipe, int], int] = lambda recipe, prepared: prepared
-    """The tokens in a row that it trains on, from those in a prepared row."""
+    """Given the tokens in a prepared row, this counts those in a row that is trained on."""
     keeps_start_model: Callable[[Recipe], bool] = lambda recipe: False
-    """Whether a copy of the start model takes memory during training."""
+    """This says whether a copy of the start model takes memory during training."""
     also_fingerprinted: Callable[[Recipe], Mapping[str, Any]] = lambda recipe: {}
-    """Settings outside its own section that decide the weights under this method alone."""
+    """These settings lie outside the method's section, and decide the weights under this method alone."""
+    export_checks_own_loss: bool = True
+    """If the loss samples answers or runs another model, this is false, and an export is checked by its likelihood."""
     uses_dropout: bool = False
-    """Whether the config's dropout applies. It would blur a comparison of two passes' log-probabilities."""
+    """If true, the config's dropout applies. It would blur a comparison of two passes' log-probabilities."""
     trains_classifier: bool = False
-    """Whether the model gets a head that gives one score, in place of its language head."""
+    """If true, the model gets a head that gives one score, in place of its language head."""
     decoders_only: bool = True
-    """Whether it refuses models with an encoder or a vision tower."""
-
-
-def method_of(recipe: Recipe) -> Method:
-    """A module's `METHOD` is its record or, if the settings choose between several, a function of the recipe."""
-    found = importlib.import_module(METHODS[recipe.method]).METHOD
-    return found if isinstance(found, Method) else found(recipe)
-
-
-def objective_for(recipe: Recipe) -> Objective:
-    return method_of(recipe).objective(recipe)
-
-
-def main_score(recipe: Recipe) -> str:
-    return method_of(recipe).scores(recipe)[0].name
-
-
-def score_sign(recipe: Recipe, name: str) -> int:
-    """1 if more of a score is better, else -1. A harness task's score is named TASK/METRIC."""
-    own = dict(method_of(recipe).scores(recipe))
-    lower_is_better = own.get(name, name.rpartition("/")[2] in LOWER_IS_BETTER)
-    return -1 if lower_is_better else 1
+    """If true, models with an encoder or a vision tower are refused."""
+    suggested_because: str | None = None
+    """If there is such a reason, `podtune init` chooses this method for rows that suit its examples."""

@@ -1,14 +1,22 @@
-"""Loading a method's other models, such as reward models and a reference, once for all that use them."""
+"""A method's other models, such as reward models and a reference, are loaded once for all that use them."""
 
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import partial
 
-from tpu_engine.models.holding import Holding
-from tpu_engine.models.setup import Weights
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tpu_engine.hardware.sharding import constrain
+from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.spec.frozen_formats import FrozenFormat
 from tpu_engine.weights.sharded_model import ShardedModel
 
-_loaded: ContextVar[dict[tuple[str, Holding], tuple[ShardedModel, Weights]]] = ContextVar("loaded_models")
+_loaded: ContextVar[dict[tuple[str, FrozenFormat], tuple[ShardedModel, Weights]]] = ContextVar("loaded_models")
 
 
 @contextlib.contextmanager
@@ -21,9 +29,20 @@ def loading_once() -> Iterator[None]:
         _loaded.reset(token)
 
 
-def load_other(model: ShardedModel, converted: str, holding: Holding = "plain") -> tuple[ShardedModel, Weights]:
-    """A converted model, on the mesh of `model`."""
+def load_other(
+    model: ShardedModel, converted: str, frozen_format: FrozenFormat = "plain"
+) -> tuple[ShardedModel, Weights]:
+    """Load a converted model on the mesh of `model`."""
     loaded = _loaded.get({})
-    if (converted, holding) not in loaded:
-        loaded[converted, holding] = model.other(converted, holding)
-    return loaded[converted, holding]
+    if (converted, frozen_format) not in loaded:
+        loaded[converted, frozen_format] = model.other(converted, frozen_format)
+    return loaded[converted, frozen_format]
+
+
+@partial(jax.jit, static_argnums=0)
+def last_scores(setup: Setup, weights: Weights, ids: Array, lengths: Array) -> Array:
+    """Return a classifier's score for each row, which it gives at the row's last token."""
+    model = Decoder(setup, weights)
+    positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+    hidden = model(Tokens(ids, positions, (positions < lengths[:, None]).astype(jnp.int32)))
+    return constrain(model.head(hidden[jnp.arange(len(ids)), lengths - 1])[:, 0], setup.mesh)

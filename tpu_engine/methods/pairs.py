@@ -1,4 +1,4 @@
-"""What the preference methods share. A pair is one example: its prompt once, then both answers."""
+"""The preference methods share this arithmetic. A pair is one example: its prompt once, then both answers."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from tpu_engine.methods.forward import by_example, run_model
 from tpu_engine.methods.objective import Mean, Means
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches
-from tpu_engine.models.scorer import score
+from tpu_engine.models.scoring.scorer import score
 
 TIE = 1e-4  # A smaller margin is rounding, and counts as half right.
 
@@ -34,7 +34,7 @@ def answer_log_probs(model: Decoder, batch: Batch, key: Array | None) -> tuple[P
 
 
 def answer_lengths(batch: Batch) -> Pair:
-    """Each answer's count of labels. It is at least 1, so that it can be divided by."""
+    """Return each answer's count of labels. It is at least 1, so that it can be divided by."""
     return Pair(*(jnp.maximum(count, 1) for count in by_answer(batch["supervised"], batch)))
 
 

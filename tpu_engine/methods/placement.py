@@ -1,4 +1,4 @@
-"""A recipe's model on a mesh, with the head and the dropout that its method asks for."""
+"""A recipe's model is placed on a mesh with the head and the dropout that its method asks for."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 from jax.sharding import Mesh
 
 from tpu_engine.hardware.sharding import make_mesh
-from tpu_engine.methods.method import method_of
+from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import Config, architecture
-from tpu_engine.models.mesh_sizes import mesh_sizes
+from tpu_engine.models.spec.mesh_sizes import mesh_sizes
 from tpu_engine.recipe import Recipe
 from tpu_engine.weights.sharded_model import ShardedModel, manifest
 
@@ -18,8 +18,8 @@ def place_model(mesh: Mesh, recipe: Recipe, config: Config) -> ShardedModel:
     return ShardedModel.on(mesh, recipe, config, as_classifier=method.trains_classifier, dropout=method.uses_dropout)
 
 
-def open_model(recipe: Recipe, converted: str, devices: Sequence[Any], training: bool = False) -> ShardedModel:
-    """The converted model, on the mesh that the recipe makes of these devices."""
+def open_model(recipe: Recipe, converted: str, devices: Sequence[Any]) -> ShardedModel:
+    """Place the converted model on the mesh that the recipe makes of these devices."""
     config = manifest(converted)["config"]
-    sizes = mesh_sizes(recipe, architecture(config), len(devices), training)
+    sizes = mesh_sizes(recipe, architecture(config), len(devices))
     return place_model(make_mesh(sizes, devices), recipe, config)

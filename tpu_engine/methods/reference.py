@@ -1,7 +1,8 @@
-"""Batches with a reference model's log-probabilities of two answers for each example."""
+"""These batch sources add a reference model's log-probabilities of two answers for each example."""
 
 import io
 import time
+import zipfile
 from collections.abc import Callable
 from functools import partial
 
@@ -12,24 +13,23 @@ from jax import Array
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.hardware.sharding import any_process, constrain
-from tpu_engine.methods.batch_source import BatchSource
-from tpu_engine.methods.batches import Batch, in_parts, prefetched
-from tpu_engine.methods.objective import Objective
+from tpu_engine.methods.batches import Batch, as_column, in_parts, prefetched
+from tpu_engine.methods.objective import BatchSource, Objective
 from tpu_engine.methods.other_models import load_other
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.holding import layer_matrices
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.protocol.job import Job
+from tpu_engine.models.spec.frozen_formats import layer_matrices
+from tpu_engine.protocol.job import RunJob
 from tpu_engine.protocol.progress import Progress
 from tpu_engine.storage import runs, store
 from tpu_engine.storage.runs import MetricsRow
 from tpu_engine.weights.sharded_model import ShardedModel
 
-ROWS_A_FILE = 4096  # What a preemption can cost.
+ROWS_A_FILE = 4096  # A preemption loses the scores of at most so many rows.
 
 
 LogProbs = Callable[[Decoder, Batch], tuple[Array, Array]]
-"""Scores one pass, in `by_example`'s places. The results become the objective's `extra_columns`."""
+"""Such a function scores each example of one pass. The results become the objective's `extra_columns`."""
 
 
 class SyncedReference(BatchSource):
@@ -41,14 +41,21 @@ class SyncedReference(BatchSource):
 
     def complete(self, loaded: Batch, weights: Weights, reference: Weights, step: int) -> tuple[Batch, MetricsRow]:
         scores = score_examples(self.log_probs, self.model.setup, weights | reference, loaded)
-        return loaded | dict(zip(self.objective.extra_columns, scores, strict=True)), {}
+        columns = [as_column(each, loaded) for each in scores]
+        return loaded | dict(zip(self.objective.extra_columns, columns, strict=True)), {}
 
 
 class FixedReference(BatchSource):
     """The reference scores every example once, and then takes no memory. The store keeps its scores."""
 
     def __init__(
-        self, objective: Objective, job: Job, model: ShardedModel, rows: Rows, log_probs: LogProbs, source: str | None
+        self,
+        objective: Objective,
+        job: RunJob,
+        model: ShardedModel,
+        rows: Rows,
+        log_probs: LogProbs,
+        source: str | None,
     ) -> None:
         """`source` names one of the job's other models. With None it is the start model."""
         super().__init__(objective, model, rows)
@@ -69,7 +76,7 @@ class FixedReference(BatchSource):
         arithmetic = [self.model.setup.dtype]
         if self.is_start_model and self.model.is_quantized:
             arithmetic += [
-                self.model.holding,
+                self.model.frozen_format,
                 *sorted(layer_matrices(self.model.setup.arch).keys() - self.model.frozen()),
             ]
         key = store.digest([runs.FORMAT, converted.rpartition("/")[2], self.rows.digest, *arithmetic])
@@ -77,7 +84,7 @@ class FixedReference(BatchSource):
         progress = None
         parts = []
         for indices in in_parts(np.arange(len(self.rows)), ROWS_A_FILE):
-            path = store.join(self.model.recipe.store, "references", key, f"{indices[0]}.npy")
+            path = store.join(self.model.recipe.store, "references", key, f"{indices[0]}.npz")
             scores = _read_scores(path)
             if any_process(scores is None) or scores is None:
                 reference = reference or self._load(converted)
@@ -88,7 +95,7 @@ class FixedReference(BatchSource):
         return _joined(parts)
 
     def _load(self, converted: str) -> tuple[ShardedModel, Weights]:
-        if self.is_start_model and self.model.holding != "plain":
+        if self.is_start_model and self.model.frozen_format != "plain":
             return self.model.start_model(converted)
         return load_other(self.model, converted)
 
@@ -111,22 +118,22 @@ def score_examples(log_probs: LogProbs, setup: Setup, weights: Weights, batch: B
 
 @partial(jax.jit, static_argnums=0)
 def _on_every_host(setup: Setup, scores: list[Array], segments: Array) -> tuple[Array, Array]:
-    """The scores, and the most examples in a row."""
+    """Return the scores, and the most examples in a row."""
     return constrain(jnp.stack(scores), setup.mesh), segments.max()
 
 
 def _read_scores(path: str) -> np.ndarray | None:
-    """None if the file is missing or cut short."""
+    """Read stored scores. Return None if the file is missing or damaged, which its archive's checksum tells."""
     try:
-        return np.load(io.BytesIO(store.read_bytes(path)))
-    except (FileNotFoundError, ValueError, EOFError):
+        return np.load(io.BytesIO(store.read_bytes(path)))["scores"]
+    except (FileNotFoundError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
         return None
 
 
 def _write_scores(path: str, scores: np.ndarray) -> None:
     if jax.process_index() == 0:
         content = io.BytesIO()
-        np.save(content, scores)
+        np.savez(content, scores=scores)
         store.write_bytes(path, content.getvalue())
 
 

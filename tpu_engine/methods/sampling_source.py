@@ -1,4 +1,4 @@
-"""What the methods that train on the model's own answers share."""
+"""These batch sources serve the methods that train on the model's own answers."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,12 +7,10 @@ import jax
 import numpy as np
 
 from tpu_engine.data.rows import Rows
+from tpu_engine.generation.sampler import Completion, Sampling, generate
 from tpu_engine.hardware.sharding import round_up
-from tpu_engine.methods.batch_source import BatchSource
 from tpu_engine.methods.batches import Batch, RowTable, load_batch, row_width
-from tpu_engine.methods.method import method_of
-from tpu_engine.methods.objective import Means, Objective
-from tpu_engine.models.sampler import Completion, Sampling, generate
+from tpu_engine.methods.objective import BatchSource, Means, Objective
 from tpu_engine.models.setup import Weights
 from tpu_engine.storage.runs import MetricsRow
 from tpu_engine.weights.sharded_model import ShardedModel
@@ -31,7 +29,7 @@ class AnsweredPrompt(NamedTuple):
 
 
 class SamplingSource(BatchSource):
-    """Makes a step's batch of answers that the step's own weights give to prepared prompts."""
+    """This source makes a step's batch of the answers that the step's own weights give to prepared prompts."""
 
     waits_for_devices = True
 
@@ -42,24 +40,22 @@ class SamplingSource(BatchSource):
         sampling = objective.sampling(model.recipe, tuple(stop_ids))
         assert sampling
         self.sampling: Sampling = sampling
-        tokens = method_of(model.recipe).row_width(model.recipe, rows.width)
-        self.shape = self.shape._replace(width=row_width(tokens, model.setup))
 
     def load(self, indices: np.ndarray, passes: int = 1) -> ChosenPrompts:
         return ChosenPrompts(indices, passes)
 
     def sample(self, chosen: ChosenPrompts, weights: Weights, step: int) -> list[AnsweredPrompt]:
-        """The draws depend on the seed, the step and the rows alone."""
+        """Sample answers to the prompts. The draws depend on the seed, the step and the rows alone."""
         ids = self.rows.take(chosen.indices, self.rows.width)["ids"]
         prompts = [row[:length].tolist() for row, length in zip(ids, self.rows.lengths[chosen.indices], strict=True)]
-        key = jax.random.fold_in(jax.random.key(self.model.recipe.seed), 2**31 + step)  # Not dropout's for the step.
+        key = jax.random.fold_in(jax.random.key(self.model.recipe.seed), 2**31 + step)  # Dropout has another key.
         shape = (chosen.passes * self.shape.rows, self.rows.width)
         flat = generate(self.model.setup, weights, prompts, self.sampling, key, shape, names=chosen.indices)
         size = self.sampling.group
         return [AnsweredPrompt(prompt, flat[i * size : (i + 1) * size]) for i, prompt in enumerate(prompts)]
 
     def as_batch(self, chosen: ChosenPrompts, table: RowTable, longest: int) -> Batch:
-        """The batch of a table that has a row for each chosen prompt, of up to `longest` tokens."""
+        """Make the batch of a table that has a row for each chosen prompt, of up to `longest` tokens."""
         setup = self.model.setup
         narrowest = row_width(max(128, round_up(self.shape.width, WIDTHS) // WIDTHS), setup)
         width = min(self.shape.width, round_up(longest, narrowest))
@@ -68,7 +64,7 @@ class SamplingSource(BatchSource):
 
 
 class OwnAnswerSource(SamplingSource):
-    """One plain row for each prompt, in which the model's own answer is supervised."""
+    """This source gives one plain row for each prompt, in which the model's own answer is supervised."""
 
     def complete(
         self, loaded: ChosenPrompts, weights: Weights, reference: Weights, step: int
@@ -76,7 +72,9 @@ class OwnAnswerSource(SamplingSource):
         answered = self.sample(loaded, weights, step)
         lengths = [len(each.answers[0].ids) for each in answered]
         longest = max(len(each.prompt) + length for each, length in zip(answered, lengths, strict=True))
-        return self.as_batch(loaded, _AnsweredRows(answered), longest), {"completion_length": float(np.mean(lengths))}
+        is_cut = [each.answers[0].ids[-1] not in self.sampling.stop_ids for each in answered]
+        logged = {"completion_length": float(np.mean(lengths)), "truncated": float(np.mean(is_cut))}
+        return self.as_batch(loaded, _AnsweredRows(answered), longest), logged
 
     def measure(self, loaded: ChosenPrompts, weights: Weights) -> Means:
         batch, _ = self.complete(loaded, weights, {}, 0)
@@ -99,11 +97,3 @@ class _AnsweredRows:
             supervised[row, len(prompt) : end] = True
         positions = np.arange(width, dtype=np.int32) * segments
         return {"ids": ids, "positions": positions, "segments": segments, "supervised": supervised}
-
-
-class PromptSource(BatchSource):
-    """The prompts' own tokens as labels: fixed text, where sampled answers would differ between two models."""
-
-    def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
-        columns = super().take(indices, width)
-        return columns | {"supervised": columns["positions"] > 0}

@@ -1,5 +1,5 @@
-"""What a model computes.
+"""This package defines what a model computes.
 
-Describing a model loads no JAX, so that the orchestrator can check a recipe: `config`, `families`, `architecture`,
-`layers`, `weight_specs`, `cost`, `lora` and `kernel_choice` import none.
+`spec/`, `families/` and `layers/` describe a model and load no JAX when they are imported, so the orchestrator can
+check a recipe. The rest builds and runs the model.
 """

@@ -1,4 +1,4 @@
-"""What a model keeps between tokens while sampling: an entry for each kind of layer that has a state.
+"""The cache holds what a model keeps between tokens while sampling, with an entry for each kind that has a state.
 
 Every array is [layers of the kind, rows, ...], and nothing here knows more about it than its kind's `state_specs`.
 """
@@ -8,15 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from tpu_engine.hardware.sharding import constrain
-from tpu_engine.models.architecture import Architecture
+from tpu_engine.models.inputs import Cache
 from tpu_engine.models.setup import Setup
-from tpu_engine.models.shapes import CacheSize, StateSpec
-
-CacheEntry = dict[str, Array]
-Cache = dict[str, CacheEntry]
+from tpu_engine.models.spec.architecture import Architecture
+from tpu_engine.models.spec.shapes import CacheSize, StateSpec
 
 ENCODER_ENTRY = "encoder"
-"""With an encoder, the entry that says which slots hold the source."""
+"""In a model with an encoder, this entry says which slots hold the source."""
 
 
 def empty_cache(setup: Setup, rows: int, slots: int, int8: bool = False) -> Cache:
@@ -28,7 +26,7 @@ def empty_cache(setup: Setup, rows: int, slots: int, int8: bool = False) -> Cach
 
 
 def grow_cache(setup: Setup, cache: Cache, rows: int, slots: int, int8: bool = False) -> Cache:
-    """The same state, with room for this many rows and slots."""
+    """Return the cache's state, padded to this many rows and slots."""
 
     def grown(x: Array, spec: StateSpec) -> Array:
         return constrain(_pad_to(x, spec.shape), setup.mesh, *spec.axes)
@@ -41,7 +39,7 @@ def repeat_rows(cache: Cache, times: int) -> Cache:
 
 
 def replace_row(cache: Cache, row: Array, single: Cache) -> Cache:
-    """Puts a cache of one row, which may have fewer slots, in the place of `row`. Nothing of the old row stays."""
+    """Put a cache of one row, which may have fewer slots, in the place of `row`. Nothing of the old row stays."""
 
     def replaced(x: Array, new: Array) -> Array:
         whole_row = _pad_to(new, (len(x), 1, *x.shape[2:]))

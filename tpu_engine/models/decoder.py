@@ -1,51 +1,112 @@
-"""The decoder that every family runs on. Its `Architecture` drives it; it never sees a `model_type`."""
+"""Every family runs on this one decoder. An `Architecture` drives it, and it never sees a `model_type`."""
+
+from collections.abc import Collection
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from tpu_engine.models.architecture import STACKED
-from tpu_engine.models.cache import Cache
+from tpu_engine.hardware.sharding import constrain
 from tpu_engine.models.dropout import dropout, token_seeds
-from tpu_engine.models.encoder import SourceEncoder, put_back
-from tpu_engine.models.head import Head
-from tpu_engine.models.inputs import Context, Tokens
-from tpu_engine.models.modules import Embedding, Linear, Norm, dropout_rates
-from tpu_engine.models.per_layer_embedding import PerLayerEmbedder
+from tpu_engine.models.inputs import Cache, Context, Tokens
+from tpu_engine.models.kernels import cpu
+from tpu_engine.models.modules import Embedding, Linear, Norm, dropout_rates, optional, soft_cap
 from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.spec.architecture import STACKED
 from tpu_engine.models.stack import Carry, LayerStack
-from tpu_engine.models.vision import VisionTower
+from tpu_engine.models.towers.encoder import SourceEncoder, scatter_to_rows
+from tpu_engine.models.towers.vision import VisionTower
+
+
+class PerLayerEmbedder(nnx.Module):
+    """This module gives each token a short vector for every layer, as Gemma 4's small models need."""
+
+    def __init__(self, setup: Setup, weights: Weights) -> None:
+        self.setup = setup
+        self.table = nnx.Param(weights["per_layer.embed.weight"])
+        self.project = Linear(setup, weights, "per_layer.project")
+        self.norm = Norm(setup.arch, weights, "per_layer.norm")
+
+    def __call__(self, ids: Array, embedded: Array, seeds: Array | None) -> Array:
+        """Return [batch, length, layers, width], from the token's row of the table and its ordinary embedding."""
+        arch = self.setup.arch
+        mesh = self.setup.mesh
+        assert arch.per_layer
+        shape = (*ids.shape, len(arch.layers), arch.per_layer.width)
+        # The table is half of the model. So it stays where it is: each device looks up its own columns for all tokens.
+        rows = constrain(self.table[...][constrain(ids, mesh)].astype(embedded.dtype), mesh, None, None, "embed")
+        looked_up = constrain(rows, mesh, "batch", "length").reshape(shape) * arch.per_layer.width**0.5
+        projected = self.norm((self.project(embedded, seeds) * arch.hidden**-0.5).reshape(shape))
+        return (projected + looked_up) * 0.5**0.5
+
+
+class Head(nnx.Module):
+    """The head turns hidden states into float32 logits, or into a reward model's score.
+
+    It is meant for a few positions at a time. The scorer works in tiles instead.
+    """
+
+    def __init__(self, setup: Setup, weights: Weights) -> None:
+        arch = setup.arch
+        self.setup = setup
+        self.weight = nnx.Param(weights[f"{arch.head}.weight"])
+        self.bias = None if arch.scores else optional(weights, "head.bias")
+        self.cap = None if arch.scores else arch.logit_cap
+
+    def __call__(self, hidden: Array) -> Array:
+        weight = constrain(self.weight[...].astype(self.setup.dtype), self.setup.mesh, "vocab", None)
+        if cpu.has_few_rows(hidden, self.setup.mesh):
+            product = cpu.project_few_rows(hidden, weight, jnp.float32)
+        else:
+            product = head_product(hidden, weight)
+        return to_logits(product, None if self.bias is None else self.bias[...], self.cap)
+
+
+def head_product(hidden: Array, weight: Array) -> Array:
+    """Multiply states, [..., hidden], by the head's weight or a tile of it, [vocab, hidden]."""
+    return jnp.einsum("...d,vd->...v", hidden, weight, preferred_element_type=jnp.float32)
+
+
+def to_logits(product: Array, bias: Array | None, cap: float | None) -> Array:
+    """Add the bias to the head's product and cap it. The scorer differentiates this alone, a tile at a time."""
+    return soft_cap(product if bias is None else product + bias, cap)
 
 
 class Decoder(nnx.Module):
-    """A model with its weights. It is cheap to build: make one inside the compiled function."""
+    """A decoder is a model with its weights. It is cheap to build: make one inside the compiled function.
 
-    def __init__(self, setup: Setup, weights: Weights) -> None:
+    `trained` names the weights whose gradient is taken. Any other has a gradient too, but a slow one.
+    """
+
+    def __init__(self, setup: Setup, weights: Weights, trained: Collection[str] = ()) -> None:
         arch = setup.arch
         self.setup = setup
         self.embed = Embedding(setup, weights, "embed")
         self.positions = Embedding(setup, weights, "positions") if arch.max_positions else None
         self.project_in = Linear(setup, weights, "project_in") if arch.embed_dim else None
-        self.tower = VisionTower(setup, weights) if arch.vision else None
-        self.encoder = SourceEncoder(setup, weights) if arch.encoder else None
+        self.tower = VisionTower(setup, weights, trained) if arch.vision else None
+        self.encoder = SourceEncoder(setup, weights, trained) if arch.encoder else None
         self.per_layer = PerLayerEmbedder(setup, weights) if arch.per_layer else None
-        self.layers = LayerStack(setup, weights, STACKED)
+        self.layers = LayerStack(setup, weights, STACKED, trained)
         self.norm = Norm(arch, weights, "norm") if arch.final_norm else None
         self.project_out = Linear(setup, weights, "project_out") if arch.embed_dim else None
         self.head = Head(setup, weights)
 
     def __call__(self, tokens: Tokens, key: Array | None = None) -> Array:
-        """Final hidden states, [batch, length, hidden]. A `key` turns dropout on."""
+        """Return the final hidden states, [batch, length, hidden]. A `key` turns dropout on."""
         return self._run(tokens, key).x
 
     def with_cache(self, tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
-        """Hidden states, and the cache after them. Rows of one token go on from it; longer rows fill an empty one."""
+        """Return the hidden states, and the cache after them.
+
+        Rows of one token continue from the cache, and longer rows fill an empty one.
+        """
         end = self._run(tokens, None, cache=cache)
         assert end.cache is not None
         return end.x, end.cache
 
     def with_penalty(self, tokens: Tokens, key: Array | None) -> tuple[Array, Array]:
-        """Hidden states, and for each token what the layers add to the loss, such as the experts' balancing loss."""
+        """Return the hidden states, and what the layers add to each token's loss, such as for balancing experts."""
         depths = self.setup.arch.depths
         shapes = {kind: kind.statistics_shape() for kind in depths}
         zeros = {kind.name: jnp.zeros(tokens.ids.shape + shape) for kind, shape in shapes.items() if shape is not None}
@@ -62,12 +123,12 @@ class Decoder(nnx.Module):
         arch = self.setup.arch
         rates = dropout_rates(self.setup, arch)
         context = Context(tokens, token_seeds(key, tokens.ids, tokens.positions))
-        x = self._embed(tokens)
+        x = self._embed(tokens, context.seeds)
         if self.tower is not None and tokens.images:
             x = self.tower.insert_images(x, tokens, tokens.images, key)
             context = context._replace(rope_positions=self.tower.rope_positions(tokens, tokens.images))
         if self.per_layer is not None:
-            context = context._replace(per_layer_inputs=self.per_layer(tokens.ids, x))
+            context = context._replace(per_layer_inputs=self.per_layer(tokens.ids, x, context.seeds))
         x = dropout(x, rates.embedding, context.seeds, "embed")
         if self.encoder is not None:
             x, context, cache = self.encoder(x, context, cache)
@@ -76,16 +137,16 @@ class Decoder(nnx.Module):
 
         x = end.x if self.norm is None else self.norm(end.x)
         x = dropout(x, rates.final, context.seeds, "final")
-        x = put_back(x * arch.output_scale, tokens)
+        x = scatter_to_rows(x * arch.output_scale, tokens)
         if self.project_out is not None:
-            x = self.project_out(x)
+            x = self.project_out(x, context.seeds)
         return end._replace(x=x)
 
-    def _embed(self, tokens: Tokens) -> Array:
+    def _embed(self, tokens: Tokens, seeds: Array | None) -> Array:
         arch = self.setup.arch
         x = self.embed(tokens.ids) * arch.embed_scale
         if self.project_in is not None:
-            x = self.project_in(x)
+            x = self.project_in(x, seeds)
         if self.positions is not None:  # Only padding lies past the last position.
             x += self.positions(jnp.minimum(tokens.positions, arch.max_positions - 1) + arch.position_offset)
         return x

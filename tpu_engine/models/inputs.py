@@ -1,70 +1,99 @@
-"""What goes into a model, and what its layers are told about it."""
+"""These records hold what goes into a model, and what its layers are told about it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jax import Array
+from jax.sharding import Mesh
+
+from tpu_engine.models.kernels.grouped import GroupedKernel
+
+CacheEntry = dict[str, Array]
+Cache = dict[str, CacheEntry]
+"""A cache has an entry for each layer kind that keeps a state while sampling. `cache.py` makes and grows it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleSettings:
+    """Modules and kernels need only these settings, which say where and how to compute. `Setup` adds the model."""
+
+    mesh: Mesh
+    dtype: str = "float32"
+    attention: str = "vanilla"
+    grouped: GroupedKernel = "tiled"  # The experts use this kernel.
+    remat: str = "none"
+    lora_scale: float = 1.0
+    lora_dropout: float = 0.0
+    dropout: bool = True  # If this is false, the architecture's dropout rates do not apply in training.
+    short_examples: bool = False  # This is true if rows are packed with examples that suit a small block of attention.
+    block_limit: int = 1024  # No kernel that attends in blocks takes more queries at once.
 
 
 class Branches(NamedTuple):
-    """Examples that hold a prompt once and several answers to it. An answer sees the prompt and itself."""
+    """An example with branches holds a prompt once and several answers. An answer sees the prompt and itself."""
 
-    numbers: Array  # [batch, length]: 0 in a prompt, then 1, 2, ... for its answers.
+    numbers: Array  # [batch, length]. A prompt's tokens have 0, and its answers have 1, 2 and so on.
     answers: int
     span: int  # At most this many tokens of a row are in a prompt or have any one number.
 
 
 class Images(NamedTuple):
-    """What a row's image tokens stand for, in their order."""
+    """These are the patches that a row's image tokens stand for, in the tokens' order."""
 
     patches: Array  # [batch, image tokens, patches a token, values]
-    places: Array  # [batch, image tokens, 3]: the image's number (0 is padding), and the token's row and column in it.
+    # [batch, image tokens, 3]. A token has its image's number (0 is padding), and its row and column in that image.
+    places: Array
 
 
 class Tokens(NamedTuple):
-    """The decoder's input. Its first three arrays are [batch, length]."""
+    """This is the decoder's input. Its first three arrays are [batch, length]."""
 
     ids: Array
-    positions: Array  # Within the token's example.
-    segments: Array  # A number for each example of the row; 0 is padding.
+    positions: Array  # Positions count from the start of the token's example.
+    segments: Array  # Each example of the row has a number, and 0 is padding.
     branches: Branches | None = None
     images: Images | None = None
-    sides: tuple[Array, Array] | None = None  # With an encoder: where its tokens are, and the decoder's; -1 is padding.
+    # With an encoder, these index the source's tokens and the target's in the row, and -1 is padding.
+    sides: tuple[Array, Array] | None = None
 
 
 class AttentionOptions(NamedTuple):
-    """How attention differs from the plain causal kind. `kernel_choice.py` says which kernel can do what."""
+    """These options change plain causal attention. `spec/kernel_choice.py` says which kernel supports each."""
 
     causal: bool = True
-    keys: Tokens | None = None  # The keys' positions and segments, if they are not the queries'.
+    keys: Tokens | None = None  # These are the keys' positions and segments, if they are not the queries'.
     window: int | None = None
-    ignores_window: Array | None = None  # A boolean, where only some of the scanned layers use the window.
+    ignores_window: Array | None = None  # This boolean is set where only some of the scanned layers use the window.
     soft_cap: float | None = None
-    sinks: Array | None = None  # [heads]: the score of one more key, which has no value.
-    bias: Callable[[Array, Array], Array] | None = None  # Query and key positions to [batch, heads, queries, keys].
+    sinks: Array | None = None  # [heads]. A sink is the score of one more key, which has no value.
+    # It maps query and key positions to [batch, heads, queries, keys].
+    bias: Callable[[Array, Array], Array] | None = None
     dropout: float = 0.0
     seeds: Array | None = None
-    key_seeds: Array | None = None  # If they are not the queries'.
+    key_seeds: Array | None = None  # Without these, the keys have the queries' seeds.
 
 
 CAUSAL = AttentionOptions()
 
 
 class EncodedSource(NamedTuple):
-    """The encoder's output, for cross-attention."""
+    """Cross-attention reads the encoder's output from this record."""
 
     tokens: Tokens
-    hidden: Array | None = None  # None when the cache holds its keys and values.
+    hidden: Array | None = None  # It is none when the cache holds its keys and values.
     seeds: Array | None = None
 
 
 class Context(NamedTuple):
-    """What all the layers of a stack are given, beside the hidden states."""
+    """All the layers of a stack are given this, beside the hidden states."""
 
     tokens: Tokens
-    seeds: Array | None = None  # [batch, length], for dropout. None outside training.
+    seeds: Array | None = None  # [batch, length]. Dropout uses them, and they are None outside training.
     attention: AttentionOptions = CAUSAL
-    rope_positions: Array | None = None  # [batch, length, pairs], where the pairs do not all use the token's position.
-    window_segments: Array | None = None  # For layers with a window, where it is not a distance but a set of tokens.
+    # [batch, length, pairs]. It is set where RoPE's pairs do not all use the token's position.
+    rope_positions: Array | None = None
+    # Layers with a window use these segments where a window is a set of tokens and not a distance.
+    window_segments: Array | None = None
     source: EncodedSource | None = None
     per_layer_inputs: Array | None = None  # [batch, length, layers, width]

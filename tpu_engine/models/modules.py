@@ -1,6 +1,6 @@
-"""The parts that models are built from. Each takes its weights by name from a flat dictionary."""
+"""Models are built from these modules, which take their weights by name from a flat dictionary."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import jax
@@ -9,12 +9,13 @@ from flax import nnx
 from jax import Array
 
 from tpu_engine.hardware.sharding import constrain, platform
-from tpu_engine.models import cpu
-from tpu_engine.models.architecture import Dropout, Stack
 from tpu_engine.models.dropout import dropout
-from tpu_engine.models.layers.kind import LayerKind
-from tpu_engine.models.lookup import look_up
-from tpu_engine.models.setup import Setup, Weights
+from tpu_engine.models.inputs import ModuleSettings
+from tpu_engine.models.kernels import cpu
+from tpu_engine.models.kernels.lookup import look_up
+from tpu_engine.models.remat import as_product, with_remat
+from tpu_engine.models.spec.block import BlockSettings, Dropout
+from tpu_engine.models.stacked import is_in_stack, value_of
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -25,12 +26,12 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def optional(weights: Weights, name: str) -> nnx.Param | None:
+def optional(weights: Mapping[str, Array], name: str) -> nnx.Param | None:
     return nnx.Param(weights[name]) if name in weights else None
 
 
 def take(x: Array, places: Array) -> Array:
-    """From each row, what lies at its own places."""
+    """Gather from each row of `x` the entries at that row's own indices."""
     return jax.vmap(lambda row, at: row[at])(x, places)
 
 
@@ -43,19 +44,19 @@ def soft_cap(x: Array, cap: float | None) -> Array:
 
 
 def unit_rms(x: Array, eps: float) -> Array:
-    """RMSNorm without a weight, in float32."""
+    """Apply RMSNorm without a weight, in float32."""
     x = x.astype(jnp.float32)
     return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)
 
 
-def dropout_rates(setup: Setup, stack: Stack) -> Dropout:
+def dropout_rates(setup: ModuleSettings, stack: BlockSettings) -> Dropout:
     return stack.dropout if setup.dropout else Dropout()
 
 
 class Linear(nnx.Module):
-    """A linear layer, with its bias and its LoRA pair if the weights have them."""
+    """This linear layer adds a bias and a LoRA pair if the weights have them."""
 
-    def __init__(self, setup: Setup, weights: Weights, name: str) -> None:
+    def __init__(self, setup: ModuleSettings, weights: Mapping[str, Array], name: str) -> None:
         self.setup = setup
         self.name = name
         # It is cast when it is used, a layer at a time. Here, that would make a second copy of the whole stack.
@@ -65,7 +66,12 @@ class Linear(nnx.Module):
         self.lora_b = optional(weights, f"{name}.lora_B")
 
     def __call__(self, x: Array, seeds: Array | None = None) -> Array:
-        weight = self.weight[...].astype(x.dtype)  # [out, in]
+        if self.setup.remat == "none" and is_in_stack(self.weight):
+            return with_remat(self._project, "full")(x, seeds)  # The gradient then reads the stack, and keeps no copy.
+        return self._project(x, seeds)
+
+    def _project(self, x: Array, seeds: Array | None) -> Array:
+        weight = value_of(self.weight).astype(x.dtype)  # [out, in]
         if cpu.has_few_rows(x, self.setup.mesh):
             y = cpu.project_few_rows(x, weight, x.dtype)
         elif platform(self.setup.mesh) == "cpu" and len(weight) > x.shape[-1]:
@@ -74,12 +80,14 @@ class Linear(nnx.Module):
             y = project(x, weight)
         if self.lora_a is not None and self.lora_b is not None:
             x = dropout(x, self.setup.lora_dropout, seeds, self.name)
-            y += project(project(x, self.lora_a[...]) * self.setup.lora_scale, self.lora_b[...])
-        return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+            y += project(project(x, value_of(self.lora_a)) * self.setup.lora_scale, value_of(self.lora_b))
+        if self.bias is not None:
+            y += value_of(self.bias).astype(y.dtype)
+        return as_product(y)
 
 
 class Embedding(nnx.Module):
-    def __init__(self, setup: Setup, weights: Weights, name: str) -> None:
+    def __init__(self, setup: ModuleSettings, weights: Mapping[str, Array], name: str) -> None:
         self.setup = setup
         self.weight = nnx.Param(weights[f"{name}.weight"])
 
@@ -88,9 +96,13 @@ class Embedding(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMSNorm or LayerNorm, as the stack says, computed in float32."""
+    """This norm is RMSNorm or LayerNorm, as the stack's settings say. It computes in float32.
 
-    def __init__(self, stack: Stack, weights: Weights, name: str) -> None:
+    If it is `recomputed`, its gradient keeps the input alone, and no float32 copies.
+    """
+
+    def __init__(self, stack: BlockSettings, weights: Mapping[str, Array], name: str, recomputed: bool = False) -> None:
+        self.remat = "full" if recomputed else "none"
         self.centred = stack.norm.startswith("layer")
         self.plus_one = stack.norm == "rms_plus_one"
         self.eps = stack.norm_eps
@@ -98,41 +110,51 @@ class Norm(nnx.Module):
         self.bias = optional(weights, f"{name}.bias")
 
     def __call__(self, x: Array) -> Array:
+        return with_remat(self._normalize, self.remat)(x)
+
+    def _normalize(self, x: Array) -> Array:
         y = x.astype(jnp.float32)
         if self.centred:
             y -= y.mean(-1, keepdims=True)
         y = unit_rms(y, self.eps)
         if self.weight is not None:
-            y *= self.weight[...].astype(jnp.float32) + 1 if self.plus_one else self.weight[...]
+            scale = value_of(self.weight)
+            if self.plus_one:
+                scale = scale.astype(jnp.float32) + 1
+            y *= scale
         if self.bias is not None:
-            y += self.bias[...]
+            y += value_of(self.bias)
         return y.astype(x.dtype)
 
 
 class LayerModule(nnx.Module):
-    """A layer kind's weights, by the names that the kind gave them, and the tools that its function needs.
+    """This module holds a layer kind's weights under the kind's names, with the helpers that its function needs.
 
-    It is built with the weights of all the kind's layers stacked, and the scan slices it to one layer's.
+    It is built with the weights of all the kind's layers stacked, and the scan points it at one layer's.
     """
 
-    def __init__(self, setup: Setup, weights: Weights, stack_prefix: str, kind: LayerKind) -> None:
-        stack = setup.arch.stacks[stack_prefix]
-        prefix = stack_prefix + kind.prefix
+    def __init__(
+        self,
+        setup: ModuleSettings,
+        prefix: str,
+        rates: Dropout,
+        linear: dict[str, Linear],
+        norm: dict[str, Norm],
+        other: dict[str, nnx.Param],
+    ) -> None:
         self.setup = setup
         self.prefix = prefix
-        self.rates = dropout_rates(setup, stack)
-        self.linear = nnx.Dict({name: Linear(setup, weights, prefix + name) for name in kind.linears(stack.hidden)})
-        self.norm = nnx.Dict({name: Norm(stack, weights, prefix + name) for name in stack.norms(kind)})
-        factors = [name for name in kind.optional_factors(stack.hidden, rank=1) if prefix + name in weights]
-        others = [*kind.parameters(stack.hidden), *factors]
-        self.other = nnx.Dict({name: nnx.Param(weights[prefix + name]) for name in others})
+        self.rates = rates
+        self.linear = nnx.Dict(linear)
+        self.norm = nnx.Dict(norm)
+        self.other = nnx.Dict(other)
 
     def has(self, name: str) -> bool:
         return name in self.other
 
     def parameter(self, name: str) -> Array:
-        """One of the kind's `parameters`, in the type in which it is held."""
-        return self.other[name][...]
+        """Return one of the kind's `parameters`, in the type in which it is held."""
+        return value_of(self.other[name])
 
     def constrain(self, x: Array, *axes: str | None) -> Array:
         return constrain(x, self.setup.mesh, *axes)
@@ -140,6 +162,6 @@ class LayerModule(nnx.Module):
     def dropout(self, x: Array, rate: float, seeds: Array | None, site: str) -> Array:
         return dropout(x, rate, seeds, self.prefix + site)
 
-    def recomputed(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        """Keeps only the function's inputs for the gradient, as a fused kernel would: the rest is quicker to redo."""
-        return jax.checkpoint(function, prevent_cse=False) if self.setup.remat == "none" else function
+    def recomputed(self, function: Callable[..., Array], policy: str = "full") -> Callable[..., Array]:
+        """Wrap a part of a layer without remat, so that its gradient keeps as little as a fused kernel would."""
+        return with_remat(function, policy) if self.setup.remat == "none" else function

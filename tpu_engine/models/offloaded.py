@@ -1,6 +1,5 @@
-"""Sharded arrays that lie in the hosts' memory, and come to their devices a part at a time."""
+"""Offloaded arrays are sharded in the hosts' memory, and come to their devices a part at a time."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -9,17 +8,8 @@ from jax import Array
 HOST_MEMORY = "pinned_host"
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class HostLayers:
-    """Stands in a scan for a stack on the hosts, which can be sliced there, and not reshaped."""
-
-    numbers: Array
-    name: str = field(metadata={"static": True})
-
-
 def is_on_host(x: Any) -> bool:
-    """For an array, its tracer or its description."""
+    """Tell whether an array, a tracer or an abstract array lies in the hosts' memory."""
     if isinstance(x, jax.core.Tracer):
         return jax.typeof(x).memory_space == jax.memory.Space.Host
     return getattr(getattr(x, "sharding", None), "memory_kind", None) == HOST_MEMORY
@@ -34,12 +24,12 @@ def on_devices(x: Array) -> Array:
 
 
 def placed_like(x: Array, like: Any) -> Array:
-    """The array on the hosts, if `like` is. It waits, so that the devices hold one such array at a time."""
+    """Move an array to the hosts if `like` is there. This blocks, so the devices hold one such array at a time."""
     return jax.device_put(x, like.sharding).block_until_ready() if is_on_host(like) else x
 
 
 def part_at(stack: Array, index: tuple[Any, ...]) -> Array:
-    """`stack[index]` on the devices, inside a compiled function."""
+    """Bring `stack[index]` to the devices, inside a compiled function."""
     if not is_on_host(stack):
         return stack[index]
     rest = stack.shape[len(index) :]

@@ -1,4 +1,4 @@
-"""How attention learns where tokens are: rotations of q and k, or biases on the scores."""
+"""Attention learns where tokens are from rotations of q and k, or from biases on its scores."""
 
 import math
 from typing import NamedTuple
@@ -8,25 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tpu_engine.models.architecture import EncoderSettings
-from tpu_engine.models.rope import Alibi, Rope
+from tpu_engine.models.spec.architecture import EncoderSettings
+from tpu_engine.models.spec.rope import Alibi, Rope
 
 
 class RopeTable(NamedTuple):
-    """The rotation of each token. Both arrays are [batch, length, 1, pairs]."""
+    """This table holds the rotation of each token. Both arrays are [batch, length, 1, pairs]."""
 
     cos: Array
     sin: Array
 
 
 def rope_table(rope: Rope, positions: Array) -> RopeTable:
-    """`positions` is [batch, length, 1], or has one position for each pair."""
+    """Compute the rotations for `positions`, which is [batch, length, 1] or has one position for each pair."""
     angles = positions[:, :, None] * jnp.array(rope.frequencies, jnp.float32)
     return RopeTable(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
 
 
 def rotate(x: Array, table: RopeTable, interleaved: bool) -> Array:
-    """Applies RoPE. Interleaved pairs come out as halves: queries and keys are reordered alike, so no score changes."""
+    """Apply RoPE. Interleaved pairs come out as halves, alike in queries and keys, so no score changes."""
     cos, sin = table
     rotated = 2 * cos.shape[-1]
     if interleaved:
@@ -38,14 +38,14 @@ def rotate(x: Array, table: RopeTable, interleaved: bool) -> Array:
 
 
 def count_within(values: Array, positions: Array) -> Array:
-    """A running sum along each row that starts again with each example. Not for rows with branches."""
+    """Return a running sum along each row that starts again with each example. The rows must have no branches."""
     sums = values.cumsum(1)
     example_starts = jnp.arange(values.shape[1]) - positions
     return sums - jnp.take_along_axis(sums - values, example_starts, axis=1)
 
 
 def alibi_bias(alibi: Alibi, head_dim: int, queries: Array, keys: Array) -> Array:
-    """ALiBi's bias on the scores, from positions [batch, 1, queries, 1] and [batch, 1, 1, keys]."""
+    """Return ALiBi's bias on the scores, from positions [batch, 1, queries, 1] and [batch, 1, 1, keys]."""
     slopes = jnp.array(alibi.slopes, jnp.float32)[:, None, None]
     if not alibi.rounded:
         return slopes * (keys - queries)
@@ -57,7 +57,10 @@ def _rounded(x: Array) -> Array:
 
 
 def bucket_bias(encoder: EncoderSettings, table: Array, queries: Array, keys: Array, causal: bool) -> Array:
-    """T5's learned bias on the scores. Short distances have a bucket each, and longer ones share by their logarithm."""
+    """Return T5's learned bias on the scores.
+
+    Short distances have a bucket each, and longer ones share by their logarithm.
+    """
     count = encoder.buckets if causal else encoder.buckets // 2
     exact = count // 2
     far = np.arange(exact, encoder.max_distance + 1, dtype=np.float32)
@@ -67,6 +70,6 @@ def bucket_bias(encoder: EncoderSettings, table: Array, queries: Array, keys: Ar
     bucket = bucket_of_distance[jnp.minimum(jnp.abs(ahead), encoder.max_distance)]
     if not causal:  # Keys after the query have the second half of the buckets.
         bucket = jnp.where(ahead > 0, bucket + count, bucket)
-    # A product, because a gather's gradient is a slow scatter.
+    # This is a product, because a gather's gradient is a slow scatter.
     one_hot = jax.nn.one_hot(bucket, encoder.buckets)
     return jnp.einsum("btsn,nh->bhts", one_hot, table.astype(jnp.float32), precision="highest")

@@ -1,4 +1,4 @@
-"""A stack of matrices as integers with scales, which becomes floats again a layer at a time."""
+"""A quantized stack of matrices is held as integers with scales, and becomes floats again a layer at a time."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -11,19 +11,22 @@ from jax import Array
 from jax.sharding import Mesh
 
 from tpu_engine.hardware.sharding import constrain, sharding
-from tpu_engine.models.holding import INTEGER_FORMATS
-from tpu_engine.models.shapes import Spec
+from tpu_engine.models.spec.integer_formats import INTEGER_FORMATS
+from tpu_engine.models.spec.shapes import Spec
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Quantized:
-    """A scale covers some rows of one column: grouping along a row would split the axis that fills a TPU's lanes."""
+    """This holds a stack of matrices as integers, with a scale for each group of rows in a column.
+
+    Grouping along a row would split the axis that fills a TPU's lanes.
+    """
 
     values: Any  # [..., rows, columns]
     scales: Any  # [..., groups, columns]
-    axes: tuple[str | None, ...] = field(metadata={"static": True})  # Of one layer's part.
-    dtype: str = field(metadata={"static": True})  # What it expands to.
+    axes: tuple[str | None, ...] = field(metadata={"static": True})  # These are the logical axes of one layer's part.
+    dtype: str = field(metadata={"static": True})  # The values expand to this type.
 
     @classmethod
     def abstract(cls, spec: Spec, mesh: Mesh, integers: str, dtype: str) -> "Quantized":
@@ -38,11 +41,11 @@ class Quantized:
 
     @property
     def unquantized(self) -> jax.ShapeDtypeStruct:
-        """The stack that this one is made from."""
+        """Describe the stack that this one is made from."""
         return jax.ShapeDtypeStruct(self.values.shape, self.dtype, sharding=self.values.sharding)
 
     def expand(self, mesh: Mesh) -> Array:
-        """One layer's matrix. The barrier keeps the compiler from widening it before it is gathered."""
+        """Return one layer's matrix as floats. The barrier keeps the compiler from widening it before the gather."""
         gathered = [None if axis == "embed" else axis for axis in self.axes]
         parts = [constrain(x, mesh, *gathered) for x in (self.values, self.scales)]
         values, scales = jax.lax.optimization_barrier(parts)
@@ -52,7 +55,7 @@ class Quantized:
 
 @partial(jax.jit, static_argnums=1)
 def quantize(stack: Array, like: Quantized) -> Quantized:
-    """Rounds to the nearest. A group's extreme gets the lowest integer, which has no positive twin."""
+    """Round a stack to integers. A group's extreme value gets the lowest integer, which has no positive twin."""
     limits = jnp.iinfo(like.values.dtype)
 
     def of_layer(weight: Array) -> tuple[Array, Array]:

@@ -1,1 +1,4 @@
-"""Whether a job fits a TPU slice, and with which settings. `plans` and `slice_types` load no JAX."""
+"""A plan says whether a job fits a TPU slice, and with which strategy.
+
+`plans`, `slice_types` and `timings` load no JAX.
+"""

@@ -1,4 +1,4 @@
-"""Each program that a run compiles, lowered from shapes alone, with what lies beside it on the devices."""
+"""Each program that a run compiles is lowered here from shapes alone, with a count of what else the devices hold."""
 
 import math
 from collections.abc import Iterator
@@ -10,35 +10,41 @@ import numpy as np
 from tpu_engine.data.rows import Rows, as_columns
 from tpu_engine.evaluation.generated import prompts_at_once
 from tpu_engine.evaluation.likelihoods import endings_at_once, likelihoods
+from tpu_engine.generation import sampler
+from tpu_engine.generation.mesh import abstract_copy, decoding_setup, resharding_program
 from tpu_engine.hardware.sharding import round_up, sharding, shards
-from tpu_engine.methods.batch_source import measure_batch
 from tpu_engine.methods.batches import AXES, Batch, BatchModel, coarse_width, pass_shape
-from tpu_engine.methods.grpo.rewards import last_scores
-from tpu_engine.methods.method import method_of, objective_for
-from tpu_engine.models import sampler
-from tpu_engine.models.decoding_layout import decoding_setup, described_copy, mover
+from tpu_engine.methods.export_check import export_objective
+from tpu_engine.methods.objective import measure_batch, objective_for
+from tpu_engine.methods.other_models import last_scores
+from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import tensor_table
 from tpu_engine.models.quantized import Quantized, quantize
-from tpu_engine.models.weight_specs import weight_specs
-from tpu_engine.planning.estimate import Workload
+from tpu_engine.models.spec.weight_specs import weight_specs
+from tpu_engine.planning.workload import Workload
 from tpu_engine.training.step import abstract_state, train_step
-from tpu_engine.weights import merging, saving, tensor_reads
-from tpu_engine.weights.exporting import in_float32
+from tpu_engine.weights.export import tensor_files, tensor_reads
+from tpu_engine.weights.export.write import in_float32
 from tpu_engine.weights.loading import AbstractWeights, as_read
-from tpu_engine.weights.sharded_model import ShardedModel, bytes_a_device
+from tpu_engine.weights.peft import merge
+from tpu_engine.weights.sharded_model import ShardedModel, bytes_per_device
 
-TASK_TOKENS = 2048  # What a harness task's row is taken to have.
+TASK_TOKENS = 2048  # A harness task's row is taken to have this many tokens.
 
 
 class Part(NamedTuple):
-    """One compiled function. A program's parts run one after another."""
+    """A part is one compiled function. A program's parts run one after another."""
 
-    lowered: jax.stages.Lowered
-    beside: int  # The bytes on a device that are no argument of it.
+    traced: jax.stages.Traced
+    other_bytes: int  # A device holds these bytes too, which are no argument of the function.
+
+    @property
+    def lowered(self) -> jax.stages.Lowered:
+        return self.traced.lower()
 
 
 class Programs:
-    """The parts of each of `Workload.programs`. `rows` gives the columns that only some data has, such as images."""
+    """This lowers each of `Workload.programs`. `rows` gives the columns that only some data has, such as images."""
 
     def __init__(self, work: Workload, model: ShardedModel, rows: Rows | None = None) -> None:
         self.work = work
@@ -48,10 +54,10 @@ class Programs:
         self.weights = model.frozen() | model.trained()
         self.state = abstract_state(model, self.objective)
         self.residents = [model.alongside(*resident) for resident in work.residents]
-        self.resident = bytes_a_device([other.untrained() for other in self.residents])
+        self.resident = bytes_per_device([other.untrained() for other in self.residents])
         named = zip(self.objective.models_in_batch, self.residents, strict=False)
         self.in_batch: Batch = {name: BatchModel(other.setup, other.untrained()) for name, other in named}
-        self.optimizer = bytes_a_device(self.state) - bytes_a_device(model.trained())
+        self.optimizer = bytes_per_device(self.state) - bytes_per_device(model.trained())
 
     def parts(self, program: str) -> list[Part]:
         lowerers = {
@@ -70,111 +76,110 @@ class Programs:
         number = self._replicated((), "int32")
         step = train_step(self.model.for_rows(self.rows) if self.rows else self.model, self.objective)
         frozen = self.model.frozen()
-        lowered = step.lower(self.state, frozen, batch | self.in_batch, rate, seed, number)
-        yield Part(lowered, self.resident - bytes_a_device(self.in_batch))
+        traced = step.trace(self.state, frozen, batch | self.in_batch, rate, seed, number)
+        yield Part(traced, self.resident - bytes_per_device(self.in_batch))
         if stacks := [x for x in frozen.values() if isinstance(x, Quantized)]:
-            largest = max(stacks, key=bytes_a_device)
-            beside = self.resident + bytes_a_device(frozen) - bytes_a_device(largest)
-            yield Part(quantize.lower(largest.unquantized, largest), beside)
+            largest = max(stacks, key=bytes_per_device)
+            other_bytes = self.resident + bytes_per_device(frozen) - bytes_per_device(largest)
+            yield Part(quantize.trace(largest.unquantized, largest), other_bytes)
 
     def _sample(self) -> Iterator[Part]:
         yield from self._rollouts(self.work.rows, self.resident + self.optimizer)
 
-    def _rollouts(self, prompts: int, beside: int) -> Iterator[Part]:
+    def _rollouts(self, prompts: int, other_bytes: int) -> Iterator[Part]:
         sampling = self.objective.sampling(self.work.recipe, (0,))
         assert sampling
-        yield from self._sampler(sampling, prompts, beside)
+        yield from self._sampler(sampling, prompts, other_bytes)
         for other in self.residents:
             if other.setup.arch.scores:
                 count = round_up(prompts * sampling.group, shards(other.setup.mesh, "batch"))
                 width = coarse_width(self.work.prepared_width + sampling.max_new_tokens, other.setup)
                 ids = self._replicated((count, width), "int32")
-                lowered = last_scores.lower(other.setup, other.untrained(), ids, self._replicated((count,), "int32"))
-                yield Part(lowered, beside + bytes_a_device(self.weights) - bytes_a_device(other.untrained()))
+                traced = last_scores.trace(other.setup, other.untrained(), ids, self._replicated((count,), "int32"))
+                yield Part(traced, other_bytes + bytes_per_device(self.weights) - bytes_per_device(other.untrained()))
 
     def _reference(self) -> Iterator[Part]:
         trace = self.objective.trace_reference
         assert trace
-        reference = self.model.alongside(self.work.config, self.model.holding)
+        reference = self.model.alongside(self.work.config, self.model.frozen_format)
         if self.work.reference:
             reference = self.model.alongside(self.work.reference)
         weights: Any = reference.untrained()
         passes = 1
-        beside = 0
+        other_bytes = 0
         if self.work.scores_while_training:
             passes = self.model.recipe.train.passes
-            held = bytes_a_device(self.weights) + self.optimizer + self.resident
-            beside = max(held - bytes_a_device(weights), 0)
+            held = bytes_per_device(self.weights) + self.optimizer + self.resident
+            other_bytes = max(held - bytes_per_device(weights), 0)
         batch: Any = self._batch(reference, passes, self.work.width, self.objective.extra_columns)
-        yield Part(trace(reference.setup, weights, batch).lower(), beside)
+        yield Part(trace(reference.setup, weights, batch), other_bytes)
 
     def _evaluate(self) -> Iterator[Part]:
-        """A quantized model is scored as it is during training, and unquantized after it."""
+        """Lower the evaluation. A quantized model is scored as it is during training, and unquantized after it."""
         during_training = bool(self.work.recipe.evaluate.every)
         if during_training or not self.model.is_quantized:
             yield from self._scores(self.resident + (self.optimizer if during_training else 0))
         if self.model.is_quantized:
             yield from Programs(self.work, self.model.unquantized(), self.rows)._scores(self.resident)
 
-    def _scores(self, beside: int) -> Iterator[Part]:
+    def _scores(self, other_bytes: int) -> Iterator[Part]:
         recipe = self.work.recipe
         settings = recipe.evaluate
         setup = self.model.setup
         if "sample" in self.work.programs:
-            yield from self._rollouts(pass_shape(self.work.rows, 1, self.model.recipe.train, setup).rows, beside)
+            yield from self._rollouts(pass_shape(self.work.rows, 1, self.model.recipe.train, setup).rows, other_bytes)
         if self.in_batch or "sample" not in self.work.programs:
             batch = self._batch(self.model, 1, self.work.width, self.objective.extra_columns) | self.in_batch
-            lowered = measure_batch.lower(setup, self.objective, self.weights, batch)
-            yield Part(lowered, beside - bytes_a_device(self.in_batch))
+            traced = measure_batch.trace(setup, self.objective, self.weights, batch)
+            yield Part(traced, other_bytes - bytes_per_device(self.in_batch))
         if settings.metrics or settings.prompts or settings.tasks:
             prompts = prompts_at_once(recipe) if settings.metrics or settings.tasks else len(settings.prompts)
-            yield from self._sampler(sampler.Sampling(settings.max_new_tokens, (0,)), prompts, beside)
+            yield from self._sampler(sampler.Sampling(settings.answer_length, (0,)), prompts, other_bytes)
         if settings.tasks:
             shape = (endings_at_once(setup), coarse_width(min(TASK_TOKENS, self.model.context), setup))
             ids = self._replicated(shape, "int32")
-            yield Part(likelihoods.lower(setup, self.weights, ids, ids, self._replicated(shape, "bool")), self.resident)
+            yield Part(likelihoods.trace(setup, self.weights, ids, ids, self._replicated(shape, "bool")), self.resident)
 
     def _export(self) -> Iterator[Part]:
-        """The check of the trained weights' loss; then merging, writing and reading back the largest weights."""
+        """Lower the check of the trained weights' loss, and the merge, write and read of the largest weights."""
         model = in_float32(self.model.unquantized())
         mesh = model.setup.mesh
         specs = weight_specs(model.setup.arch)
-        weights = model.held(dict.fromkeys(model.frozen(), self.work.source_dtype))
+        weights = model.abstract_weights(dict.fromkeys(model.frozen(), self.work.source_dtype))
         weights |= model.trained()
-        written = model.held(dict.fromkeys(specs, self.work.export_dtype))
-        held = max(weights, written, key=bytes_a_device)
+        written = model.abstract_weights(dict.fromkeys(specs, self.work.export_dtype))
+        held = max(weights, written, key=bytes_per_device)
 
-        objective = self.objective.export_objective
+        objective = export_objective(self.work.recipe)
         batch = self._batch(model, 1, self.work.prepared_width, objective.extra_columns)
         with jax.default_matmul_precision("highest"):
-            yield Part(measure_batch.lower(model.setup, objective, held, batch), 0)
+            yield Part(measure_batch.trace(model.setup, objective, held, batch), 0)
 
-        def beside(argument: jax.ShapeDtypeStruct) -> int:
-            return bytes_a_device(held) - bytes_a_device(argument)
+        def all_but(argument: jax.ShapeDtypeStruct) -> int:
+            return bytes_per_device(held) - bytes_per_device(argument)
 
-        pairs = jax.eval_shape(lambda arrays: {name: merging.pair_of(name, arrays) for name in specs}, weights)
+        pairs = jax.eval_shape(lambda arrays: {name: merge.pair_of(name, arrays) for name in specs}, weights)
         largest = max(specs, key=lambda name: (bool(pairs[name]), weights[name].size))
         weight = as_read(weights[largest])
         pair = [self._replicated(factor.shape, "float32") for factor in pairs[largest]]
-        merge = merging.program_for(weight.dtype, self.work.export_dtype)
-        lowered = merge.lower(weight, pair, model.setup.lora_scale, self.work.export_dtype, weight.sharding)
-        yield Part(lowered, beside(weights[largest]))
+        program = merge.program_for(weight.dtype, self.work.export_dtype)
+        traced = program.trace(weight, pair, model.setup.lora_scale, self.work.export_dtype, weight.sharding)
+        yield Part(traced, all_but(weights[largest]))
 
         tensor = max(tensor_table(model.config).values(), key=lambda x: math.prod(specs[x.weight].shape[len(x.at) :]))
         weight = written[tensor.weight]
         index = tuple(self._replicated((), "int32") for _ in tensor.at)
-        yield Part(saving.gather.lower(weight, index, mesh), beside(weight))
+        yield Part(tensor_files.gather.trace(weight, index, mesh), all_but(weight))
         filled = as_read(weight)
         rows = tensor_reads.rows_like(filled, len(index), tensor.transposed)
-        lowered = tensor_reads.place_rows.lower(filled, index, rows, tensor.transposed, filled.sharding)
-        yield Part(lowered, beside(weight))
+        traced = tensor_reads.place_rows.trace(filled, index, rows, tensor.transposed, filled.sharding)
+        yield Part(traced, all_but(weight))
 
     def _batch(self, model: ShardedModel, passes: int, tokens: int, extra_columns: tuple[str, ...]) -> AbstractWeights:
         count, width = pass_shape(self.work.rows, tokens, model.recipe.train, model.setup)
-        tokens_of_row = np.zeros((1, width), method_of(self.work.recipe).form.token)
-        one_row = as_columns(tokens_of_row) | {
-            name: np.zeros((1, width), np.int32) for name in ("positions", "segments")
-        }
+        tokens_of_row = np.zeros((1, width), method_of(self.work.recipe).example_type.token)
+        one_row = as_columns(tokens_of_row)
+        one_row |= {name: np.zeros((1, width), np.int32) for name in ("positions", "segments")}
         if self.rows:
             one_row |= self.rows.take([-1], width)
         one_row |= {name: np.zeros((1, width), np.float32) for name in extra_columns}
@@ -184,21 +189,21 @@ class Programs:
             batch[name] = jax.ShapeDtypeStruct(shape, column.dtype, sharding=sharding(model.setup.mesh, shape, AXES))
         return batch
 
-    def _sampler(self, sampling: sampler.Sampling, prompts: int, beside: int) -> Iterator[Part]:
-        """The move to the layout for decoding, if there is one, and then the sampler."""
+    def _sampler(self, sampling: sampler.Sampling, prompts: int, other_bytes: int) -> Iterator[Part]:
+        """Lower the move to the mesh for decoding, if there is one, and then the sampler."""
         longest = min(self.work.prepared_width, self.work.recipe.data.max_length)
         setup = decoding_setup(self.model.setup, self.weights, prompts, longest)
         weights = self.weights
         if setup != self.model.setup:
-            yield Part(mover(setup, weights).lower(self.model.setup, setup, weights), beside)
-            beside += bytes_a_device(weights)
-            weights = described_copy(setup, weights)
+            yield Part(resharding_program(setup, weights).trace(self.model.setup, setup, weights), other_bytes)
+            other_bytes += bytes_per_device(weights)
+            weights = abstract_copy(setup, weights)
         count = round_up(prompts, shards(setup.mesh, "batch"))
         ids = self._replicated((count, sampler.prompt_width(longest, setup)), "int32")
         lengths = self._replicated((count,), "int32")
         seed = self._replicated((2,), "uint32")
         streams = self._replicated((count * sampling.group,), "uint32")
-        yield Part(sampler.sample.lower(setup, sampling, weights, ids, lengths, seed, streams), beside)
+        yield Part(sampler.sample.trace(setup, sampling, weights, ids, lengths, seed, streams), other_bytes)
 
     def _replicated(self, shape: tuple[int, ...], dtype: str) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.model.setup.mesh))

@@ -1,4 +1,4 @@
-"""The types of TPU slice that can be planned for, and asked of GKE."""
+"""These types of TPU slice can be planned for, and asked of GKE."""
 
 import re
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class SliceType:
 
     @classmethod
     def all_of(cls, generation: str) -> list["SliceType"]:
-        """A generation's slices, smallest first."""
+        """List a generation's slices, smallest first."""
         powers = (0, *range(2, 9)) if TPU_CHIPS[generation].dimensions == 2 else range(2, 12)
         return [cls(generation, 2**power) for power in powers]
 
@@ -34,12 +34,12 @@ class SliceType:
 
     @property
     def devices(self) -> int:
-        """As JAX counts them."""
+        """Count the slice's devices as JAX does."""
         return self.chips * self.chip.devices_per_chip
 
     @property
     def chips_per_host(self) -> int:
-        """Eight chips in two dimensions are one host. Larger slices have hosts of four."""
+        """Count a host's chips. Up to eight in two dimensions are one host, and other slices have hosts of four."""
         return self.chips if self.chip.dimensions == 2 and self.chips <= 8 else 4
 
     @property
@@ -49,7 +49,7 @@ class SliceType:
 
     @property
     def topology(self) -> tuple[int, ...]:
-        """The chips along each side: as near a square or a cube as they can be."""
+        """Count the chips along each side of a slice, which is as near a square or a cube as it can be."""
         power = self.chips.bit_length() - 1
         dimensions = self.chip.dimensions
         sides = tuple(2 ** ((power + i) // dimensions) for i in range(dimensions))

@@ -1,4 +1,4 @@
-"""The bench stage: the training step under the likeliest layouts, timed on the devices that are here."""
+"""The bench stage times the training step under the likeliest strategies, on the devices that are here."""
 
 import time
 from collections.abc import Sequence
@@ -14,41 +14,49 @@ from tpu_engine.errors import BadInput
 from tpu_engine.hardware.sharding import any_process, device_memory
 from tpu_engine.hardware.specs import TpuChip, chip_named
 from tpu_engine.methods.batches import load_batch, pass_shape
+from tpu_engine.models.kernels.grouped import GroupedKernel
 from tpu_engine.planning.compiler import model_for
-from tpu_engine.planning.estimate import GIB, HEADROOM, StepLayout, Workload
-from tpu_engine.planning.kernel_check import check_kernel
-from tpu_engine.planning.made_up import MadeUpRows, random_like
+from tpu_engine.planning.estimate import GIB, HEADROOM, Estimate
+from tpu_engine.planning.hardware import GpuHost, Hardware
+from tpu_engine.planning.kernel_check import check_attention, check_experts
 from tpu_engine.planning.programs import Programs
 from tpu_engine.planning.search import describe
 from tpu_engine.planning.slice_types import SliceType
+from tpu_engine.planning.strategies import Strategy
+from tpu_engine.planning.synthetic_inputs import SyntheticRows, random_like
 from tpu_engine.planning.timings import BenchResult, Timing
 from tpu_engine.protocol.events import LogEvent, emit
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.stages.plan import BenchJob
 from tpu_engine.recipe import Recipe
 from tpu_engine.training import throughput
 from tpu_engine.training.row_order import step_rows
 from tpu_engine.training.step import first_state, train_step
-from tpu_engine.weights.sharded_model import bytes_a_device
+from tpu_engine.weights.sharded_model import bytes_per_device
 
-MOST_TIMED = 3
+MAX_TIMED = 3
 TIMED_STEPS = 5
 
 
-def time_settings(job: Job, devices: Sequence[Any]) -> BenchResult:
-    assert job.plan and job.train_data
+def time_settings(job: BenchJob, devices: Sequence[Any]) -> BenchResult:
     rows = Rows(job.train_data)
-    work = describe(job.recipe, job.plan, _slice_of(devices), rows)
-    if not work.layouts():
+    work = describe(job.recipe, job.plan, rows)
+    hardware = _hardware_of(devices)
+    strategies = Estimate(work, hardware).strategies()
+    if not strategies:
         if job.recipe.compute.mesh:
             job.recipe.compute.mesh.sizes(len(devices))  # It says what is wrong with a mesh of another size.
-        raise BadInput(f"no mesh of {len(devices)} devices divides this model and train.batch_size; set compute.mesh")
-    setup = model_for(work, work.layouts()[0], devices).for_rows(rows).setup
+        raise BadInput(f"no mesh of {len(devices)} devices divides this model; set compute.mesh")
+    setup = model_for(work, strategies[0], devices).for_rows(rows).setup
     emit(LogEvent(message=f"Checking the {setup.attention} kernel against plain attention."))
-    kernel = check_kernel(setup)
+    kernel = check_attention(setup, work.width)
+    experts_kernel = check_experts(setup, work.width)
+    grouped = "tiled" if experts_kernel and not experts_kernel.agrees else setup.grouped  # A run falls back likewise.
     corrections = {} if kernel.agrees else {"attention": "blockwise"}
-    work = replace(work, recipe=_with_model_keys(job.recipe, {"dtype": setup.dtype, **corrections}))
+    work = replace(work, recipe=_with_model_keys(work.recipe, {"dtype": setup.dtype, **corrections}))
 
-    timings = [_timing(work, layout, rows, devices) for layout in _likeliest(work, device_memory(setup.mesh) / GIB)]
+    estimate = Estimate(work, hardware)
+    likeliest = _likeliest(estimate, device_memory(setup.mesh) / GIB)
+    timings = [_timing(estimate, strategy, grouped, rows, devices) for strategy in likeliest]
     timings.sort(key=lambda timing: timing.seconds or np.inf)
     best = timings[0]
     keep: dict[str, Any] = {"model": corrections} if corrections else {}
@@ -67,13 +75,16 @@ def time_settings(job: Job, devices: Sequence[Any]) -> BenchResult:
         rows=work.rows,
         width=work.width,
         kernel=kernel,
+        experts_kernel=experts_kernel,
         timings=timings,
         keep=keep,
     )
 
 
-def _slice_of(devices: Sequence[Any]) -> SliceType:
-    """Devices that are no TPU have their layouts ranked as if they were v5e chips."""
+def _hardware_of(devices: Sequence[Any]) -> Hardware:
+    """Return the hardware for which strategies are ranked. Any GPU counts as an H100, and a CPU as a v5e chip."""
+    if devices[0].platform == "gpu":
+        return GpuHost(len(devices))
     chip = chip_named(devices[0].device_kind)
     if isinstance(chip, TpuChip):
         return SliceType(chip.generation, len(devices) // chip.devices_per_chip)
@@ -89,33 +100,39 @@ def _versions() -> dict[str, str]:
     return {name: installed[name] for name in ("podtune", "jax", "libtpu") if name in installed}
 
 
-def _likeliest(work: Workload, usable_gib: float) -> list[StepLayout]:
-    """The layouts that arithmetic finds fastest, no two alike but for their accumulation.
+def _likeliest(estimate: Estimate, usable_gib: float) -> list[Strategy]:
+    """List the strategies that arithmetic finds fastest, of which no two differ only in their accumulation.
 
     The leanest comes first, since a device remembers only its highest peak.
     """
-    needs = {layout: max(work.peaks(layout).values()) for layout in work.layouts()}
-    fitting = [layout for layout, need in needs.items() if need <= HEADROOM * usable_gib]
-    distinct: dict[StepLayout, StepLayout] = {}
-    for layout in fitting or [min(needs, key=needs.__getitem__)]:
-        distinct.setdefault(replace(layout, accumulation=1), layout)
-    return sorted(list(distinct.values())[:MOST_TIMED], key=lambda layout: work.memory(layout).total)
+    needs = {strategy: max(estimate.peaks(strategy).values()) for strategy in estimate.strategies()}
+    fitting = [strategy for strategy, need in needs.items() if need <= HEADROOM * usable_gib]
+    distinct: dict[Strategy, Strategy] = {}
+    smallest = min(needs, key=lambda strategy: needs[strategy])
+    for strategy in fitting or [smallest]:
+        distinct.setdefault(replace(strategy, accumulation=1), strategy)
+    return sorted(list(distinct.values())[:MAX_TIMED], key=lambda strategy: estimate.memory(strategy).total)
 
 
-def _timing(work: Workload, layout: StepLayout, rows: Rows, devices: Sequence[Any]) -> Timing:
-    emit(LogEvent(message=f"Timing {layout.in_words()}."))
-    planned = work.memory(layout).total
-    timing = Timing(mesh=layout.mesh, accumulation=layout.accumulation, remat=layout.remat, planned_gib=planned)
+def _timing(
+    estimate: Estimate, strategy: Strategy, grouped: GroupedKernel, rows: Rows, devices: Sequence[Any]
+) -> Timing:
+    emit(LogEvent(message=f"Timing {strategy.in_words()}."))
+    work = estimate.work
+    planned = estimate.memory(strategy).total
+    timing = Timing(mesh=strategy.mesh, accumulation=strategy.accumulation, remat=strategy.remat, planned_gib=planned)
+    model = model_for(work, strategy, devices).for_rows(rows)
+    model = replace(model, setup=replace(model.setup, grouped=grouped))
     try:
-        return _measured(timing, Programs(work, model_for(work, layout, devices).for_rows(rows)), rows)
+        return _measured(timing, Programs(work, model), rows, estimate.hardware.chips)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         return timing
 
 
-def _measured(timing: Timing, programs: Programs, rows: Rows) -> Timing:
-    """One step to warm up, and then the mean of several that are queued together, as in training."""
+def _measured(timing: Timing, programs: Programs, rows: Rows, chips: int) -> Timing:
+    """Run one step to warm up, and then time several that are queued together, as in training."""
     model = programs.model
     train = model.recipe.train
     earlier_peak = _peak_gib()
@@ -123,8 +140,8 @@ def _measured(timing: Timing, programs: Programs, rows: Rows) -> Timing:
     frozen = random_like(model.frozen())
     others = random_like(programs.in_batch)
     shape = (train.passes, *pass_shape(len(rows), programs.work.width, train, model.setup))
-    indices = step_rows(1, len(rows), train.batch_size, model.recipe.seed)
-    batch = load_batch(MadeUpRows(model.recipe, rows), indices, shape, model.setup) | others
+    indices = step_rows(1, len(rows), train.rows, model.recipe.seed)
+    batch = load_batch(SyntheticRows(model.recipe, rows), indices, shape, model.setup) | others
     arguments = (frozen, batch, np.float32(0), np.int32(0), np.int32(1))
     step = train_step(model, programs.objective).lower(state, *arguments).compile()
 
@@ -137,7 +154,8 @@ def _measured(timing: Timing, programs: Programs, rows: Rows) -> Timing:
     seconds = (time.perf_counter() - began) / TIMED_STEPS
 
     flops = throughput.step_flops(model, counts["tokens"], counts["supervised_tokens"], counts["attended"])
-    idle = (programs.resident - bytes_a_device(others)) / GIB  # Models that a run holds, and the step does not use.
+    # A run holds these models too, though the step does not use them.
+    idle = (programs.resident - bytes_per_device(others)) / GIB
     compiled = step.memory_analysis().peak_memory_in_bytes / GIB + idle
     measured = _peak_gib() + idle if _peak_gib() > earlier_peak else None
     found = {
@@ -145,13 +163,13 @@ def _measured(timing: Timing, programs: Programs, rows: Rows) -> Timing:
         "measured_gib": measured,
         "plan_error": timing.planned_gib / (measured or compiled) - 1,
         "seconds": seconds,
-        "tokens_per_second_a_chip": counts["tokens"] / seconds / programs.work.tpu.chips,
+        "tokens_per_second_a_chip": counts["tokens"] / seconds / chips,
         "mfu": throughput.speed(model, counts["tokens"], flops, seconds)["mfu"],
     }
     return timing.model_copy(update=found)
 
 
 def _peak_gib() -> float:
-    """A device's peak so far: its arrays, and what a TPU reserves for a program. A CPU says 0."""
+    """Return a device's peak so far, with what a TPU reserves for a program. A CPU reports 0."""
     stats = jax.local_devices()[0].memory_stats() or {}
     return (stats.get("peak_bytes_in_use", 0) + stats.get("peak_bytes_reserved", 0)) / GIB

@@ -1,64 +1,85 @@
-"""What to change in a recipe that does not fit its slice."""
+"""This module suggests what to change in a recipe that does not fit its hardware."""
 
 import itertools
 from dataclasses import replace
 from typing import Any
 
-from tpu_engine.methods.method import method_of
-from tpu_engine.planning.estimate import HEADROOM, Workload
-from tpu_engine.planning.slice_types import SliceType
-from tpu_engine.recipe import Recipe
+from tpu_engine.data.model_facts import context_of
+from tpu_engine.methods.registry import method_of
+from tpu_engine.planning.estimate import HEADROOM, Estimate
+from tpu_engine.planning.hardware import GpuHost, larger_than
 from tpu_engine.recipe.schema import Lora
 
 AUTO = {"train.accumulation": None, "train.remat": "auto", "compute.mesh": None}
+SHORTEST = 128
 
 
-def suggestions(work: Workload, error: float) -> list[str]:
-    """Changes that should fit, by arithmetic times its `error`. Each names every setting that must be auto for it."""
+def suggestions(estimate: Estimate, error: float) -> list[str]:
+    """List changes under which the estimate, times `error`, fits. Each names every setting that must be auto for it.
 
-    def fitting_with(option: Workload) -> list[str] | None:
-        """The fewest settings to make auto."""
-        fixed = [key for key, value in AUTO.items() if _changed(option.recipe, {key: value}) != option.recipe]
-        for count in range(len(fixed) + 1):
-            for keys in itertools.combinations(fixed, count):
-                freed = replace(option, recipe=_changed(option.recipe, {key: AUTO[key] for key in keys}))
-                if error * freed.least_memory() <= HEADROOM * option.tpu.chip.usable_gib:
-                    return [f"{key}: auto" for key in keys]
-        return None
+    A change is left out if those settings would do without it.
+    """
 
-    def first_fitting(options: dict[str, Workload]) -> list[str]:
+    def fits(option: Estimate, freed: tuple[str, ...]) -> bool:
+        needed = _with_keys(option, {key: AUTO[key] for key in freed}).least_memory()
+        return error * needed <= HEADROOM * option.hardware.chip.usable_gib
+
+    def fewest_freed(option: Estimate) -> tuple[str, ...] | None:
+        """Find the fewest settings that must be auto for the option to fit, or None if it cannot fit."""
+        fixed = [key for key, value in AUTO.items() if _with_keys(option, {key: value}) != option]
+        subsets = (keys for count in range(len(fixed) + 1) for keys in itertools.combinations(fixed, count))
+        return next((keys for keys in subsets if fits(option, keys)), None)
+
+    def in_words(freed: tuple[str, ...]) -> str:
+        return " and ".join(f"{key}: auto" for key in freed)
+
+    found = []
+    if freed_alone := fewest_freed(estimate):
+        found.append(in_words(freed_alone))
+    for options in _kinds_of_change(estimate):
         for name, option in options.items():
-            if option != work and (freed := fitting_with(option)) is not None:
-                return [f"{name}, with {' and '.join(freed)}" if freed else name]
-        return []
-
-    recipe = work.recipe
-    alone = fitting_with(work)
-    found = [" and ".join(alone)] if alone else []
-    if not recipe.model.lora:
-        found += first_fitting({"model.lora": replace(work, recipe=_changed(recipe, {"model.lora": Lora()}))})
-    else:
-        coarser = {None: ["int8", "int4"], "int8": ["int4"], "int4": []}[recipe.model.quantize]
-        quantized = {kind: _changed(recipe, {"model.quantize": kind}) for kind in coarser}
-        found += first_fitting(
-            {f"model.quantize: {kind}": replace(work, recipe=each) for kind, each in quantized.items()}
-        )
-    lighter = _changed(recipe, {"train.optimizer": "adafactor"})
-    found += first_fitting({"train.optimizer: adafactor": replace(work, recipe=lighter)})
-    lengths = [2**power for power in range(20, 6, -1) if 2**power < recipe.data.max_length]
-    found += first_fitting({f"data.max_length: {length}": _shortened(work, length) for length in lengths})
-    larger = [tpu for tpu in SliceType.all_of(work.tpu.generation) if tpu.chips > work.tpu.chips]
-    found += first_fitting({f"{tpu.name}, the smallest slice that would do": replace(work, tpu=tpu) for tpu in larger})
+            freed = fewest_freed(option)
+            if freed is None:
+                continue
+            if not fits(estimate, freed):
+                found.append(f"{name}, with {in_words(freed)}" if freed else name)
+                break
     return found
 
 
-def _shortened(work: Workload, max_length: int) -> Workload:
-    recipe = _changed(work.recipe, {"data.max_length": max_length})
-    return replace(work, recipe=recipe, prepared_width=max(1, method_of(recipe).form.widest_row(recipe.data)))
+def _kinds_of_change(estimate: Estimate) -> list[dict[str, Estimate]]:
+    """List each kind of change that the recipe could take, with the mildest first."""
+    work = estimate.work
+    recipe = work.recipe
+    kinds = []
+    if recipe.model.lora:
+        coarser = {None: ["int8", "int4"], "int8": ["int4"], "int4": []}[recipe.model.quantize]
+        kinds.append({f"model.quantize: {kind}": _with_keys(estimate, {"model.quantize": kind}) for kind in coarser})
+    if not recipe.model.lora and not recipe.model.from_scratch:
+        kinds.append({"model.lora": _with_keys(estimate, {"model.lora": Lora()})})
+    if not recipe.train.betas:  # Adafactor refuses them.
+        kinds.append({"train.optimizer: adafactor": _with_keys(estimate, {"train.optimizer": "adafactor"})})
+
+    longest = min(work.example_length - 1, context_of(work.config) or work.example_length)
+    shortest = max(SHORTEST, 2 * recipe.data.completion_length) if work.sampling else SHORTEST
+    lengths = [2**power for power in range(longest.bit_length() - 1, 0, -1) if 2**power >= shortest]
+    kinds.append({f"data.max_length: {length}": _shortened(estimate, length) for length in lengths})
+
+    noun = "host" if isinstance(estimate.hardware, GpuHost) else "slice"
+    larger = {f"{each.name}, the smallest {noun} that would do": each for each in larger_than(estimate.hardware)}
+    kinds.append({name: replace(estimate, hardware=hardware) for name, hardware in larger.items()})
+    return kinds
 
 
-def _changed(recipe: Recipe, values: dict[str, Any]) -> Recipe:
+def _shortened(estimate: Estimate, max_length: int) -> Estimate:
+    work = _with_keys(estimate, {"data.max_length": max_length}).work
+    widest = method_of(work.recipe).example_type.widest_row(work.recipe.data)
+    return replace(estimate, work=replace(work, prepared_width=max(1, min(widest, work.prepared_width))))
+
+
+def _with_keys(estimate: Estimate, values: dict[str, Any]) -> Estimate:
+    recipe = estimate.work.recipe
     for dotted, value in values.items():
         section, key = dotted.split(".")
         recipe = recipe.model_copy(update={section: getattr(recipe, section).model_copy(update={key: value})})
-    return recipe
+    return replace(estimate, work=replace(estimate.work, recipe=recipe))

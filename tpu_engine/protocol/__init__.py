@@ -1,1 +1,1 @@
-"""What the orchestrator and a host say to each other: jobs, events and results. Nothing here loads JAX."""
+"""The orchestrator and a host exchange these jobs, events and results. Nothing here loads JAX."""

@@ -1,4 +1,4 @@
-"""Reports to a service that may be away, sent so that they can neither fail nor stall the work that they describe."""
+"""Reports to a service are sent in the background, so that an outage can neither fail nor stall the work."""
 
 import contextvars
 import functools
@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 
 class Outbox:
-    """Makes calls one after another on a thread that does not keep the process alive."""
+    """An outbox makes calls one after another on a thread that does not keep the process alive."""
 
     def __init__(self, patience: float) -> None:
-        self.patience = patience  # Seconds, for one call.
+        self.patience = patience  # One call may take this many seconds.
         self.changed = threading.Condition()
         self.calls: deque[Callable[[], object]] = deque()  # The first is being made.
         self.call_began = 0.0
@@ -31,14 +31,14 @@ class Outbox:
                 threading.Thread(target=self._work, daemon=True).start()
 
     def flush(self) -> bool:
-        """Wait until all calls are made, and return True; or until one has outlasted our patience."""
+        """Wait until all calls are made and return True, or return False once one has taken longer than `patience`."""
         with self.changed:
             while self.calls and self._seconds_left() > 0:
                 self.changed.wait(self._seconds_left())
             return self.is_idle
 
     def take_problem(self) -> str | None:
-        """Why a report is overdue, or was lost since this was last asked."""
+        """Say why a report is overdue, or was lost since this was last asked."""
         with self.changed:
             failure = self.failure
             self.failure = None

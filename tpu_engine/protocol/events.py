@@ -1,4 +1,4 @@
-"""What a job tells the orchestrator. Each event travels as one marked line of JSON in the job's output."""
+"""A job reports to the orchestrator in events. Each travels as one marked line of JSON in the job's output."""
 
 import json
 import sys
@@ -12,11 +12,11 @@ from tpu_engine.errors import StopReason, printable
 EVENT_MARK = "@podtune "
 Level = Literal["info", "warning"]
 StageResult = dict[str, Any]
-"""A stage's result as JSON, which the job's launcher passes on unread."""
+"""This is a stage's result as JSON, which the job's launcher passes on unread."""
 
 
 class JoinedEvent(BaseModel):
-    """The process has its devices and has met its peers. Only the leader's reports reach the user."""
+    """The process has its devices and its peers, and begins a job. Only the leader's reports reach the user."""
 
     event: Literal["joined"] = "joined"
     leader: bool
@@ -25,7 +25,7 @@ class JoinedEvent(BaseModel):
 
 
 class LogEvent(BaseModel):
-    """A sentence for the user. A warning is also listed in the run's result."""
+    """This event carries a sentence for the user. A warning is also listed in the run's result."""
 
     event: Literal["log"] = "log"
     level: Level = "info"
@@ -33,31 +33,44 @@ class LogEvent(BaseModel):
 
 
 class StepEvent(BaseModel, extra="allow"):
-    """A row of metrics.jsonl, whose other fields depend on the method, with the run's number of steps."""
+    """This event carries a row of metrics.jsonl and the run's number of steps. Other fields depend on the method."""
 
     event: Literal["step"] = "step"
     steps: int
     step: int
 
+    @property
+    def figure(self) -> str:
+        """Name the field that a progress line shows. Where that is not the loss, `shown_figure` names it."""
+        return getattr(self, "shown_figure", "loss")
+
+    def figure_in_words(self) -> str:
+        return f"{printable(self.figure)} {self.model_dump()[self.figure]:.4f}"
+
+    def figures_in_words(self) -> str:
+        """Word the shown figure and the speed, for a progress line."""
+        return f"{self.figure_in_words()}, {self.model_dump()['tokens_per_second']:,.0f} tokens/s"
+
 
 class ProgressEvent(BaseModel):
-    """How far one process has come with its share of a long piece of work. It also shows that the job is alive."""
+    """This event says how far one process has come with its share of long work, and shows that the job is alive."""
 
     event: Literal["progress"] = "progress"
-    work: str  # As the user sees it, such as "writing the export".
+    work: str  # The user sees this name, such as "writing the export".
     done: int
     total: int
 
 
 class ResultEvent(BaseModel):
-    """The last event of a job that succeeded."""
+    """This is the last event of a job that succeeded. The process may then wait for another job."""
 
     event: Literal["result"] = "result"
+    stage: str
     result: StageResult
 
 
 class ErrorEvent(BaseModel):
-    """The last event of a job that failed. Without an exit code the cause is unknown, and a retry may succeed."""
+    """This is the last event of a job that failed. Without an exit code the cause is unknown, and a retry may work."""
 
     event: Literal["error"] = "error"
     message: str
@@ -66,7 +79,7 @@ class ErrorEvent(BaseModel):
 
 
 class OutputEvent(BaseModel):
-    """A line that is no event, as a library printed it."""
+    """This event carries an unmarked line, as a library printed it."""
 
     event: Literal["output"] = "output"
     message: str
@@ -74,7 +87,7 @@ class OutputEvent(BaseModel):
 
 
 class NoticeEvent(BaseModel):
-    """A sentence about one host from its launcher, which is shown whether or not that host leads."""
+    """A launcher says this about one host. It is shown whether or not that host leads."""
 
     event: Literal["notice"] = "notice"
     level: Level
@@ -82,7 +95,7 @@ class NoticeEvent(BaseModel):
 
 
 class ExitEvent(BaseModel):
-    """From the launcher: the process has ended. Without a code its host was lost, and the message says how."""
+    """The launcher says that the process has ended. Without a code its host was lost, and the message says how."""
 
     event: Literal["exit"] = "exit"
     code: int | None
@@ -106,13 +119,13 @@ _EVENTS: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="
 
 
 def emit(event: Event) -> None:
-    """Tell the orchestrator."""
+    """Send an event to the orchestrator."""
     sys.stdout.write(EVENT_MARK + json.dumps(event.model_dump()) + "\n")  # Pydantic's JSON would make NaN null.
     sys.stdout.flush()
 
 
 def parse_event(line: str) -> Event:
-    """The event in a line of a job's output."""
+    """Parse a line of a job's output. A line that holds no event becomes an `OutputEvent`."""
     try:
         return _EVENTS.validate_python(json.loads(line.partition(EVENT_MARK)[2]))
     except ValueError:
@@ -120,6 +133,6 @@ def parse_event(line: str) -> Event:
 
 
 def print_log(event: Event) -> None:
-    """An `OnEvent` for a command that runs no job, and so gets only sentences."""
+    """Print log events, for a command that runs no job and so gets no others."""
     if isinstance(event, LogEvent):
         print(printable(event.message), file=sys.stderr)

@@ -1,4 +1,7 @@
-"""Progress of long work. It draws the user's bar, and keeps `compute.max_silence` from taking slow for dead."""
+"""Long work reports its progress.
+
+That draws the user's bar, and keeps `compute.max_silence` from taking a slow job for a dead one.
+"""
 
 import contextlib
 import threading
@@ -24,7 +27,7 @@ def reporting_progress(on_event: OnEvent) -> Iterator[None]:
 
 
 class Progress:
-    """Counts this process's share of one piece of work, in any unit. Any thread may advance it.
+    """This counts a process's share of one piece of work, in any unit. Any thread may advance it.
 
     It reports only when work is done, never by a timer, so that a job that hangs still falls silent.
     """

@@ -1,18 +1,20 @@
-"""The recipe's `compute` section: where the work runs. Nothing here changes the weights."""
+"""The recipe's `compute` section says where the work runs. Nothing here changes the weights."""
 
 import math
-import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from tpu_engine.errors import BadInput
+from tpu_engine.recipe.credentials import SecretName, secret_of_variable
 from tpu_engine.recipe.packages import Package
 from tpu_engine.recipe.section import Auto, Duration, Listed, Location, Section
 
 CloudName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.:_-]*$")]
 KubernetesName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$")]
 Destination = Annotated[str, Field(pattern=r"^[^\s-]\S*$")]
+STORED = {"is_stored": True}
+"""What podtune stored is validated in this context. It must open, so a secret in it is left out and not refused."""
 
 
 class Mesh(Section):
@@ -88,9 +90,14 @@ class Tpu(Section):
         return self
 
     def devices(self) -> int | None:
-        """The slice's devices as JAX counts them. The names of v4 and v5p slices count cores, two to a device."""
+        """Count the slice's devices as JAX does. The names of v4 and v5p slices count cores, two to a device."""
         generation, _, size = (self.type or "").partition("-")
         return int(size) // (2 if generation in ("v4", "v5p") else 1) if size else None
+
+    def chips(self) -> int | None:
+        """Count the slice's chips as they are billed. Only the names of v5e and v6e slices count chips, not cores."""
+        generation, _, size = (self.type or "").partition("-")
+        return int(size) // (1 if generation in ("v5e", "v5litepod", "v6e") else 2) if size else None
 
 
 class Gke(Section):
@@ -109,7 +116,8 @@ class Gke(Section):
     chips_per_host: PositiveInt | None = None
     """Absent, 4, but `v5e-8` and `v6e-8` are one host of 8. Set 4 for a node pool that has those on two hosts."""
     requests: dict[str, str] = Field(default={})
-    """More resource requests for each pod, such as `{memory: 200Gi, ephemeral-storage: 40Gi}`."""
+    """More resource requests for each pod, such as `{memory: 200Gi, ephemeral-storage: 40Gi}`. Without the
+    latter, podtune asks for [what the run will write](gke.md#the-disk)."""
     node_selector: dict[str, str] = Field(default={})
     """More labels that the nodes must have, such as a zone, a node pool or a placement policy."""
     labels: dict[str, str] = Field(default={})
@@ -143,15 +151,20 @@ class Compute(Section):
     """Absent or `auto`, it is chosen by [the plan](planning.md), or without one puts all devices on `fsdp`."""
     platform: Literal["auto", "tpu", "cuda", "cpu"] = "auto"
     """`tpu`, `cuda` or `cpu` makes anything else an error. `auto` means `tpu` for a remote target with a `tpu` section,
-    and otherwise what the machine has."""
+    and otherwise what the machine has. Hosts with [GPUs](gpu.md) get their libraries only with `cuda`."""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], str] = Field(default={})
-    """Variables for the job, such as `LIBTPU_INIT_ARGS`. They are stored with the run, so names that end in TOKEN, KEY,
-    SECRET or PASSWORD are refused."""
+    """Variables for the job, such as `LIBTPU_INIT_ARGS`. They are stored with the run, so a secret is refused: a name
+    that ends in TOKEN, KEY, SECRET, PASSWORD or the like, or a value with a login, a password or a token in it."""
+    secrets: Annotated[list[SecretName], Listed] = Field(default=[])
+    """Names of variables that the hosts get, from the environment or from Secret blocks: `[JUDGE_API_KEY]`. Their
+    values are [never stored](deployments.md#tokens-and-secrets)."""
+    price: PositiveFloat | None = None
+    """Dollars for a chip-hour. Plans and results then have `dollars` beside `chip_hours`."""
     max_silence: Duration = 3600
     """A job that prints nothing for this long is started again; one that is stopping is killed. Progress of a save or
     of any other long work counts. Raise it if `train.log_every` steps take longer."""
     processes: PositiveInt = 1
-    """For `local`: CPU processes that stand for the hosts of a pod."""
+    """For `local`: CPU processes that stand for the hosts of a pod. A machine's chips or GPUs need only one."""
     devices_per_process: PositiveInt | None = None
     """For `local`: virtual CPU devices in each process."""
     hosts: Annotated[list[Destination], Listed] = Field(default=[])
@@ -175,6 +188,9 @@ class Compute(Section):
     orphan_timeout: Duration = 1800
     """For remote targets: how long a job and its slice go on without an orchestrator, and so how long a host that is
     out of reach is called."""
+    allow_orphaned_slice: bool = False
+    """For `tpu`: go ahead though the project gives the hosts no right to delete their slice, which is then
+    [billed if the flow is lost](stopping.md#if-the-flow-is-lost)."""
 
     @model_validator(mode="after")
     def _rehearsal_is_local(self) -> "Compute":
@@ -184,13 +200,22 @@ class Compute(Section):
             raise ValueError("processes and devices_per_process rehearse on the CPU")
         return self
 
+    @field_validator("env")
+    @classmethod
+    def _without_secrets(cls, env: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        secrets = {name: kind for name, value in env.items() if (kind := secret_of_variable(name, value))}
+        if secrets and info.context != STORED:
+            name = min(secrets)
+            raise ValueError(
+                f"{name} holds {secrets[name]}, which would be stored with the run. Take it out, list its name in "
+                "compute.secrets, and keep its value in the environment or in a Secret block"
+            )
+        return {name: value for name, value in env.items() if name not in secrets}
+
     @model_validator(mode="after")
-    def _env_holds_no_secret(self) -> "Compute":
-        for name in self.env:
-            if re.search("(TOKEN|KEY|SECRET|PASSWORD)$", name.upper()):
-                raise ValueError(
-                    f"env.{name} would be stored with the run; set tokens in the environment or in a Secret block"
-                )
+    def _one_source_for_a_variable(self) -> "Compute":
+        if both := self.env.keys() & self.secrets:
+            raise ValueError(f"{min(both)} is in both env and secrets")
         return self
 
     @model_validator(mode="after")
@@ -237,23 +262,42 @@ class Compute(Section):
 
     @property
     def cloud_tpu(self) -> Tpu | None:
-        """The slice, if the Cloud TPU API is to be asked about it."""
+        """Return the slice, if the Cloud TPU API is to be asked about it."""
         return self.tpu if self.target in ("ssh", "tpu") and not self.hosts else None
 
     @property
     def is_rehearsal(self) -> bool:
-        """Whether CPU processes or virtual devices stand in for a pod."""
+        """Say whether CPU processes or virtual devices stand in for a pod."""
         return self.processes > 1 or self.devices_per_process is not None
 
+    @property
+    def is_for_hosts(self) -> bool:
+        """Say whether the job runs on hosts, or here in their place: as a rehearsal, or with their keys left unused."""
+        names_hosts = bool(self.hosts or self.tpu or self.gke != Gke())
+        return self.target != "local" or self.is_rehearsal or names_hosts
+
     def has_same_hosts(self, other: "Compute") -> bool:
-        """Whether the two differ only in how the hosts are reached and used. A key not listed here chooses hosts."""
-        of_the_job = ("mesh", "platform", "env", "max_silence", "processes", "devices_per_process")
-        of_the_launch = ("python", "packages", "ssh", "coordinator", "restarts", "orphan_timeout")
+        """Say whether the two differ only in how the hosts are reached and used.
+
+        A key not listed here chooses hosts.
+        """
+        of_the_job = ("mesh", "platform", "env", "price", "max_silence", "processes", "devices_per_process")
+        of_the_launch = (
+            "python",
+            "packages",
+            "ssh",
+            "coordinator",
+            "restarts",
+            "orphan_timeout",
+            "allow_orphaned_slice",
+        )
         ignored: Any = dict.fromkeys(of_the_job + of_the_launch, True) | {"tpu": {"wait", "resume_wait"}}
+        if self.target != "gke":  # A pod gets its secrets once, when it is made.
+            ignored["secrets"] = True
         return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
 
     def wanted_platform(self) -> str:
-        """What the job must run on; `auto` is whatever the machine has."""
+        """Return the platform that the job must run on. `auto` is whatever the machine has."""
         if self.is_rehearsal:
             return "cpu"
         return "tpu" if self.platform == "auto" and self.tpu and self.target != "local" else self.platform

@@ -16,9 +16,10 @@ from pydantic import (
     model_validator,
 )
 
-from tpu_engine.recipe.section import Listed, Section, Source, anchored
+from tpu_engine.recipe.section import Auto, Listed, Section, Source, anchored
 
-BUNDLED_TEMPLATES = ("chatml", "mistral")  # In tpu_engine/data/templates/.
+BUNDLED_TEMPLATES = ("chatml", "mistral")  # In tpu_engine/data/chat/templates/.
+DEFAULT_MAX_LENGTH = 2048
 # The parts that a row can have, and the column names that are taken for each without being told.
 ROLES = {
     "messages": ("messages", "conversations", "conversation"),
@@ -66,7 +67,7 @@ class DataSource(Section):
     languages: tuple[str, str] | None = None
     """`[en, fr]`: from and to, for `translation` rows or for columns of those names."""
     encoding: str | None = None
-    """For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252, such as `shift_jis`."""
+    """For text that is not UTF-8 and has no byte-order mark, such as `cp1252`, `cp1250` or `shift_jis`."""
     weight: PositiveFloat | None = None
     """The source's relative share of an epoch's examples. Not for `eval`."""
     documents: bool = False
@@ -75,7 +76,8 @@ class DataSource(Section):
     """Reads only the rows whose columns have these values: `{label: true}`. A dot reaches inside a column."""
     ignore: Annotated[list[str], Listed] = Field(default=[])
     """Columns, and flags inside messages, that do not mean [what their names say](data.md#keys-that-bear-on-training):
-    `[label]`. Reward functions still get them."""
+    `[label]`. A name that a column has means only the column; `messages.NAME` is then the key inside messages. Rewards
+    and metrics still get ignored columns."""
 
     @field_validator("columns", "template")
     @classmethod
@@ -140,6 +142,7 @@ def _name_or_path(template: str, info: ValidationInfo) -> str:
 
 Sources = Annotated[list[DataSource], BeforeValidator(_sources)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)]
+Packing = Annotated[bool | Annotated[int, Field(ge=2)], Field(union_mode="left_to_right")]
 Jinja = Annotated[str, Field(pattern=r"\{[{%]")]
 TemplateName = Annotated[str, Field(min_length=1), AfterValidator(_name_or_path)]
 
@@ -162,7 +165,7 @@ class Data(Section):
     """Sources to evaluate on. Absent: a slice of `train` is held out. `[]`: no evaluation."""
     holdout: Holdout = Holdout()
     """The size of the held-out slice."""
-    max_length: int = Field(default=2048, ge=2)
+    max_length: int = Field(default=DEFAULT_MAX_LENGTH, ge=2)
     """Tokens in one example: the prompt and one answer."""
     max_prompt_length: PositiveInt | None = None
     """A further limit on the prompt of a pair, or on one that the model answers in training."""
@@ -173,10 +176,13 @@ class Data(Section):
     """For [a model that takes images](models.md#qwen25-vl): larger ones are scaled down to this. Absent, half of
     `max_length`. The model's own limit applies too."""
     truncation: Literal["auto", "keep_start", "keep_end", "drop", "split"] = "auto"
-    """What becomes of a row that is too long. `auto` keeps the start of an example, and the end of the prompt of a pair
-    or of a sample. With `split`, [plain text goes on](data.md#documents) in further examples."""
-    packing: bool = True
-    """Several examples share a row. They never see each other. Prompts to sample for are never packed."""
+    """What becomes of [a row that is too long](data.md#long-rows). `auto` and `split` keep all of a plain text, in
+    further examples. Of other rows they keep the start of an example, and the end of the prompt of a pair or of a
+    sample."""
+    packing: Annotated[Packing | None, Auto] = None
+    """Several examples share a row. They never see each other. `true` packs training rows up to `max_length`, for a
+    pair twice that, and a number up to so many tokens, or as many as the longest example has. `auto` [goes by the
+    data](defaults.md). Prompts to sample for are never packed."""
     chat: bool = True
     """A prompt and an answer given as strings become a user's and an assistant's turn, if there is a chat template.
     `false` joins them as they are."""
@@ -197,6 +203,11 @@ class Data(Section):
     def completion_length(self) -> int:
         """The part of `max_length` that is kept for an answer that the model will write."""
         return self.max_completion_length or min(256, self.max_length // 2)
+
+    @property
+    def splits_text(self) -> bool:
+        """Whether plain text that is longer than `max_length` goes on in further examples."""
+        return self.truncation in ("auto", "split")
 
     @model_validator(mode="after")
     def _consistent(self) -> "Data":

@@ -1,51 +1,68 @@
-"""From the bytes of a user's file to its text: for recipes, templates, reward functions and data alike."""
+"""The bytes of a user's file become text here, for recipes, templates, functions and data alike. Nothing is guessed."""
 
 import codecs
 import io
-import json
-import re
-from typing import IO
+from collections.abc import Iterable, Iterator
+
+import webencodings
 
 from tpu_engine.errors import BadInput
 
-UNDECODED = re.compile("[\udc80-\udcff]")
-"""What `errors="surrogateescape"` makes of a byte that does not decode."""
 
-_CHUNK = 2**20
+class NotText(Exception):
+    """A line of a file is not text in the encoding in which it was read."""
+
+    def __init__(self, line: int, encoding: str, has_zeros: bool) -> None:
+        cause = ": it has zero bytes, which no text may have" if has_zeros else ""
+        super().__init__(f"line {line} is not {encoding} text{cause}")
+        self.has_zeros = has_zeros
 
 
 def decode(content: bytes, origin: str) -> str:
-    """The text of a small file, with every line end as a line feed."""
+    """Return the text of a small file that is in UTF-8 or has a byte-order mark, with every line end as a line feed."""
     try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding_of(io.BytesIO(content))).read()
-    except UnicodeError:
-        raise BadInput(f"{origin} is not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8") from None
+        return "".join(DecodedText([content]))
+    except NotText as error:
+        raise BadInput(f"{origin}: {error}; save it as UTF-8") from None
 
 
-def encoding_of(file: IO[bytes]) -> str:
-    """The encoding of a file that is open at its start."""
-    start = file.read(4096)
-    file.seek(0)
-    encoding = json.detect_encoding(start)  # Tells UTF-8, UTF-16 and UTF-32 apart, in any text.
-    if encoding != "utf-8":
-        return encoding
-    # That call needs a byte-order mark or an ASCII first character. UTF-16 with neither still has its zero bytes.
-    zeros_first = start[0::2].count(0) - start[1::2].count(0)
-    if abs(zeros_first) > len(start) / 16:
-        return "utf-16-be" if zeros_first > 0 else "utf-16-le"
-    return "cp1252" if _is_windows_1252(file) else encoding
+class DecodedText:
+    """This yields a file's text in pieces, with every line end as a line feed.
 
+    It raises `NotText` if the text ends early.
 
-def _is_windows_1252(file: IO[bytes]) -> bool:
-    # Not left to a library: charset-normalizer, chardet and chardetng can all take a UTF-8 file with one damaged
-    # row for Windows-1252, and so garble every other row. We promise to drop that row, and to refuse other scripts.
-    chunk = file.read(_CHUNK)
-    while chunk and chunk.isascii():
-        chunk = file.read(_CHUNK)
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(chunk + file.read(_CHUNK))
-    invalid = len(UNDECODED.findall(text))
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    if invalid <= 10 * valid:
-        return False
-    in_long_runs = sum(map(len, re.findall("[^\0-\x7f]{4,}", text)))  # Western accents come one or two at a time.
-    return in_long_runs < invalid / 4
+    A byte-order mark decides the encoding. Without one it is the given one, or else UTF-8.
+    """
+
+    def __init__(self, chunks: Iterable[bytes], encoding: str | None = None) -> None:
+        codec = codecs.lookup(encoding or "utf-8")  # Python knows more encodings than the web does.
+        self.chunks = chunks
+        self.decoder = webencodings.IncrementalDecoder(webencodings.Encoding(codec.name, codec), errors="strict")
+        self.newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        self.line = 1
+
+    @property
+    def encoding(self) -> str:
+        """This is Python's name for the encoding, which is known once the first piece is read."""
+        return self.decoder.encoding.codec_info.name
+
+    def __iter__(self) -> Iterator[str]:
+        for chunk in self.chunks:
+            yield self._decode(chunk, is_last=False)
+        yield self._decode(b"", is_last=True)
+
+    def _decode(self, chunk: bytes, is_last: bool) -> str:
+        try:
+            text = self.newlines.decode(self.decoder.decode(chunk, is_last), is_last)
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(self.encoding, "replace")
+            line = self.line + self.newlines.decode(before, True).count("\n")
+            has_zeros = "\0" in error.object.decode(self.encoding, "replace")
+            raise NotText(line, self.encoding, has_zeros) from None
+        except UnicodeError:  # `utf-16` raises this, for want of a mark that tells the order of its bytes.
+            raise NotText(self.line, self.encoding, has_zeros=False) from None
+        before, zero, _ = text.partition("\0")  # UTF-16 without a mark can be valid UTF-8, and is no such text.
+        self.line += before.count("\n")
+        if zero:
+            raise NotText(self.line, self.encoding, has_zeros=True)
+        return text

@@ -1,4 +1,4 @@
-"""The recipe's JSON Schema, for editors."""
+"""Editors check a recipe against this JSON Schema."""
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema

@@ -1,4 +1,4 @@
-"""The entries of `compute.packages`: requirements that are safe to store, and to put in a requirements file."""
+"""The entries of `compute.packages` must be safe to store, and to put in a requirements file."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 from pydantic import AfterValidator, ValidationInfo
 
-from tpu_engine.recipe import paths
+from tpu_engine import paths
 from tpu_engine.recipe.section import anchored
 
 MAX_LENGTH = 1000
@@ -20,12 +20,12 @@ LINUX = {"sys_platform": "linux", "platform_system": "Linux", "os_name": "posix"
 
 
 def applies_on_hosts(requirement: Requirement, extra: str = "") -> bool:
-    """Whether its marker holds on a host, which runs Linux and this version of Python."""
+    """Say whether a requirement's marker holds on a host, which runs Linux and this version of Python."""
     return requirement.marker is None or requirement.marker.evaluate({**LINUX, "extra": extra})
 
 
 def local_wheel(requirement: Requirement) -> Path | None:
-    """The wheel on this machine that a requirement names, if it names one."""
+    """Return the wheel on this machine that a requirement names, if it names one."""
     url = urlsplit(requirement.url or "")
     if url.scheme != "file" or not url.path.endswith(".whl"):
         return None
@@ -33,7 +33,7 @@ def local_wheel(requirement: Requirement) -> Path | None:
 
 
 def _checked(text: str, info: ValidationInfo) -> str:
-    """The requirement in its standard spelling. No message here quotes it, since it may hold a password."""
+    """Return the requirement in its standard spelling. No message here quotes it, since it may hold a password."""
     text = text.strip()
     if text.endswith(".whl") and paths.is_local(text):
         text = _wheel_requirement(anchored(text, info))
@@ -79,4 +79,4 @@ def _check_url(text: str) -> None:
 
 
 Package = Annotated[str, AfterValidator(_checked)]
-"""A requirement as pip takes it. A wheel's path becomes `NAME @ file:///PATH`."""
+"""A package is a requirement as pip takes it. A wheel's path becomes `NAME @ file:///PATH`."""

@@ -1,7 +1,7 @@
 """The recipe's keys, types, defaults and meanings. `make docs` writes docs/recipe.md from them."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import (
     Field,
@@ -10,16 +10,54 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
 
+from tpu_engine.methods.distill.settings import Distill
+from tpu_engine.methods.dpo.settings import Dpo
+from tpu_engine.methods.grpo.settings import Grpo
+from tpu_engine.methods.kto.settings import Kto
+from tpu_engine.methods.orpo.settings import Orpo
+from tpu_engine.methods.reward.settings import Reward
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
-from tpu_engine.recipe.method_sections import METHODS, Distill, Dpo, Grpo, Kto, MethodName, Orpo, Reward
 from tpu_engine.recipe.scoring import Evaluate, Gate
 from tpu_engine.recipe.section import Auto, Duration, Listed, Location, Quantization, Section, Source
+from tpu_engine.recipe.user_code import CodeSummary, built_in_or_users, for_editors, is_users
 
+METHODS = ("sft", "dpo", "orpo", "kto", "reward", "grpo", "distill")
+"""The built-in methods. Each has a folder of its name in `tpu_engine/methods/`."""
+
+
+class OptimizerFacts(NamedTuple):
+    """This much is known of an optimizer without JAX. `tpu_engine/training/optimizer.py` has its arithmetic."""
+
+    title: str
+    state_bytes: int | None  # Its state takes so many for each trained weight. Only JAX can count them for a user's.
+    rate_factor: float = 1.0  # `train.learning_rate: auto` is AdamW's rate times this.
+    has_betas: bool = False
+
+
+OPTIMIZERS = {
+    "adamw": OptimizerFacts("AdamW", state_bytes=8, has_betas=True),
+    # Lion's update is a sign, and so larger than Adam's.
+    "lion": OptimizerFacts("Lion", state_bytes=4, rate_factor=0.2, has_betas=True),
+    "adafactor": OptimizerFacts("Adafactor", state_bytes=0),
+}
+USERS_OPTIMIZER = OptimizerFacts("your own optimizer", state_bytes=None)
+
+MethodName = Annotated[
+    str, built_in_or_users("methods", METHODS, "FILE.py:NAME"), Field(json_schema_extra=for_editors(METHODS))
+]
+OptimizerName = Annotated[
+    str,
+    built_in_or_users("optimizers", OPTIMIZERS, "FILE.py:FUNCTION"),
+    Field(json_schema_extra=for_editors(OPTIMIZERS)),
+]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+# A whole number is held as an integer, so that 3 and 3.0 name the same run.
+Epochs = Annotated[PositiveInt | PositiveFloat, Field(union_mode="left_to_right")]
 
 
 class Lora(Section):
@@ -35,7 +73,10 @@ class Lora(Section):
     """The dropout rate of an adapter's input."""
     targets: Annotated[list[str], Listed, Field(min_length=1)] = ["all-linear"]
     """The model's own layer names, such as `[q_proj, v_proj]`. `all-linear` is every linear layer of the blocks, except
-    experts and routers. `experts` adapts every expert."""
+    experts and routers. `experts` adapts every expert, and `router` every router."""
+    gate_up_rank: PositiveInt | None = None
+    """With the target `experts`, the rank of the pair that an expert's gate and up projections share; absent, `rank`.
+    Its scale is that of the other pairs."""
     also_train: Annotated[list[str], Listed] = []
     """Modules that train in full beside the adapters, as PEFT's `modules_to_save`. `embed_tokens` and `lm_head` name
     the embedding and the head in every family."""
@@ -49,8 +90,8 @@ class Model(Section):
     """[models.md](models.md) lists the families that can be loaded."""
 
     source: Source
-    """A Hub id, a folder, a `gs://` prefix, a run's folder, or `STORE/runs/NAME` for that name's champion. Gated models
-    use `HF_TOKEN` or `hf auth login`."""
+    """A Hub id, a folder, a `gs://` prefix, a run's folder, or `STORE/runs/NAME` for that name's champion or
+    [newest good run](evaluation.md#what-a-name-stands-for). Gated models use `HF_TOKEN` or `hf auth login`."""
     revision: str | None = None
     """A Hub branch, tag or commit; absent, the default branch. The run records the commit."""
     adapter: Source | None = None
@@ -97,37 +138,44 @@ class Train(Section):
     """A loss, gradient or weight that is not finite ends the run with exit code 1. The checkpoints
     before it are kept."""
 
-    batch_size: PositiveInt = 16
-    """Rows in one optimizer step, over all devices and all accumulation. With packing, a row holds several examples."""
-    accumulation: Annotated[PositiveInt | None, Auto] = 1
-    """Splits the batch into passes. `batch_size / accumulation` must be a multiple of `dp x fsdp`. `auto` leaves it to
-    [the plan](planning.md)."""
-    epochs: PositiveInt = 1
-    """Passes over the data. A step never mixes epochs, and an epoch's short last batch is trained."""
+    batch_size: Annotated[PositiveInt | None, Auto] = None
+    """Rows in one optimizer step, over all devices and all accumulation. With packing, a row holds several examples.
+    `auto` [goes by the data](defaults.md)."""
+    accumulation: Annotated[PositiveInt | None, Auto] = None
+    """Splits the batch into passes, each padded to a multiple of `dp x fsdp` rows. `auto` leaves it to [the
+    plan](planning.md) or, without one, takes the fewest passes that fit by a rough count. On an accelerator it then
+    [steps down](first-step.md) until every program fits."""
+    epochs: Annotated[Epochs | None, Auto] = None
+    """Passes over the data, such as `2` or `0.5`. A step never mixes epochs, and an epoch's short last batch is
+    trained. `auto` [goes by the data](defaults.md)."""
     steps: PositiveInt | None = None
     """Optimizer steps. It wins over `epochs`."""
     start_from: Location | None = None
     """A finished run's folder or `RUN/checkpoints/N`, whose weights and optimizer state this run [goes on
     from](checkpoints.md#going-on-from-a-run)."""
     shuffle: bool = True
-    """`false` takes the rows in order in every epoch: the sources' order, unless packing has regrouped them."""
+    """`false` takes the rows in the sources' order in every epoch, unless you also set `data.packing`, which regroups
+    them."""
     profile: bool = False
     """Writes a trace of a few steps, from a job's third, to the run's `profile/`, for XProf or Perfetto."""
-    optimizer: Literal["adamw", "lion", "adafactor"] = "adamw"
-    """Adafactor is transformers', with `scale_parameter` and `relative_step` off; it factors tensors of at least 128 by
-    128."""
+    optimizer: OptimizerName = "adamw"
+    """`adamw`, `lion`, `adafactor` or [your own](extending.md#your-own-optimizer), as `FILE.py:FUNCTION`. Adafactor is
+    transformers', with `scale_parameter` and `relative_step` off; it factors tensors of at least 128 by 128."""
     betas: tuple[Beta, Beta] | None = None
-    """Absent, `[0.9, 0.999]` for AdamW and `[0.9, 0.99]` for Lion. Adafactor has none."""
-    learning_rate: NonNegativeFloat = 2e-5
-    """The peak rate, which the warm-up reaches."""
+    """Absent, `[0.9, 0.999]` for AdamW and `[0.9, 0.99]` for Lion. The other optimizers refuse this key."""
+    learning_rate: Annotated[NonNegativeFloat | None, Auto] = None
+    """The peak rate, which the warm-up reaches. `auto` [goes by the method, LoRA and the model](defaults.md)."""
     learning_rate_end: NonNegativeFloat = 0.0
     """The rate towards which a linear or cosine schedule falls."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the rate changes after the warm-up."""
-    warmup_steps: NonNegativeInt = 0
-    """Steps in which the rate rises. As in transformers, it starts at 0."""
-    warmup_ratio: float = Field(default=0.0, ge=0, le=1)
+    warmup_steps: Annotated[NonNegativeInt | None, Auto] = None
+    """Steps in which the rate rises. `auto` is a tenth of the run, rounded down, and at most 100."""
+    warmup_ratio: float | None = Field(default=None, ge=0, le=1)
     """The warm-up as a share of the steps, rounded up, in place of `warmup_steps`."""
+    warmup_start: Annotated[Beta | None, Auto] = None
+    """The first step's share of the peak rate. `auto` is 0 in a warm-up whose length you give, as in transformers, and
+    else one step's rise, so that no step is wasted."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled. Norms and biases do not decay."""
     max_grad_norm: PositiveFloat | None = 1.0
@@ -135,7 +183,7 @@ class Train(Section):
     remat: Literal["auto", "none", "full", "dots"] = "auto"
     """What is computed again for the gradient: `none` redoes only norms and activation functions, `dots` keeps matrix
     products, and `full` keeps each layer's input. Without [a plan](planning.md), `auto` takes `none` if a rough count
-    says that it fits easily, else `full`."""
+    says that it fits easily, else `full`. On an accelerator it then [steps down](first-step.md) until the step fits."""
     save_every: PositiveInt = 500
     """Steps between checkpoints. The last step is always saved."""
     save_interval: Duration | None = 900
@@ -152,20 +200,36 @@ class Train(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Train":
-        if self.batch_size % self.passes:
-            raise ValueError(f"accumulation {self.accumulation} does not divide batch_size {self.batch_size}")
         if self.warmup_steps and self.warmup_ratio:
             raise ValueError("give warmup_steps or warmup_ratio, not both")
-        if self.betas and self.optimizer == "adafactor":
-            raise ValueError("adafactor has no betas")
+        if self.betas and is_users(self.optimizer):
+            raise ValueError("betas does not reach your own optimizer; set them in its function")
+        if self.betas and not self.optimizer_facts.has_betas:
+            raise ValueError(f"{self.optimizer} has no betas")
         if self.learning_rate_end and self.schedule == "constant":
             raise ValueError("a constant schedule has no learning_rate_end")
         return self
 
     @property
+    def optimizer_facts(self) -> OptimizerFacts:
+        return OPTIMIZERS.get(self.optimizer, USERS_OPTIMIZER)
+
+    @property
+    def rows(self) -> int:
+        """The batch size, in a recipe whose defaults have been chosen."""
+        assert self.batch_size is not None
+        return self.batch_size
+
+    @property
+    def peak_rate(self) -> float:
+        """The learning rate, in a recipe whose defaults have been chosen."""
+        assert self.learning_rate is not None
+        return self.learning_rate
+
+    @property
     def passes(self) -> int:
-        """The number of passes in a step. `auto` is one until a plan has replaced it."""
-        return self.accumulation or 1
+        """The number of passes in a step. `auto` is one until a plan or a job has replaced it."""
+        return min(self.accumulation or 1, self.rows)
 
 
 class Export(Section):
@@ -223,7 +287,7 @@ class Recipe(Section):
     reads those as a pattern, and writes checkpoints that it cannot load."""
     method: MethodName = "sft"
     """How to train: `sft`, `dpo`, `orpo`, `kto`, `reward`, `grpo` or `distill`. Each but `sft` has a section of its
-    name."""
+    name. [Your own](extending.md#your-own-method) is written as `FILE.py:NAME`, and is experimental."""
     store: Location = Field("podtune-store", validate_default=True)
     """A folder or a `gs://` prefix. A bundled recipe's store is in the working folder."""
     seed: int = Field(0, ge=0, lt=2**31)
@@ -261,17 +325,39 @@ class Recipe(Section):
     publish: Publish | None = None
     """Where on the Hub the model goes. Without this section nothing is uploaded."""
 
-    @model_validator(mode="after")
-    def _method_is_not_forgotten(self) -> "Recipe":
-        sections = METHODS.keys() & self.model_fields_set
-        if sections and "method" not in self.model_fields_set:
-            raise ValueError(f"there is a {min(sections)} section and no method; add `method: {min(sections)}`")
-        return self
+    _code: dict[str, str] = PrivateAttr(default_factory=dict)
+    _code_summary: CodeSummary | None = PrivateAttr(default=None)
+
+    @property
+    def code(self) -> dict[str, str]:
+        """A pinned recipe, and a job's, holds the text of the user's files and of the modules beside them, by path."""
+        return self._code
+
+    @property
+    def code_summary(self) -> CodeSummary | None:
+        """A run's recipe has this if it names a user's method or optimizer. Read from the store, it has no `code`."""
+        return self._code_summary
+
+    def with_code(self, code: dict[str, str]) -> "Recipe":
+        copy = self.model_copy()
+        copy._code = code
+        return copy
+
+    def with_code_summary(self, summary: CodeSummary) -> "Recipe":
+        copy = self.model_copy()
+        copy._code_summary = summary
+        return copy
+
+    def training_code(self) -> dict[str, str]:
+        """Return the FILE.py:NAME of the method and of the optimizer, by their dotted keys, where they are a user's."""
+        named = {"method": self.method, "train.optimizer": self.train.optimizer}
+        return {key: name for key, name in named.items() if is_users(name)}
 
     @model_validator(mode="after")
-    def _quantized_layers_are_not_kept(self) -> "Recipe":
-        if self.model.quantize and self.train.remat == "none":
-            raise ValueError("train.remat: none would keep every layer that model.quantize expands; use full or dots")
+    def _method_is_not_forgotten(self) -> "Recipe":
+        sections = self.model_fields_set.intersection(METHODS)
+        if sections and "method" not in self.model_fields_set:
+            raise ValueError(f"there is a {min(sections)} section and no method; add `method: {min(sections)}`")
         return self
 
     @model_validator(mode="after")

@@ -2,10 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, JsonValue, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from tpu_engine.recipe.method_sections import Function
-from tpu_engine.recipe.section import Listed, Location, Section
+from tpu_engine.recipe.frozen_defaults import stated_settings
+from tpu_engine.recipe.section import Auto, Listed, Location, Section
+from tpu_engine.recipe.user_code import Function
+
+SHORTEST_ANSWER_LIMIT = 128
 
 Allowance = NonNegativeFloat | Annotated[str, Field(pattern=r"^\d+(\.\d+)?%$")]
 """In the score's own unit, or as a percentage of the other model's score."""
@@ -16,14 +19,18 @@ class Evaluate(Section):
 
     prompts: Annotated[list[str], Listed] = []
     """Answered greedily by each model, for the terminal and the report."""
-    max_new_tokens: PositiveInt = 128
-    """The length of an answer."""
-    metrics: Annotated[list[Literal["exact_match", "gsm8k", "bleu", "chrf"] | Function], Listed] = []
-    """Scores of greedy answers to the held-out prompts, against each row's last answer: `exact_match`, `gsm8k`, `bleu`,
-    `chrf` (sacrebleu's defaults) and `FILE.py:FUNCTION`, [written as for GRPO](alignment.md#grpo). Higher counts as
-    better. Rows with images are refused."""
+    shown_answers: NonNegativeInt = 3
+    """How many held-out prompts the base and the tuned model answer for [the report](evaluation.md#held-out-answers),
+    with up to 64 tokens each. 0 turns that off."""
+    max_new_tokens: Annotated[PositiveInt | None, Auto] = None
+    """The most tokens of an answer. `auto` is 128 or, for `metrics`, enough for three times the mean of the held-out
+    answers, up to `data.max_length`; where rows are prompts, it is what training samples."""
+    metrics: Annotated[list[Literal["exact_match", "gsm8k", "math", "bleu", "chrf"] | Function], Listed] = []
+    """Scores of greedy answers to the held-out prompts, against each row's last answer: `exact_match`, `gsm8k`, `math`,
+    `bleu`, `chrf` (sacrebleu's defaults) and `FILE.py:FUNCTION`, [written as for GRPO](alignment.md#grpo). Higher
+    counts as better. Rows with images are refused."""
     max_generated: PositiveInt = 500
-    """How many held-out examples are answered."""
+    """How many held-out examples are answered. They are spread evenly over all of them."""
     tasks: Annotated[list[str], Listed] = []
     """lm-evaluation-harness tasks. They need the `benchmarks` extra and a decoder, and run without the chat template.
     Scores are named `TASK/METRIC`."""
@@ -56,9 +63,15 @@ class Evaluate(Section):
         """Whether evaluation decides the final weights."""
         return self.keep_best or self.patience is not None
 
+    @property
+    def answer_length(self) -> int:
+        """The most tokens of an answer, also while `max_new_tokens` is left open."""
+        return self.max_new_tokens or SHORTEST_ANSWER_LIMIT
+
     def scoring(self) -> dict[str, JsonValue]:
         """The settings on which a model's scores depend."""
-        return self.model_dump(exclude={"every", "best_by", "keep_best", "patience"}, exclude_defaults=True)
+        settings = self.model_copy(update={"max_new_tokens": self.answer_length})
+        return stated_settings(settings, exclude={"every", "best_by", "keep_best", "patience"})
 
 
 class Gate(Section):
@@ -70,6 +83,6 @@ class Gate(Section):
     """The most that each named score may be: `{loss: 1.5}`."""
     base: dict[str, Allowance] | None = None
     """The largest regression from the base model in each named score: `{loss: 0}` or `{loss: 1%}`. Absent, none in
-    `loss` (for GRPO, `reward`). `{}` turns the check off."""
+    `loss` (for GRPO, `reward`). `{}` turns the check off, and also accepts a model that training did not change."""
     champion: dict[str, Allowance] | None = None
     """The same, from the champion."""

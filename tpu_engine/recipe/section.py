@@ -1,21 +1,24 @@
-"""What every part of the recipe shares: strict keys, and the field types that need more than pydantic's."""
+"""Every part of the recipe has strict keys, and shares these field types that need more than pydantic's."""
 
-import difflib
 import os
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
-from tpu_engine.recipe import paths
-from tpu_engine.recipe.foreign_keys import hint_for
+from tpu_engine import paths
+from tpu_engine.recipe.hints.unknown_keys import UnknownKey
 
 
 class Section(BaseModel):
-    """A part of the recipe. Its docstring, and the one under each key, are the text of docs/recipe.md."""
+    """A section is a part of the recipe. Its docstring, and the one under each key, are the text of docs/recipe.md."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
     )
 
     @model_validator(mode="before")
@@ -23,21 +26,12 @@ class Section(BaseModel):
     def _known_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'; {_hint(str(key).lower(), list(cls.model_fields))}")
+                raise UnknownKey(str(key), list(cls.model_fields))
         return values
 
 
-def _hint(key: str, known: list[str]) -> str:
-    """A key that is all but right comes first, and another tool's before one that is only somewhat alike."""
-    is_typo = difflib.get_close_matches(key, known, cutoff=0.85)
-    if not is_typo and (foreign := hint_for(key)):
-        return foreign
-    near = difflib.get_close_matches(key, known, n=1, cutoff=0.5)
-    return f"did you mean '{near[0]}'?" if near else f"the keys here are {', '.join(known) or 'none'}"
-
-
 def anchored(path: str, info: ValidationInfo) -> str:
-    """The path as seen from the recipe's own folder."""
+    """Return the path as seen from the recipe's own folder."""
     if "\0" in path:
         raise ValueError("a path cannot hold a null character")
     if not paths.is_local(path):
@@ -69,10 +63,10 @@ def _seconds(value: Any) -> Any:
 
 
 Location = Annotated[str, Field(min_length=1), AfterValidator(anchored)]
-"""A path or URI. After validation it is absolute."""
+"""A location is a path or a URI. After validation it is absolute."""
 
 Source = Annotated[str, Field(min_length=1), AfterValidator(_path_or_hub_id)]
-"""A `Location`, or a bare `name` or `owner/name` that is not on disk, which is left as written: a Hub id."""
+"""A source is a `Location`, or a Hub id: a bare `name` or `owner/name` that is not on disk, and is left as written."""
 
 Auto = BeforeValidator(lambda value: None if value == "auto" else value)
 """`auto` is held as None."""
@@ -81,6 +75,6 @@ Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else va
 """One string will do for a list of one."""
 
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
-"""Seconds, written as a number or as `1h30m`."""
+"""A duration is held in seconds, and written as a number or as `1h30m`."""
 
 Quantization = Literal["int8", "int4"]

@@ -1,4 +1,4 @@
-"""YAML as recipes need it: text stays text, no key is given twice, and no small file expands into a huge one."""
+"""In a recipe's YAML, text stays text, no key is given twice, and no small file expands into a huge one."""
 
 import re
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ MAX_BYTES = 2**18
 MAX_NESTING = 32
 MAX_VALUES = 20_000
 
-# The unquoted values that are not text: those that lose nothing by it.
+# Only these unquoted values are not text, since they lose nothing by it.
 _PLAIN_TAGS = {
     "null": "~|null|Null|NULL|",
     "bool": "true|True|TRUE|false|False|FALSE",
@@ -20,7 +20,7 @@ _PLAIN_TAGS = {
     "float": r"-?(0|[1-9][0-9]{0,5})\.(0|(?!0000)[0-9]{0,7}[1-9])",
     "merge": "<<",
 }
-# What PyYAML lets out for `!!int x`, `"\UFFFFFFFF"` and their kin.
+# PyYAML raises these for `!!int x`, `"\UFFFFFFFF"` and their kin.
 _CONSTRUCTOR_ERRORS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
 
 
@@ -49,14 +49,14 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
 
 
 class _Extent(NamedTuple):
-    """The size of a node once its aliases are expanded."""
+    """This is the size of a node once its aliases are expanded."""
 
     values: int
     height: int
 
 
 class _StrictLoader(yaml.SafeLoader):
-    """YAML in which a value is text unless nothing is lost by reading it otherwise.
+    """This loader reads a value as text unless nothing is lost by reading it otherwise.
 
     So `007`, `1.10` and `no` reach the schema as written, and it makes numbers and flags where it expects them.
     """
@@ -75,12 +75,12 @@ class _StrictLoader(yaml.SafeLoader):
         return f"tag:yaml.org,2002:{tag}"
 
     def construct_scalar(self, node: Any) -> Any:
-        """Joins the two escapes in which JSON writes an emoji, which PyYAML leaves apart."""
+        """Join the two escapes in which JSON writes an emoji, which PyYAML leaves apart."""
         text = str(super().construct_scalar(node))
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Measures the document as it will be once aliases are expanded, without expanding them."""
+        """Measure the document as it will be once aliases are expanded, without expanding them."""
         event = self.peek_event()
         values_before = self.values
         _require(self.depth < MAX_NESTING, f"it is nested past the limit of {MAX_NESTING} levels", event)

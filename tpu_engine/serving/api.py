@@ -1,13 +1,11 @@
-"""OpenAI's routes."""
+"""Serve a model through the routes of OpenAI's API."""
 
 import asyncio
-import functools
 import inspect
 import json
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -18,25 +16,27 @@ from pydantic import ValidationError
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
-from tpu_engine.data.messages import FunctionJson
+from tpu_engine.data.chat.call_formats import ToolCall
+from tpu_engine.data.chat.reply_reader import Delta
+from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.errors import BadInput
-from tpu_engine.inference import PromptTooLong
-from tpu_engine.serving.batcher import Batcher, FinishReason
-from tpu_engine.serving.bodies import ChatBody, CompletionBody, RequestBody
-from tpu_engine.serving.call_formats import CallFormat, ToolCall, call_format_of, read_calls
+from tpu_engine.generation.batcher import Batcher
+from tpu_engine.inference import LoadedModel, PromptTooLong
+from tpu_engine.serving.bodies import ChatBody, CompletionBody, Refusal, RequestBody
 from tpu_engine.serving.guard import error_response
-from tpu_engine.serving.refusal import Refusal
 from tpu_engine.serving.text import StreamedAnswer
 
 OpenAiJson = dict[str, Any]
 CALLED = "tool_calls"
+NOTHING = Delta("", "")
 
 
 class _ReplyFormat:
-    """Puts the text of one answer into OpenAI's JSON, which differs between the routes and when streamed."""
+    """This puts the text of one answer into OpenAI's JSON, which differs between the routes and when streamed."""
 
     def __init__(self, body: RequestBody, model_name: str) -> None:
         self.is_chat = isinstance(body, ChatBody)
+        self.max_calls = 1 if isinstance(body, ChatBody) and not body.parallel_tool_calls else None
         self.message_key = "delta" if body.stream else "message"
         object_type = "text_completion"
         if self.is_chat:
@@ -49,42 +49,27 @@ class _ReplyFormat:
         }
 
     def reply(
-        self, text: str, reason: str | None = None, is_first: bool = False, calls: Sequence[ToolCall] = ()
+        self, delta: Delta = NOTHING, reason: str | None = None, is_first: bool = False, calls: Sequence[ToolCall] = ()
     ) -> OpenAiJson:
-        message: OpenAiJson = {"role": "assistant", "content": text} if is_first else {"content": text}
+        message: OpenAiJson = {"role": "assistant"} if is_first else {}
+        message["content"] = delta.content
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
         if calls:
-            message |= {"content": text or None, "tool_calls": [self._call(*entry) for entry in enumerate(calls)]}
-        content = {self.message_key: message} if self.is_chat else {"text": text}
+            message["content"] = delta.content or None
+            message["tool_calls"] = [self._call(*entry) for entry in enumerate(calls)]
+        content = {self.message_key: message} if self.is_chat else {"text": delta.content}
         return {**self.head, "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": reason}]}
 
+    def calls_of(self, answer: StreamedAnswer) -> list[ToolCall]:
+        return answer.reader.calls[: self.max_calls]
+
     def _call(self, index: int, call: ToolCall) -> OpenAiJson:
-        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         place = {"index": index} if self.message_key == "delta" else {}
-        return {**place, "id": uuid.uuid4().hex[:9], "type": "function", "function": function}  # Mistral wants nine.
+        return place | call.as_json(uuid.uuid4().hex[:9])  # Mistral wants nine characters.
 
 
-@dataclass(frozen=True)
-class _CallReader:
-    """Finds the calls in an answer to a request with tools."""
-
-    call_format: CallFormat
-    tools: list[FunctionJson]
-    most_calls: int | None
-
-    def split(self, answer: StreamedAnswer, text: str) -> tuple[str, list[ToolCall]]:
-        """The text for the user, and the calls. An answer that was cut short is all text."""
-        written = answer.with_special_tokens()
-        calls = read_calls(self.call_format, written, self.tools)[: self.most_calls]
-        if not calls or answer.finish_reason is FinishReason.LENGTH:
-            return text, []
-        before = written[: calls[0].start]
-        for token in answer.model.tokenizer.added_tokens_decoder.values():
-            if token.special:
-                before = before.replace(token.content, "")
-        return before.strip(), calls
-
-
-def make_api(batcher: Batcher, name: str) -> FastAPI:
+def make_api(batcher: Batcher[LoadedModel], name: str) -> FastAPI:
     app = FastAPI(title="podtune", docs_url=None, redoc_url=None)
     started = int(time.time())
     for kind in (Refusal, BadInput, RequestValidationError, ValidationError, HTTPException):
@@ -106,39 +91,31 @@ def make_api(batcher: Batcher, name: str) -> FastAPI:
     async def completions(body: CompletionBody, request: Request) -> Any:
         return await respond(body, request, body.prompt, body.max_tokens)
 
-    @functools.cache
-    def call_format() -> CallFormat | None:
-        tokenizer = batcher.model.tokenizer
-        return call_format_of(tokenizer) if tokenizer.chat_template else None
-
-    def call_reader(body: RequestBody) -> _CallReader | None:
-        if not (isinstance(body, ChatBody) and body.offered_tools()):
-            return None
-        if not (found := call_format()):
-            raise Refusal(400, "tools: this model's chat template has no way to call them that podtune can read.")
-        return _CallReader(found, body.offered_tools(), None if body.parallel_tool_calls else 1)
-
-    def encode(body: RequestBody, prompt: Any) -> list[int]:
+    def encode(body: RequestBody, prompt: Any, tools: list[FunctionJson]) -> list[int]:
         if not isinstance(body, ChatBody):
             return batcher.model.encode(prompt, chat=False)
-        # Such as `chat_template`, with which a client could run a template of its own.
+        # These include `chat_template`, with which a client could run a template of its own.
         arguments = inspect.signature(batcher.model.tokenizer.apply_chat_template).parameters
         if taken := body.chat_template_kwargs.keys() & {"self", *arguments}:
             raise Refusal(400, f"chat_template_kwargs: {min(taken)} is not a variable of the template.")
-        return batcher.model.encode(prompt, True, body.offered_tools() or None, body.chat_template_kwargs)
+        if tools and not batcher.model.chat.reads_calls:
+            raise Refusal(400, "tools: this model's chat template has no way to call them that podtune can read.")
+        return batcher.model.encode(prompt, True, tools or None, body.chat_template_kwargs)
 
     async def respond(body: RequestBody, request: Request, prompt: Any, max_tokens: int | None) -> Any:
-        is_chat = isinstance(body, ChatBody)
-        reader = await run_in_threadpool(call_reader, body)
-        ids = await run_in_threadpool(encode, body, prompt)
+        tools = body.offered_tools() if isinstance(body, ChatBody) else []
+        ids = await run_in_threadpool(encode, body, prompt, tools)
+        if max_tokens and body.fit_max_tokens:
+            max_tokens = max(1, min(max_tokens, batcher.model.context - len(ids)))
         top_k = max(body.top_k, 0)
+        is_raw = not isinstance(body, ChatBody)
         answer = StreamedAnswer(
-            batcher, ids, max_tokens, body.temperature, top_k, body.top_p, body.seed, body.stop, continues=not is_chat
+            batcher, ids, max_tokens, body.temperature, top_k, body.top_p, body.seed, body.stop, is_raw, tools
         )
         reply_format = _ReplyFormat(body, name)
         if not body.stream:
-            return await _whole_reply(answer, reply_format, reader, request)
-        chunks = _chunks(answer, reply_format, reader, with_usage=body.stream_options.get("include_usage", False))
+            return await _whole_reply(answer, reply_format, request)
+        chunks = _chunks(answer, reply_format, with_usage=body.stream_options.get("include_usage", False))
         return StreamingResponse(
             _events(chunks, answer), media_type="text/event-stream", background=BackgroundTask(answer.cancel)
         )
@@ -146,33 +123,27 @@ def make_api(batcher: Batcher, name: str) -> FastAPI:
     return app
 
 
-async def _whole_reply(
-    answer: StreamedAnswer, reply_format: _ReplyFormat, reader: _CallReader | None, request: Request
-) -> OpenAiJson:
+async def _whole_reply(answer: StreamedAnswer, reply_format: _ReplyFormat, request: Request) -> OpenAiJson:
     watcher = asyncio.create_task(_cancel_on_disconnect(request, answer))
     try:
-        text = "".join([piece async for piece in answer.pieces()])
+        pieces = [piece async for piece in answer.pieces()]
     finally:
         watcher.cancel()
-    text, calls = reader.split(answer, text) if reader else (text, [])
+    whole = Delta("".join(piece.reasoning for piece in pieces), "".join(piece.content for piece in pieces))
+    calls = reply_format.calls_of(answer)
     reason = CALLED if calls else answer.finish_reason
-    return reply_format.reply(text, reason, is_first=True, calls=calls) | {"usage": answer.usage()}
+    return reply_format.reply(whole, reason, is_first=True, calls=calls) | {"usage": answer.usage()}
 
 
-async def _chunks(
-    answer: StreamedAnswer, reply_format: _ReplyFormat, reader: _CallReader | None, with_usage: bool
-) -> AsyncIterator[OpenAiJson]:
-    """With tools, the answer comes in one piece, since any part of it may turn out to be a call."""
+async def _chunks(answer: StreamedAnswer, reply_format: _ReplyFormat, with_usage: bool) -> AsyncIterator[OpenAiJson]:
+    """Yield reasoning and text as they are written, and the calls together at the end, once they are complete."""
     try:
-        yield reply_format.reply("", is_first=True)
-        calls: list[ToolCall] = []
-        if reader:
-            text, calls = reader.split(answer, "".join([piece async for piece in answer.pieces()]))
-            yield reply_format.reply(text, calls=calls)
-        else:
-            async for piece in answer.pieces():
-                yield reply_format.reply(piece)
-        yield reply_format.reply("", CALLED if calls else answer.finish_reason)
+        yield reply_format.reply(is_first=True)
+        async for piece in answer.pieces():
+            yield reply_format.reply(piece)
+        if calls := reply_format.calls_of(answer):
+            yield reply_format.reply(calls=calls)
+        yield reply_format.reply(reason=CALLED if calls else answer.finish_reason)
         if with_usage:
             yield {**reply_format.head, "choices": [], "usage": answer.usage()}
     except Refusal as refusal:
@@ -180,7 +151,7 @@ async def _chunks(
 
 
 async def _events(chunks: AsyncIterator[OpenAiJson], answer: StreamedAnswer) -> AsyncIterator[str]:
-    """The chunks as server-sent events."""
+    """Yield the chunks as server-sent events."""
     try:
         async for chunk in chunks:
             yield f"data: {json.dumps(chunk)}\n\n"

@@ -1,4 +1,4 @@
-"""What stands before every route: the key, and the limit on a body's size."""
+"""Check the API key and the size of the body before a request reaches any route."""
 
 import base64
 import contextlib
@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tpu_engine.serving.refusal import Refusal
+from tpu_engine.serving.bodies import Refusal
 
 MAX_BODY_BYTES = 4 * 2**20
 ERROR_HEADERS = {
@@ -22,7 +22,7 @@ def error_response(refusal: Refusal) -> JSONResponse:
 
 
 class Guard:
-    """ASGI middleware that refuses a request without the key, or with too large a body."""
+    """This ASGI middleware refuses a request without the key, or with too large a body."""
 
     def __init__(self, app: ASGIApp, key: str | None) -> None:
         self.app = app

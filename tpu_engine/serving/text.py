@@ -1,53 +1,56 @@
-"""A request's tokens as pieces of text that never split a character or a stop string."""
+"""Stream a request's tokens as pieces of text that never split a character or a stop string."""
 
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
 
-from tpu_engine.serving.batcher import Batcher, FinishReason, GenerationRequest
-from tpu_engine.serving.refusal import Refusal
+from tpu_engine.data.chat.reply_reader import Delta, partial_match_length
+from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.generation.batcher import Batcher, FinishReason, GenerationRequest
+from tpu_engine.inference import LoadedModel
+from tpu_engine.serving.bodies import Refusal
 
-MOST_HELD_TOKENS = 64
+MAX_HELD_TOKENS = 64
 
 
 def stable_prefix(text: str, stops: Sequence[str], is_final: bool) -> tuple[str, bool]:
-    """The part of `text` that no later token can change, and whether a stop string ends it."""
+    """Return the part of `text` that no later token can change, and whether a stop string ends it."""
     if found := [text.index(stop) for stop in stops if stop in text]:
         return text[: min(found)], True
     if is_final:
         return text, False
-    begun_stops = (size for stop in stops for size in range(len(stop)) if text.endswith(stop[:size]))
-    return text[: len(text) - max(begun_stops, default=0)], False
+    return text[: len(text) - partial_match_length(text, stops)], False
 
 
 class Detokenizer:
-    """Gives the text that each token adds. It decodes only the last few tokens, so an answer takes linear time."""
+    """This gives the text that each token adds. It decodes only the last few tokens, so an answer takes linear time."""
 
     def __init__(self, decode: Callable[[list[int]], str], lead: list[int]) -> None:
         self.decode = decode
-        self.given = lead  # The last tokens whose text was given. Some tokenizers drop a first token's space.
+        self.given = lead  # These were given last, and lead each decoding: some tokenizers drop a first token's space.
         self.held: list[int] = []
 
     def add(self, token: int) -> str:
         self.held.append(token)
         text = self.rest()
-        if (not text or text.endswith("\ufffd")) and len(self.held) < MOST_HELD_TOKENS:  # A character's first bytes.
+        is_incomplete = not text or text.endswith("\ufffd")  # The tokens may be only a character's first bytes.
+        if is_incomplete and len(self.held) < MAX_HELD_TOKENS:
             return ""
         self.given = self.held if text else self.given
         self.held = []
         return text
 
     def rest(self) -> str:
-        """The text of the tokens that are held back."""
+        """Return the text of the tokens that are held back."""
         return self.decode(self.given + self.held)[len(self.decode(self.given)) :]
 
 
 class StreamedAnswer:
-    """One request's answer. It joins the queue when it is made, so that a refusal comes before any byte of a stream."""
+    """This is one request's answer. It joins the queue when it is made, so a refusal precedes any byte of a stream."""
 
     def __init__(
         self,
-        batcher: Batcher,
+        batcher: Batcher[LoadedModel],
         prompt: list[int],
         max_tokens: int | None,
         temperature: float,
@@ -55,7 +58,8 @@ class StreamedAnswer:
         top_p: float = 1.0,
         seed: int | None = None,
         stops: Sequence[str] = (),
-        continues: bool = False,
+        is_raw: bool = False,
+        tools: list[FunctionJson] | None = None,
     ) -> None:
         context = batcher.model.context
         if len(prompt) + (max_tokens or 1) > context:
@@ -66,7 +70,8 @@ class StreamedAnswer:
         self.stops = stops
         self.finish_reason: FinishReason | None = None
         # Some tokenizers drop the first token's space, which a continuation of the prompt needs.
-        self.lead = prompt[-4:] if continues and not batcher.model.setup.arch.encoder else []
+        self.lead = prompt[-4:] if is_raw and not batcher.model.setup.arch.encoder else []
+        self.reader = batcher.model.chat.reader(prompt, tools, is_raw)
         self.ids: list[int] = []
         self.inbox: asyncio.Queue[int | FinishReason] = asyncio.Queue()
         loop = asyncio.get_running_loop()
@@ -85,12 +90,13 @@ class StreamedAnswer:
         self.batcher.cancel(self.request)
 
     def stop(self) -> None:
-        """Cancel it, and end `pieces` though no token may come."""
+        """Cancel the request, and end `pieces` even if no further token comes."""
         self.cancel()
         self.inbox.put_nowait(FinishReason.STOP)
 
-    async def pieces(self) -> AsyncGenerator[str]:
-        detokenizer = Detokenizer(self._decode, self.lead)
+    async def pieces(self) -> AsyncGenerator[Delta]:
+        """Yield the reasoning and the answer as they come. A stop string counts in the answer alone."""
+        detokenizer = Detokenizer(self.reader.text.decode, self.lead)
         unsent = ""
         try:
             while self.finish_reason is None:
@@ -99,28 +105,25 @@ class StreamedAnswer:
                     raise Refusal(500, "Generation failed; the server's log has the cause.")
                 if isinstance(item, FinishReason):
                     self.finish_reason = item
-                    unsent += detokenizer.rest()
+                    deltas = [self.reader.feed(detokenizer.rest()), self.reader.finish(item is FinishReason.LENGTH)]
                 else:
                     self.ids.append(item)
-                    if item not in self.model.stop_ids:
-                        unsent += detokenizer.add(item)
-                piece, is_stopped = stable_prefix(unsent, self.stops, is_final=self.finish_reason is not None)
+                    deltas = [self.reader.feed(detokenizer.add(item))]
+                reasoning = "".join(delta.reasoning for delta in deltas)
+                unsent += "".join(delta.content for delta in deltas)
+                content, is_stopped = stable_prefix(unsent, self.stops, is_final=self.finish_reason is not None)
+                if not is_stopped and self.finish_reason is None:  # The reader holds white space back.
+                    whole, is_stopped = stable_prefix(unsent + self.reader.held_space, self.stops, is_final=False)
+                    content = whole if is_stopped else content
                 if is_stopped:
                     self.finish_reason = FinishReason.STOP
-                if piece:
-                    unsent = unsent[len(piece) :]
-                    yield piece
+                unsent = unsent[len(content) :]
+                if reasoning or content:
+                    yield Delta(reasoning, content)
         finally:
             self.cancel()
-
-    def with_special_tokens(self) -> str:
-        """All that was written, with the special tokens by which some models mark a call."""
-        return self.model.tokenizer.decode(self.ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def usage(self) -> dict[str, int]:
         read = len(self.request.prompt)
         written = len(self.ids)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-
-    def _decode(self, ids: list[int]) -> str:
-        return self.model.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -1,4 +1,4 @@
-"""`champion.json`: which run of a name is its champion, and which were before."""
+"""A name's `champion.json` records which of its runs is the champion, and which were champions before."""
 
 from typing import Literal
 
@@ -11,6 +11,8 @@ Action = Literal["promote", "promote by hand", "rollback"]
 
 
 class Promotion(BaseModel):
+    """A promotion is one entry in the history of a name's champions."""
+
     action: Action
     run: str
     time: str
@@ -18,14 +20,16 @@ class Promotion(BaseModel):
 
 
 class Succession(BaseModel):
+    """A succession is the content of `champion.json`."""
+
     format: int = runs.FORMAT
     champions: list[str]
-    """The fingerprints of the line of champions, oldest first."""
+    """These are the fingerprints of the champions, oldest first."""
     history: list[Promotion]
 
 
 def read_succession(home: str) -> Succession:
-    """`home` is the folder of all the runs of one name."""
+    """Read the champions of a name, whose runs all lie in the folder `home`."""
     try:
         return store.read_stored(store.join(home, FILE), Succession, runs.FORMAT)
     except (FileNotFoundError, NotADirectoryError):
@@ -35,12 +39,13 @@ def read_succession(home: str) -> Succession:
 
 
 def champion_of(home: str) -> str | None:
+    """Return the folder of a name's champion, or None if it has none."""
     champions = read_succession(home).champions
     return store.join(home, champions[-1]) if champions else None
 
 
 def set_champion(run_dir: str, action: Action, commit: str | None) -> None:
-    """One atomic write, so that a reader finds the old champion or the new."""
+    """Make a run the champion of its name. The write is atomic, so a reader finds the old champion or the new."""
     home, _, fingerprint = run_dir.rpartition("/")
     succession = read_succession(home)
     if action == "rollback":
@@ -53,7 +58,7 @@ def set_champion(run_dir: str, action: Action, commit: str | None) -> None:
 
 
 def set_aside(home: str) -> str:
-    """Move a damaged file out of the way, for a new line of champions to begin. Returns where it went."""
+    """Move a damaged `champion.json` away, so that a new line of champions can begin, and return where it went."""
     kept = store.join(home, f"{FILE}.damaged")
     store.copy(store.join(home, FILE), kept)
     store.remove(store.join(home, FILE))

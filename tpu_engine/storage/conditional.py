@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tpu_engine.storage import store
 
 ABSENT = 0
-"""The generation of a file that is not there."""
+"""A file that is not there has this generation."""
 
 
 class Conflict(Exception):
@@ -24,7 +24,7 @@ class Version:
 
 
 def read(uri: str) -> Version:
-    """The file's content and generation. If it changes meanwhile, the generation is the older, so a write fails."""
+    """Read a file with its generation. If it changes meanwhile, the generation is the older one, so a write fails."""
     generation = _generation(uri)
     try:
         return Version(None if generation == ABSENT else store.read_bytes(uri), generation)

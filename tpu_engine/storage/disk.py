@@ -1,4 +1,4 @@
-"""Room on a disk, and recognising a full one whichever library met it: no retry can mend that."""
+"""Measuring the room on a disk, and recognising a full one whichever library met it, since no retry can mend that."""
 
 import contextlib
 import errno
@@ -20,7 +20,7 @@ def mentions_full_disk(text: str) -> bool:
 
 
 def as_disk_full(error: BaseException, folder: str) -> DiskFull | None:
-    """The error to raise in place of `error`, if a full disk caused it. `folder` is where the work was writing."""
+    """Return the error to raise in place of `error`, if a full disk caused it. The work was writing to `folder`."""
     cause: BaseException | None = error
     while cause:
         if isinstance(cause, DiskFull):
@@ -43,7 +43,7 @@ def naming_full_disk(folder: str) -> Iterator[None]:
 
 
 def _place(error: BaseException, folder: str) -> str:
-    """A failed write seldom names its file. Then it is the fullest of the places to which podtune writes."""
+    """Name the folder that is full. If the error names no file, blame the fullest place that podtune writes to."""
     if isinstance(error, OSError) and isinstance(error.filename, str):
         return os.path.dirname(os.path.abspath(error.filename))
     places = [folder] if folder and store.is_local(folder) else []
@@ -53,7 +53,7 @@ def _place(error: BaseException, folder: str) -> str:
 
 
 def free_bytes(folder: str) -> int:
-    """On the disk that holds the folder, or would hold it."""
+    """Return the free bytes of the disk that holds the folder, or that would hold it."""
     path = Path(folder).absolute()
     return shutil.disk_usage(next(part for part in (path, *path.parents) if part.exists())).free
 

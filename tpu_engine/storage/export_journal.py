@@ -1,4 +1,4 @@
-"""Notes on the finished files of an export that is under way, from which a killed export resumes."""
+"""An export keeps a journal of the files that it has finished, so that it can resume after a kill."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +11,18 @@ REQUESTS_AT_ONCE = 16
 
 
 class FinishedFile(BaseModel):
+    """The journal keeps one of these records for each file that is whole."""
+
     format: int = runs.FORMAT
     made_from: str
-    """Names all that decides the file's content: the weights, their type and the tensors that it holds."""
+    """This digest covers all that decides the file's content: the weights, their type and the tensors that it holds."""
     digest: str
-    """As the store gives it."""
+    """This is what `store.file_digest` gave when the file was written."""
     sha256: str
 
 
 class ExportJournal:
-    """The notes of the export into `folder`, which is the one that holds `model/`. Any host may add to them."""
+    """A journal belongs to the export into `folder`, the parent of `model/`. Any host may add to it."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -41,14 +43,14 @@ class ExportJournal:
         store.write_json(self._note_path(uri), note.model_dump())
 
     def is_finished(self, uri: str, made_from: str) -> bool:
-        """Whether the file was written from the same things, and has not changed since."""
+        """Tell whether the file was written from the same inputs, and has not changed since."""
         note = self._read_note(uri)
         if note is None or note.made_from != made_from:
             return False
         return store.exists(uri) and store.file_digest(uri) == note.digest
 
     def hashes(self, paths: list[str]) -> tuple[dict[str, str], dict[str, str]]:
-        """The store's digest and the sha256 of each of the export's files. Only the small ones have no note."""
+        """Return the store's digest and the SHA-256 of each file. Only small files lack a record and are read."""
 
         def of_file(path: str) -> FinishedFile:
             uri = store.join(self.folder, path)

@@ -1,12 +1,13 @@
-"""A run's fingerprint: a digest of all that decides its weights, which names its folder."""
+"""A run's fingerprint is a digest of all that decides its weights. It names the run's folder."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.frozen_defaults import stated_settings
 from tpu_engine.storage import store
 
-# How training is computed, logged or saved. Every other key of `train` decides the weights.
+# These keys say how training is computed, logged or saved. Every other key of `train` decides the weights.
 NOT_IN_FINGERPRINT = {
     "accumulation",
     "remat",
@@ -17,36 +18,44 @@ NOT_IN_FINGERPRINT = {
     "time_limit",
     "profile",
 }
-# Where the model lies, for which its digest stands, and how it is computed.
+WARMUP_KEYS = ("warmup_steps", "warmup_ratio", "warmup_start")  # One that is still `auto` acts as 0.
+# These keys say where the model lies, for which its digest stands, and how it is computed.
 MODEL_KEYS_LEFT_OUT = {"source", "revision", "adapter", "adapter_revision", "attention"}
 
 
 def fingerprint(
-    recipe: Recipe, model_digest: str, data_digest: str, contents: Mapping[str, str], more: Mapping[str, Any]
+    recipe: Recipe,
+    model_digest: str,
+    data_digest: str,
+    contents: Mapping[str, str],
+    more: Mapping[str, Any],
+    section: str | None,
 ) -> str:
-    """The run's name. Defaults are left out, so that a key added in a later release renames no run.
+    """Compute the fingerprint of a recipe whose defaults have been chosen.
 
     `contents` has a digest for each other model and file that the recipe names, to stand in for its place. `more` has
-    any further settings on which the method depends.
+    any further settings on which the method depends, and `section` names the method's own part of the recipe.
     """
-    unused = {"epochs"} if recipe.train.steps else set()
-    train = recipe.train.model_dump(exclude=NOT_IN_FINGERPRINT | unused, exclude_defaults=True)
+    unused = {key for key in WARMUP_KEYS if getattr(recipe.train, key) is None}
+    if recipe.train.steps:
+        unused.add("epochs")
+    train = stated_settings(recipe.train, NOT_IN_FINGERPRINT | unused)
     settings = {
-        "method": recipe.method,
+        "method": _by_content(recipe.method, contents),
         "seed": recipe.seed,
-        "model": recipe.model.model_dump(exclude=MODEL_KEYS_LEFT_OUT, exclude_defaults=True),
+        "model": stated_settings(recipe.model, MODEL_KEYS_LEFT_OUT),
         "train": _by_content(train, contents),
         **more,
     }
-    if section := getattr(recipe, recipe.method, None):
-        settings[recipe.method] = _by_content(section.model_dump(exclude_defaults=True), contents)
+    if section:
+        settings[section] = _by_content(stated_settings(getattr(recipe, section)), contents)
     if recipe.evaluate.selects:
         settings["evaluate"] = _selection(recipe, contents)
     return store.digest([model_digest, data_digest, settings])
 
 
 def _selection(recipe: Recipe, contents: Mapping[str, str]) -> list[Any]:
-    """What decides which step's weights are final."""
+    """List the settings that decide which step's weights are final."""
     evaluate = recipe.evaluate
     found = [evaluate.model_dump(include={"every", "best_by", "keep_best", "patience"}), contents.get("data.eval")]
     if evaluate.best_by and evaluate.metrics:
@@ -55,7 +64,7 @@ def _selection(recipe: Recipe, contents: Mapping[str, str]) -> list[Any]:
 
 
 def _by_content(value: Any, contents: Mapping[str, str]) -> Any:
-    """The settings with a digest in the place of each path, also in FILE.py:FUNCTION."""
+    """Return the settings with a digest in the place of each path, also in FILE.py:FUNCTION."""
     if isinstance(value, dict):
         return {key: _by_content(item, contents) for key, item in value.items()}
     if isinstance(value, list):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -11,8 +12,8 @@ from pathlib import Path
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
-from tpu_engine.errors import BadInput
-from tpu_engine.storage import store
+from tpu_engine.errors import BadInput, SourceChanged
+from tpu_engine.storage import hub, store
 
 SETTINGS_FILES = (
     "config.json",
@@ -29,14 +30,14 @@ SETTINGS_FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
 )
-# What an export carries over from its source. Weights in other formats, code and the source's card stay behind.
+# An export copies these from its source. Weights in other formats, code and the source's card stay behind.
 SIDE_FILES = (*SETTINGS_FILES, "LICENSE*", "NOTICE*")
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 PICKLE = "pytorch_model.bin"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_FILE = "adapter_model.safetensors"
-ADAPTER_FOLDER = "adapter/"  # Where a published model has its adapter.
+ADAPTER_FOLDER = "adapter/"  # A published model has its adapter here.
 
 
 def is_hub_id(source: str) -> bool:
@@ -45,18 +46,24 @@ def is_hub_id(source: str) -> bool:
 
 @dataclass(frozen=True)
 class PinnedModel:
+    """A pinned model is a fixed version of a model's files, together with the changes that a recipe makes to it.
+
+    Its side files are all that goes with the weights: the config, the tokenizer, the chat templates and the licence.
+    """
+
     source: str
     revision: str | None
     names: tuple[str, ...]
-    changed: str | None = None  # A local folder whose files take the place of the side files.
+    changed: str | None = None  # The files of this local folder take the place of the side files.
     has_weights: bool = True
-    by_ranges: bool = False  # Whether safetensors files stay on the Hub, for `read_header` to read parts of them.
+    by_ranges: bool = False  # If set, safetensors files stay on the Hub, and only parts of them are read.
     adapter: "PinnedAdapter | None" = None
-    new_tokens: range = range(0)  # The ids that `model.add_tokens` made.
-    stored_config: str | None = None  # The config.json of the weight files, if an adapter or tokens changed the model.
+    new_tokens: range = range(0)  # These are the ids that `model.add_tokens` made.
+    stored_config: str | None = None  # It describes the weight files, if an adapter or new tokens changed the config.
+    stamp: str = ""  # It changes when a folder's files do. A commit on the Hub never changes, and needs none.
 
     def uri(self, name: str) -> str:
-        """Where to read one of the model's files; a Hub file is downloaded first, unless it is read by ranges."""
+        """Return where to read one of the files. A Hub file is downloaded first, unless it is read by ranges."""
         if self.changed and name in self.side_files():
             return store.join(self.changed, name)
         if not is_hub_id(self.source):
@@ -64,7 +71,7 @@ class PinnedModel:
         if self.by_ranges and name.endswith(".safetensors"):
             cached = hf.try_to_load_from_cache(self.source, name, revision=self.revision)
             return cached if isinstance(cached, str) else hf.hf_hub_url(self.source, name, revision=self.revision)
-        with _explained(self.source):
+        with _explaining_hub_errors(self.source):
             return hf.hf_hub_download(self.source, name, revision=self.revision)
 
     def side_files(self) -> list[str]:
@@ -75,7 +82,7 @@ class PinnedModel:
         return any(name.removesuffix(".index.json") in (SINGLE, PICKLE) for name in self.names)
 
     def has_safetensors(self) -> bool:
-        """Whether parts of the weights can be read without the rest."""
+        """Tell whether the weights are in safetensors files, of which parts can be read without the rest."""
         return self.has_weights and (SINGLE in self.names or INDEX in self.names)
 
     def weight_files(self) -> list[str]:
@@ -84,7 +91,8 @@ class PinnedModel:
         for single in (SINGLE, PICKLE):
             if single in self.names:
                 return [single]
-            if (index := f"{single}.index.json") in self.names:
+            index = f"{single}.index.json"
+            if index in self.names:
                 return self._shards(index)
         raise BadInput(f"{self.source} has no {SINGLE}, no {INDEX} and no pytorch_model.bin")
 
@@ -98,7 +106,7 @@ class PinnedModel:
         return names
 
     def is_readable_by_hosts(self, store_root: str) -> bool:
-        """Whether remote hosts can read its weights by ranges. They share only the store with this machine."""
+        """Tell whether remote hosts can read the weights by ranges. They share only the store with this machine."""
         if not self.has_safetensors() or not self._is_shared(store_root):
             return False
         if self.adapter:
@@ -111,11 +119,15 @@ class PinnedModel:
         return not store.is_local(self.source) or store.inside(store_root, self.source) is not None
 
     def side_digest(self) -> str:
-        """Names the config and the tokenizer."""
+        """Return a digest of the config, the tokenizer and the other side files."""
         return self._digest(self.side_files())
 
     def digest(self) -> str:
-        """Names the whole model."""
+        """Return a digest of the whole model. Once taken, it stays the same, whatever becomes of the files."""
+        return self._first_digest
+
+    @functools.cached_property
+    def _first_digest(self) -> str:
         if not self.has_weights:
             return store.digest([self.side_digest(), "from scratch"])
         own = self._digest(self.side_files() + self.weight_files())
@@ -125,26 +137,41 @@ class PinnedModel:
         content = self.revision or {name: store.file_digest(self.uri(name)) for name in names}
         return store.digest([content, Path(self.changed).name] if self.changed else content)
 
+    def whole_stamp(self) -> str:
+        """Two processes that find the same stamp have pinned the same files of the model and of its adapter."""
+        return self.stamp + (self.adapter.files.stamp if self.adapter else "")
+
+    def require_unchanged(self) -> None:
+        """Raise `SourceChanged` if the files have changed since they were pinned.
+
+        Call this after reading them. What was made from other files must not be kept under this model's digest.
+        """
+        if self.stamp and _stamp(store.listing(self.source)) != self.stamp:
+            raise SourceChanged(self.source)
+        if self.adapter:
+            self.adapter.files.require_unchanged()
+
     def side_folder(self) -> Path:
-        """A local folder with the config and the tokenizer, for transformers to read."""
-        if (folder := Path(self.changed or self.source)).is_absolute():
+        """Return a local folder with the config and the tokenizer, for transformers to read."""
+        folder = Path(self.changed or self.source)
+        if folder.is_absolute():
             return folder
         return cached_folder(self.side_digest(), lambda folder: copy_side_files(self, folder))
 
 
 @dataclass(frozen=True)
 class PinnedAdapter:
-    """A PEFT adapter's files, among those of a folder or a repository."""
+    """A pinned adapter is a fixed version of a PEFT adapter's files, among those of a folder or a repository."""
 
     files: PinnedModel
     folder: str = ""
-    is_merged: bool = True  # Otherwise its pairs stay beside the weights, to go on training.
+    is_merged: bool = True  # If it is not merged, its LoRA factors stay beside the weights and go on training.
 
     def uri(self, name: str) -> str:
         return self.files.uri(self.folder + name)
 
     def side_files(self) -> list[str]:
-        """Its tokenizer and generation settings, if it was saved with them."""
+        """List the tokenizer's files and the generation settings, if the adapter was saved with them."""
         inside = [name.removeprefix(self.folder) for name in self.files.names if name.startswith(self.folder)]
         return [name for name in inside if goes_with_adapter(name)]
 
@@ -168,7 +195,10 @@ def copy_side_files(source: PinnedModel | PinnedAdapter, folder: Path) -> None:
 
 
 def goes_with_adapter(side_file: str) -> bool:
-    """A config.json would make an adapter's folder a model's, and the licence is the base's."""
+    """Tell whether a side file belongs in an adapter's folder.
+
+    A config.json would make the folder a model's, and the licence is the base's.
+    """
     return side_file != "config.json" and _matches(side_file, SETTINGS_FILES)
 
 
@@ -177,6 +207,7 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 
 def cached_folder(name: str, write: Callable[[Path], None]) -> Path:
+    """Return the folder of this name in the local cache, which `write` fills if it is not there yet."""
     folder = store.cache_dir("models").absolute() / name
     if not folder.exists():
         partial = Path(tempfile.mkdtemp(dir=folder.parent))
@@ -190,18 +221,31 @@ def cached_folder(name: str, write: Callable[[Path], None]) -> Path:
 
 
 def pin_model(source: str, revision: str | None = None, needs_config: bool = True) -> PinnedModel:
+    """Resolve a Hub id to a commit, or a folder to the files that it holds now."""
     if is_hub_id(source):
-        with _explained(source):
+        with _explaining_hub_errors(source):
             model = _pin_on_hub(source, revision)
     elif revision:
         raise BadInput(f"model.revision applies to Hub models, and {source} is a folder")
     elif not store.exists(source):
         raise BadInput(f"model.source: no folder at {source}")
     else:
-        model = PinnedModel(source, None, tuple(store.files(source)))
+        listing = store.listing(source)
+        model = PinnedModel(source, None, tuple(listing), stamp=_stamp(listing))
     if needs_config and "config.json" not in model.names:
         raise BadInput(f"model.source: {source} has no config.json")
     return model
+
+
+def _stamp(listing: dict[str, store.ListedFile]) -> str:
+    """Digest the stamps of the model's own files. Other files of its folder, such as logs, may change as they like."""
+
+    def is_of_model(name: str) -> bool:
+        name = name.removeprefix(ADAPTER_FOLDER)
+        is_weights = "/" not in name and name.removesuffix(".index.json").endswith((".safetensors", ".bin"))
+        return is_weights or _matches(name, (*SIDE_FILES, ADAPTER_CONFIG))
+
+    return store.digest({name: file.stamp for name, file in listing.items() if is_of_model(name)})
 
 
 def pin_adapter(source: str, revision: str | None) -> PinnedAdapter:
@@ -231,19 +275,20 @@ def _pin_on_hub(source: str, revision: str | None) -> PinnedModel:
         return PinnedModel(source, snapshot.name, tuple(store.files(str(snapshot))))
     if revision and store.exists(_listing_path(source, revision)):
         return PinnedModel(source, revision, tuple(store.read_json(_listing_path(source, revision))["names"]))
-    info = hf.HfApi().model_info(source, revision=revision)
+    info = hub.within_rate_limit(lambda: hf.HfApi().model_info(source, revision=revision))
     names = tuple(file.rfilename for file in info.siblings or ())
     store.write_json(_listing_path(source, info.sha), {"names": names})
     return PinnedModel(source, info.sha, names)
 
 
 def _listing_path(source: str, commit: str | None) -> str:
-    """A commit's files never change, so the stages that follow pinning need not ask the Hub for them again."""
+    """Name the cached list of a commit's files. They never change, so later stages need not ask the Hub again."""
     return str(store.cache_dir("listings") / store.digest([constants.ENDPOINT, source, commit]))
 
 
 @contextlib.contextmanager
-def _explained(source: str) -> Iterator[None]:
+def _explaining_hub_errors(source: str) -> Iterator[None]:
+    """Turn the Hub's errors that a retry would get again into `BadInput`, with a remedy."""
     try:
         yield
     except errors.GatedRepoError:

@@ -1,4 +1,4 @@
-"""A stage's record: the note in a run's folder that the stage is done, from what, and which files it wrote."""
+"""A stage leaves a record in its run's folder, which says that it is done, from what, and which files it wrote."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,19 +11,19 @@ from tpu_engine.storage import runs, store
 class StageRecord(BaseModel):
     format: int = runs.FORMAT
     inputs: str
-    """A digest of the settings that the stage followed."""
+    """This is a digest of the settings that the stage followed."""
     read: str | None = None
-    """Names what the stage before it had made: the trained weights for an export, and the export for an evaluation."""
+    """This identifies what the stage read: the trained weights for an export, and the export for an evaluation."""
     result: dict[str, Any]
     outputs: dict[str, dict[str, int]] = {}
-    """For each folder that it wrote, the size of each file."""
+    """For each folder that it wrote, this has the size of each file."""
     digests: dict[str, dict[str, str]] = {}
-    """Of those files' contents, by their paths, under the kind of store that can check them."""
+    """The digests of those files are listed by path, under the kind of store that can check them."""
     sha256: dict[str, str] = {}
-    """Of an export's files, by their paths in the run, so that a commit to the Hub need not read them."""
+    """An export lists its files' SHA-256s by path, so that a commit to the Hub need not read the files."""
 
     def files(self) -> dict[str, int]:
-        """The size of each output, by its path in the run."""
+        """Return the size of each output, by its path in the run."""
         return {f"{folder}/{name}": size for folder, sizes in self.outputs.items() for name, size in sizes.items()}
 
 
@@ -36,7 +36,7 @@ def save_record(folder: str, stage: str, record: StageRecord) -> None:
 
 
 def load_record(folder: str, stage: str) -> StageRecord | None:
-    """None if it is missing or damaged: either way, the stage is done again."""
+    """Read a stage's record. If it is missing or damaged, return None, so that the stage is done again."""
     try:
         return store.read_stored(record_path(folder, stage), StageRecord, runs.FORMAT)
     except (FileNotFoundError, NotADirectoryError, store.DamagedFile):
@@ -49,7 +49,7 @@ def remember(folder: str, stage: str, inputs: Any, result: Mapping[str, object])
 
 
 def recall(folder: str, stage: str, inputs: Any) -> Any:
-    """The result that `remember` noted, if it was for these inputs; otherwise None."""
+    """Return the result that `remember` noted, if it was for these inputs, and otherwise None."""
     record = load_record(folder, stage)
     return record.result if record and record.inputs == store.digest(inputs) else None
 
@@ -59,7 +59,7 @@ def list_outputs(folder: str, names: list[str]) -> dict[str, dict[str, int]]:
 
 
 def damage(folder: str, record: StageRecord, suffix: str = "") -> str | None:
-    """What is wrong with the record's files whose names end in `suffix`; None if they are as they were written."""
+    """Describe what is wrong with the record's files that end in `suffix`, or return None if they are as written."""
     listings = {name: store.listing(store.join(folder, name)) for name in record.outputs}
     present = {f"{name}/{path}": file for name, listing in listings.items() for path, file in listing.items()}
     digests = record.digests.get(store.kind(folder), {})

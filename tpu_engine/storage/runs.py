@@ -10,13 +10,16 @@ import yaml
 from pydantic import BaseModel
 
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.compute import STORED
+from tpu_engine.recipe.user_code import CodeSummary
 from tpu_engine.storage import store
 
 FORMAT = 1
-"""Of converted models and a run's records."""
+"""Converted models and a run's records are written in this version of their format."""
+CODE_SUMMARY = "user_code.json"
 
 MetricsRow = dict[str, Any]
-"""A line of metrics.jsonl. Most of its keys depend on the method."""
+"""A row is one line of metrics.jsonl. Most of its keys depend on the method."""
 
 
 def converted_dir(recipe: Recipe, model_digest: str) -> str:
@@ -32,26 +35,28 @@ def now() -> str:
 
 
 class Lineage(BaseModel):
-    """`lineage.json`."""
+    """A run's `lineage.json` says when the run was created, and what it was made from."""
 
     format: int = FORMAT
     created: str
     podtune: str = ""
     uses: list[str]
-    """The folders of the store that the run was made from, relative to the store."""
+    """The run was made from these folders, which are given relative to the store."""
 
 
 class ExampleCounts(BaseModel):
-    """`scores.json`: the tuned model's numbers for each example, with which two runs are compared."""
+    """A run's `scores.json` has the tuned model's numbers for each example, with which two runs are compared."""
 
     format: int = FORMAT
     rows: str | None
-    """Names the examples."""
+    """This digest identifies the examples."""
     counts: dict[str, list[list[float]]]
 
 
 def describe(run_dir: str, recipe: Recipe, inputs: list[str]) -> None:
     """Write the run's recipe.yaml and lineage.json. `inputs` are the places that it is made from."""
+    if recipe.code_summary:
+        store.write_json(store.join(run_dir, CODE_SUMMARY), recipe.code_summary.model_dump())
     text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     store.write_bytes(store.join(run_dir, "recipe.yaml"), text.encode())
     try:
@@ -68,14 +73,25 @@ def read_lineage(run_dir: str) -> Lineage:
 
 
 def read_recipe(run_dir: str) -> Recipe:
-    """The recipe that the run last had."""
+    """Read the recipe that the run last had, with the summary of any method or optimizer of the user's."""
+    recipe = _read_recipe_file(run_dir)
+    if not recipe.training_code():
+        return recipe
+    path = store.join(run_dir, CODE_SUMMARY)
+    try:
+        return recipe.with_code_summary(CodeSummary.model_validate(store.read_json(path)))
+    except (FileNotFoundError, ValueError):
+        raise store.DamagedFile(f"{path} is missing or damaged") from None
+
+
+def _read_recipe_file(run_dir: str) -> Recipe:
     path = store.join(run_dir, "recipe.yaml")
     try:
         content = store.read_bytes(path)
         values = yaml.safe_load(content)
         # YAML that is cut short is often valid still. `publish` is written last, and `license` last in that.
         if content.endswith(b"\n") and (values["publish"] is None or "license" in values["publish"]):
-            return Recipe.model_validate(values)
+            return Recipe.model_validate(values, context=STORED)
     except (FileNotFoundError, yaml.YAMLError, ValueError, LookupError, TypeError):
         pass
     raise store.DamagedFile(f"{path} is missing or damaged")
@@ -86,7 +102,7 @@ def write_counts(folder: str, counts: ExampleCounts) -> None:
 
 
 def read_counts(folder: str) -> ExampleCounts:
-    """Empty for a run that was not evaluated."""
+    """Read a run's `scores.json`. The counts are empty if the run was not evaluated."""
     try:
         return store.read_stored(store.join(folder, "scores.json"), ExampleCounts, FORMAT)
     except FileNotFoundError:
@@ -94,7 +110,7 @@ def read_counts(folder: str) -> ExampleCounts:
 
 
 def read_metrics(folder: str) -> list[MetricsRow]:
-    """The logged steps. A line that a kill or a fault has broken is left out."""
+    """Read the steps that a run has logged. A line that a kill or a fault has broken is left out."""
     try:
         text = store.read_bytes(store.join(folder, "metrics.jsonl"))
     except FileNotFoundError:

@@ -10,7 +10,7 @@ from tpu_engine.storage import store
 
 PART_BYTES = 2**23
 PARTS_IN_FLIGHT = 8
-MOST_SOURCES = 32  # Cloud Storage's limit for one compose request.
+MOST_SOURCES = 32  # Cloud Storage joins no more objects than this in one request.
 PARTS_SUFFIX = ".parts"
 
 OnStored = Callable[[int], None]
@@ -33,7 +33,7 @@ def write_stream(uri: str, blocks: Iterable[memoryview], on_stored: OnStored) ->
 
 
 def _hashed_parts(blocks: Iterable[memoryview]) -> Iterator[tuple[bytes, str]]:
-    """The bytes cut anew into parts, each with the sha256 of all up to its end. Only the last part is short."""
+    """Cut the bytes into parts, and yield each with the SHA-256 of all up to its end. Only the last part is short."""
     so_far = hashlib.sha256()
     pending = bytearray()
     for block in blocks:
@@ -58,7 +58,7 @@ def _write_local(uri: str, parts: Iterator[tuple[bytes, str]], on_stored: OnStor
 
 
 def _upload_in_parts(uri: str, parts: Iterator[tuple[bytes, str]], on_stored: OnStored) -> str:
-    """A part is named by its hash, so those that a killed writer left are used again only if they are the same."""
+    """Upload the parts and join them. Each is named by its hash, so a killed writer's parts can be reused."""
     folder = uri + PARTS_SUFFIX
     uploaded = store.files(folder)
 
@@ -84,6 +84,7 @@ def _upload_in_parts(uri: str, parts: Iterator[tuple[bytes, str]], on_stored: On
 
 
 def _compose(uri: str, sources: list[str], pool: ThreadPoolExecutor) -> None:
+    """Join objects into one, in several rounds if there are more than one request takes."""
     merge = store.filesystem(uri).merge
     while len(sources) > MOST_SOURCES:
         groups = [sources[start : start + MOST_SOURCES] for start in range(0, len(sources), MOST_SOURCES)]

@@ -26,9 +26,9 @@ TASK_SUFFIXES = (".yaml", ".yml", "_yaml")  # The harness names its templates so
 
 
 def send_task_folder(recipe: Recipe) -> str | None:
-    """Put the folder in the store, unless it is there, and return the archive's URI.
+    """Put the recipe's task folder in the store, unless it is there, and return the archive's URI.
 
-    None if the jobs can read the folder as it is, or if this machine does not have it: the hosts may.
+    Return None if the jobs can read the folder as it is, or if this machine does not have it, since the hosts may.
     """
     folder = recipe.evaluate.task_folder
     if folder is None or (recipe.compute.target == "local" and store.is_local(folder)):
@@ -46,7 +46,7 @@ def send_task_folder(recipe: Recipe) -> str | None:
 
 
 def receive_task_folder(archive_uri: str) -> str:
-    """This machine's copy of a folder that was sent."""
+    """Unpack a task folder that was sent, unless that has been done, and return this machine's copy."""
     folder = store.cache_dir("task_folders") / Path(archive_uri).stem
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
@@ -72,14 +72,14 @@ def _unpack(archive_uri: str, partial: Path, folder: Path) -> None:
             archive.extractall(partial)
             tasks = [partial / name for name in archive.namelist() if name.endswith(TASK_SUFFIXES)]
     except zipfile.BadZipFile:
-        raise BadInput(f"{archive_uri} is damaged; delete it, and the same command sends it again") from None
+        raise BadInput(f"{archive_uri} is damaged; delete it, and the next run sends it again") from None
     place = _quoted(str(folder))[1:-1]
     for path in tasks:
         path.write_bytes(path.read_bytes().replace(FOLDER_MARK.encode(), place.encode()))
 
 
 def _sources(folder: str, store_root: str) -> dict[str, str]:
-    """The files to send, by their names in the folder. Hidden ones, such as `.env` and `.git`, stay here."""
+    """List the files to send, by their names in the folder. Hidden ones, such as `.env` and `.git`, stay here."""
     has_store = store.inside(folder, store_root) is not None
     sources = {}
     for name in store.files(folder):
@@ -91,14 +91,15 @@ def _sources(folder: str, store_root: str) -> dict[str, str]:
 
 
 def _with_portable_paths(task_file: str, folder: str) -> str:
-    """The file's text, with each path of this machine in a form that a host can follow."""
+    """Return a task file's text, with each path of this machine rewritten so that a host can follow it."""
     text = store.read_bytes(task_file).decode(errors="surrogateescape")
     try:
         keys = dict(_path_nodes(yaml.compose(text, yaml.BaseLoader), "", []))
     except yaml.YAMLError:  # The harness passes over such a file.
         return text
     for node in sorted(keys, key=lambda node: node.start_mark.index, reverse=True):
-        start = os.path.dirname(task_file) if keys[node] == "include" else os.getcwd()  # As the harness reads them.
+        # The harness looks for an included file beside the task's, and for data in the working directory.
+        start = os.path.dirname(task_file) if keys[node] == "include" else os.getcwd()
         path = _portable(node.value, start, folder) if store.is_local(start) else None
         written = text[node.start_mark.index : node.end_mark.index]
         if path and not written.startswith(("|", ">")):
@@ -108,7 +109,7 @@ def _with_portable_paths(task_file: str, folder: str) -> str:
 
 
 def _path_nodes(node: yaml.Node | None, key: str, above: list[yaml.Node]) -> Iterator[tuple[yaml.Node, str]]:
-    """The values below any of `PATH_KEYS`, each with that key."""
+    """Yield the YAML values below any of `PATH_KEYS`, each with that key."""
     if node is None or node in above:  # An alias may refer to what holds it.
         return
     if isinstance(node, yaml.SequenceNode):
@@ -122,7 +123,7 @@ def _path_nodes(node: yaml.Node | None, key: str, above: list[yaml.Node]) -> Ite
 
 
 def _portable(value: str, start: str, folder: str) -> str | None:
-    """A path or a pattern as a host can follow it. None for what names no file here, such as a Hub id."""
+    """Rewrite a path or a pattern for a host. Return None for what names no file here, such as a Hub id."""
     path = os.path.normpath(os.path.join(start, os.path.expanduser(value)))
     if not value or not store.is_local(value) or not (os.path.exists(path) or glob.glob(path, recursive=True)):
         return None

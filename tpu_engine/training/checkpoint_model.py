@@ -1,9 +1,9 @@
-"""A kept checkpoint as a model that answers, with no export between."""
+"""A kept checkpoint can answer prompts without being exported."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_engine.data.tokenizer import load_tokenizer
+from tpu_engine.data.chat.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
 from tpu_engine.models.setup import Weights
 from tpu_engine.recipe import Recipe
@@ -12,29 +12,31 @@ from tpu_engine.storage import runs, store
 from tpu_engine.storage.kept_checkpoints import KeptCheckpoint
 from tpu_engine.storage.model_files import cached_folder
 from tpu_engine.training.checkpoints import DamagedCheckpoint, UnreachableCheckpoint, read_item
-from tpu_engine.weights.model_source import model_digest_of_run
+from tpu_engine.weights.convert.model_source import model_digest_of_run
+from tpu_engine.weights.export.side_files import write_side_files
 from tpu_engine.weights.sharded_model import ShardedModel
-from tpu_engine.weights.side_files import write_side_files
 
 
 @dataclass(frozen=True)
 class CheckpointModel:
     checkpoint: KeptCheckpoint
-    recipe: Recipe  # Its run's.
-    converted: str  # The model that the run started from.
+    recipe: Recipe  # This is the recipe of the checkpoint's run.
+    converted: str  # The run started from this model.
 
     @classmethod
     def open(cls, checkpoint: KeptCheckpoint) -> "CheckpointModel":
         checkpoint.require()
-        root = checkpoint.run_dir.rsplit("/", 3)[0]  # Not the recipe's store, which may have been moved since.
+        root = checkpoint.run_dir.rsplit("/", 3)[0]  # The recipe's store may have been moved since.
         recipe = runs.read_recipe(checkpoint.run_dir).model_copy(update={"store": root})
         converted = runs.converted_dir(recipe, model_digest_of_run(checkpoint.run_dir))
         if not store.sealed(converted, runs.FORMAT):
-            raise BadInput(f"{checkpoint.uri} needs {converted}, which is gone; `podtune convert` makes it again")
+            raise BadInput(
+                f"{checkpoint.uri} needs {converted}, which is gone or damaged; `podtune convert` makes it again"
+            )
         return cls(checkpoint, recipe, converted)
 
     def weights(self, model: ShardedModel) -> Weights:
-        """All the model's weights. An adapter stays beside its base, as in training."""
+        """Load all the model's weights. An adapter stays beside its base, as in training."""
         folder = store.join(self.checkpoint.run_dir, "checkpoints")
         try:
             weights = read_item(folder, self.checkpoint.step, "weights", model.trained())
@@ -46,7 +48,7 @@ class CheckpointModel:
         return model.load_frozen(self.converted) | weights
 
     def tokenizer(self, model: ShardedModel) -> Any:
-        """The tokenizer that an export would have, with the run's template and stop tokens."""
+        """Return the tokenizer that an export would have, with the run's template and stop tokens."""
         source = store.join(self.converted, "source")
         name = store.digest([self.checkpoint.digest(), self.recipe.data.model_dump(mode="json")])
         folder = cached_folder(name, lambda folder: write_side_files(model, source, str(folder), "float32"))

@@ -1,4 +1,4 @@
-"""A run's checkpoints: written in the background, and checked when read."""
+"""A run's checkpoints are written in the background, and checked when they are read."""
 
 import contextvars
 import json
@@ -7,47 +7,44 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import jax
-import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from pydantic import BaseModel, ValidationError
 
 from tpu_engine.errors import PodtuneError
 from tpu_engine.hardware.sharding import any_process
-from tpu_engine.storage import store
+from tpu_engine.storage import orbax_internals, store
 from tpu_engine.training.selection import Selection
 from tpu_engine.training.step import TrainState
-from tpu_engine.weights.checksum import checksum, plain_sum
-from tpu_engine.weights.loading import restore
-from tpu_engine.weights.transfer_progress import share_in_bytes, transfer_progress
+from tpu_engine.weights.checksum import checksum, plain_sum, summarize
+from tpu_engine.weights.loading import restore, share_in_bytes, transfer_progress
 
 T = TypeVar("T")
 FORMAT = 2
-# The status codes with which tensorstore's errors begin, when a file is missing, cut short or garbled.
+# tensorstore's errors begin with these status codes when a file is missing, cut short or garbled.
 DAMAGE_CODES = ("NOT_FOUND:", "DATA_LOSS:", "OUT_OF_RANGE:", "FAILED_PRECONDITION:")
 # Orbax would give a save up after 20 minutes, even one that is going well. A hung one is found by its silence.
 SAVE_TIMEOUT_SECONDS = 7 * 24 * 3600
 
 
 class DamagedCheckpoint(Exception):
-    """Its files were read twice, and were wrong both times."""
+    """A checkpoint's files were read twice, and were wrong both times."""
 
 
 class UnreachableCheckpoint(Exception):
-    """Reading it failed in a way that says nothing of its files, so it is kept and the job is tried again."""
+    """A read failed in a way that says nothing of the files, so the checkpoint is kept and the job is tried again."""
 
 
 class Facts(BaseModel):
-    """What a checkpoint holds beside its arrays."""
+    """A checkpoint holds these facts beside its arrays."""
 
     format: int
     checksums: dict[str, int]
     evaluations: dict[int, float] | None = None
-    """The score that picks the best step, by step. Format 1 has them in metrics.jsonl alone."""
+    """For each evaluated step, this has the score that picks the best. Format 1 has them in metrics.jsonl alone."""
     unwritten_metrics: list[str] = []
-    """The lines, up to this step, that metrics.jsonl may lack."""
+    """metrics.jsonl may lack these lines, which go up to this step."""
     earlier_steps: int = 0
-    """The steps that the weights had been trained for before this run, under `train.start_from`."""
+    """Under `train.start_from`, the weights had been trained for so many steps before this run."""
 
 
 @dataclass
@@ -78,13 +75,13 @@ class Checkpoints:
         """Start to save a step. Old checkpoints go when it is done, but never the selection's best."""
         self.wait()  # The last save may still be deleting old ones.
         self.retention.best = selection.kept
-        if not _finite(state.weights):  # It must not push a good checkpoint out.
-            raise PodtuneError(f"the weights are not finite after step {step}; lower train.learning_rate")
         items = {name: item for name, item in state._asdict().items() if item}
-        checksums = {name: checksum(item) for name, item in items.items()}
+        summaries = {name: summarize(item) for name, item in items.items()}
+        if not summaries["weights"].is_finite:  # It must not push a good checkpoint out.
+            raise PodtuneError(f"the weights are not finite after step {step}; lower train.learning_rate")
         facts = Facts(
             format=FORMAT,
-            checksums=checksums,
+            checksums={name: summary.checksum for name, summary in summaries.items()},
             evaluations=selection.scores,
             unwritten_metrics=unwritten_metrics,
             earlier_steps=self.earlier_steps,
@@ -130,7 +127,7 @@ def read_facts(folder: str, step: int) -> Facts:
     path = store.join(folder, str(step))
 
     def read() -> Facts:
-        found = store.read_json(store.join(path, "facts", "metadata"))
+        found = orbax_internals.read_json_item(path, "facts")
         store.check_format(path, found, FORMAT)
         return Facts.model_validate(found)
 
@@ -138,7 +135,7 @@ def read_facts(folder: str, step: int) -> Facts:
 
 
 def read_item(folder: str, step: int, name: str, like: Any) -> Any:
-    """One part of a checkpoint, such as its weights, with the types and shardings of `like`."""
+    """Read one part of a checkpoint, such as its weights, with the types and shardings of `like`."""
     path = store.join(folder, str(step))
     facts = read_facts(folder, step)
     summed = plain_sum if facts.format == 1 else checksum
@@ -192,8 +189,3 @@ def _shows_damage(error: BaseException) -> bool:
     if str(error).startswith(DAMAGE_CODES):
         return True
     return error.__cause__ is not None and _shows_damage(error.__cause__)
-
-
-@jax.jit
-def _finite(tree: Any) -> jax.Array:
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)]).all()

@@ -1,4 +1,4 @@
-"""The training loop, shared by every method."""
+"""Every method shares this training loop."""
 
 import contextlib
 import math
@@ -12,8 +12,7 @@ from tpu_engine.errors import Stopped, StopReason
 from tpu_engine.hardware.sharding import any_process
 from tpu_engine.methods.objective import Objective
 from tpu_engine.protocol.events import LogEvent, emit
-from tpu_engine.protocol.job import Job
-from tpu_engine.protocol.results import TrainResult
+from tpu_engine.protocol.stages.train import TrainJob, TrainResult
 from tpu_engine.storage import store
 from tpu_engine.training.checkpoints import Checkpoints, read_facts
 from tpu_engine.training.metrics import Metrics
@@ -21,15 +20,15 @@ from tpu_engine.training.selection import Selection
 from tpu_engine.training.trainer import Trainer
 from tpu_engine.weights.sharded_model import ShardedModel
 
-# Counted from a job's start. The steps before these compile and warm up.
+# These count from a job's start. The steps before them compile and warm up.
 FIRST_PROFILED = 3
 LAST_PROFILED = 5
 
 StopCheck = Callable[[], StopReason | None]
-"""Says why this process should save and stop, if it should."""
+"""Such a function says why this process should save and stop, if it should."""
 
 
-def fit(job: Job, model: ShardedModel, objective: Objective) -> TrainResult:
+def fit(job: TrainJob, model: ShardedModel, objective: Objective) -> TrainResult:
     """Train to the last step, from the newest checkpoint if there is one."""
     train = job.recipe.train
     deadline = time.monotonic() + (train.time_limit or math.inf) - job.time_spent
@@ -98,10 +97,10 @@ def _train_steps(
                 checkpoints.save(step, trainer.state, selection, metrics.unwritten())
                 saved_at = time.monotonic()
             if must_stop or is_last:
-                checkpoints.wait()  # While SIGTERM is still caught.
+                checkpoints.wait()  # SIGTERM is still caught here.
             if must_stop:
                 reason = stop_reason() or StopReason.PEER
-                message = f"Stopped by {reason} after step {step} of {trainer.steps}. The same command resumes."
+                message = f"Stopped by {reason} after step {step} of {trainer.steps}. Running it again resumes."
                 raise Stopped(message, reason)
             if is_last:
                 return step

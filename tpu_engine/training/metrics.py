@@ -1,10 +1,11 @@
-"""Where a logged step goes: metrics.jsonl, the orchestrator and the trackers, from process 0 alone."""
+"""Process 0 alone sends a logged step to metrics.jsonl, the orchestrator and the trackers."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from tpu_engine.methods.registry import training_figure
 from tpu_engine.protocol.events import LogEvent, StepEvent, emit
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage import runs
@@ -15,6 +16,7 @@ from tpu_engine.training.trackers import trackers_for
 class Metrics:
     def __init__(self, recipe: Recipe, run_dir: str, resumed_at: int, steps: int, carried: Sequence[str] = ()) -> None:
         """`carried` is what `unwritten` gave when the checkpoint was saved."""
+        self.recipe = recipe
         self.steps = steps
         is_first = jax.process_index() == 0
         self.file = MetricsFile(run_dir, resumed_at, carried) if is_first else None
@@ -24,14 +26,16 @@ class Metrics:
         if not self.file:
             return
         self.file.append(row)
-        emit(StepEvent(steps=self.steps, **row))
+        figure = training_figure(self.recipe, row)
+        shown: dict[str, Any] = {} if figure == "loss" else {"shown_figure": figure}
+        emit(StepEvent(steps=self.steps, **shown, **row))
         values = {f"train/{name}": value for name, value in row.items() if isinstance(value, int | float)}
         values |= {f"eval/{name}": value for name, value in row.get("eval", {}).items()}
         for tracker in self.trackers:
             tracker.log(row["step"], values)
 
     def unwritten(self) -> list[str]:
-        """The lines that a checkpoint must carry, so that none exists without its rows."""
+        """Return the lines that a checkpoint must carry, so that none exists without its rows."""
         return self.file.unwritten() if self.file else []
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl, written from a thread of its own so that training never waits for the store."""
+"""A run's metrics.jsonl is written from a thread of its own, so that training never waits for the store."""
 
 import json
 import threading
@@ -20,7 +20,7 @@ class MetricsFile:
         self.path = store.join(run_dir, "metrics.jsonl")
         self.lines = _lines_up_to(resumed_at, run_dir, carried)
         self.written = len(self.lines) - len(carried)  # So many are in the store for certain.
-        self.is_clean = False  # Whether the file holds those, and nothing else.
+        self.is_clean = False  # It is clean if it holds those lines, and nothing else.
         self.has_warned = False
         self.changed = threading.Event()
         self.closing = threading.Event()
@@ -77,7 +77,7 @@ class MetricsFile:
 
 
 def _lines_up_to(step: int, run_dir: str, carried: Sequence[str]) -> list[str]:
-    """The file's lines, and then the checkpoint's. Steps after the checkpoint are about to run again."""
+    """Return the file's lines, and then the checkpoint's. Steps after the checkpoint are about to run again."""
     last_from_file = json.loads(carried[0])["step"] - 1 if carried else step
     return [_line(row) for row in runs.read_metrics(run_dir) if row["step"] <= last_from_file] + list(carried)
 

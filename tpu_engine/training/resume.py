@@ -1,4 +1,4 @@
-"""Finding the checkpoint from which training goes on."""
+"""Training goes on from the newest whole checkpoint, or from that of `train.start_from`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,25 +6,25 @@ from typing import NamedTuple
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.models.setup import Weights
 from tpu_engine.protocol.events import LogEvent, emit
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.stages.train import TrainJob
 from tpu_engine.storage import runs
 from tpu_engine.training.checkpoints import Checkpoints, DamagedCheckpoint, read_facts, read_item
 from tpu_engine.training.selection import Selection
 from tpu_engine.training.step import TrainState, with_synced_reference
 
 HeldOutScorer = Callable[[Weights], dict[str, float]]
-"""Gives the held-out scores of trained weights."""
+"""Such a function gives the held-out scores of trained weights."""
 
 
 class ResumePoint(NamedTuple):
     step: int
-    state: TrainState | None  # None if training starts from the source model.
+    state: TrainState | None  # It is None if training starts from the source model.
     selection: Selection
-    earlier_steps: int = 0  # Those of the runs that this one goes on from.
+    earlier_steps: int = 0  # The runs that this one goes on from took so many steps.
 
 
-def resume(job: Job, checkpoints: Checkpoints, like: TrainState, steps: int, score: HeldOutScorer) -> ResumePoint:
-    """The newest checkpoint that is whole and, under `keep_best`, whose best step is whole too.
+def resume(job: TrainJob, checkpoints: Checkpoints, like: TrainState, steps: int, score: HeldOutScorer) -> ResumePoint:
+    """Find the newest checkpoint that is whole and, under `keep_best`, whose best step is whole too.
 
     Later checkpoints are deleted, because their steps are about to be trained and saved again.
     """
@@ -54,7 +54,7 @@ def resume(job: Job, checkpoints: Checkpoints, like: TrainState, steps: int, sco
 
 
 def _start_from(uri: str, like: TrainState, selection: Selection) -> ResumePoint:
-    """Step 0, with the state in another run's checkpoint."""
+    """Start at step 0, with the state in another run's checkpoint."""
     folder, _, name = uri.rpartition("/")
     step = int(name)
     try:
@@ -71,9 +71,9 @@ def _start_from(uri: str, like: TrainState, selection: Selection) -> ResumePoint
 
 
 def _selection(
-    job: Job, checkpoints: Checkpoints, step: int, like: TrainState, steps: int, score: HeldOutScorer
+    job: TrainJob, checkpoints: Checkpoints, step: int, like: TrainState, steps: int, score: HeldOutScorer
 ) -> Selection:
-    """The selection as it was when `step` was saved."""
+    """Restore the selection as it was when `step` was saved."""
     saved = read_facts(checkpoints.folder, step).evaluations
     selection = Selection(job.recipe, saved)
     if saved is not None or not job.recipe.evaluate.selects:

@@ -1,19 +1,26 @@
-"""Which rows a step trains on."""
+"""A step's number and the seed decide which rows it trains on."""
 
 import functools
 import math
 
 import numpy as np
 
+from tpu_engine.recipe.defaults import steps_in
 from tpu_engine.recipe.schema import Train
 
 
 def total_steps(train: Train, rows: int) -> int:
-    return train.steps or train.epochs * math.ceil(rows / train.batch_size)
+    if train.steps:
+        return train.steps
+    assert train.epochs
+    return steps_in(train.epochs, math.ceil(rows / train.rows))
 
 
 def step_rows(step: int, rows: int, batch_size: int, seed: int | None) -> np.ndarray:
-    """The rows of a step (from 1). This is the whole data position: a resume on any hosts needs only the step."""
+    """Return the rows of a step (from 1).
+
+    This is the whole data position: a resume on any hosts needs only the step.
+    """
     epoch, within = divmod(step - 1, math.ceil(rows / batch_size))
     return _epoch_order(rows, seed, epoch)[within * batch_size : (within + 1) * batch_size]
 

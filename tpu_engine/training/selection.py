@@ -1,11 +1,11 @@
-"""Evaluation during training: which step is best, and when to stop waiting for a better one."""
+"""Evaluation during training decides which step is best, and when to stop waiting for a better one."""
 
-from tpu_engine.methods.method import main_score, score_sign
+from tpu_engine.methods.registry import main_score, score_sign
 from tpu_engine.recipe import Recipe
 
 
 class Selection:
-    """The scores that choose the final step. Each checkpoint holds them, so a resume finds them as they were."""
+    """These scores choose the final step. Each checkpoint holds them, so a resume finds them as they were."""
 
     def __init__(self, recipe: Recipe, scores: dict[int, float] | None = None) -> None:
         self.settings = recipe.evaluate
@@ -22,7 +22,7 @@ class Selection:
 
     @property
     def best(self) -> int | None:
-        """The step with the best score; of equal ones, the first."""
+        """The best step has the best score. Of equal ones, it is the first."""
         return max(sorted(self.scores), key=lambda step: self.sign * self.scores[step], default=None)
 
     @property

@@ -1,4 +1,4 @@
-"""One optimizer step, as one compiled program."""
+"""An optimizer step is one compiled program."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,25 +9,25 @@ from jax import Array
 
 from tpu_engine.hardware.sharding import sharding
 from tpu_engine.methods.batches import Batch, columns_and_models
-from tpu_engine.methods.objective import Means, Objective
+from tpu_engine.methods.objective import Means, Objective, means_of
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.models.weight_specs import stacked_linears
+from tpu_engine.models.spec.weight_specs import stacked_linears
 from tpu_engine.training import optimizer
 from tpu_engine.weights.sharded_model import ShardedModel
 
 
 class TrainState(NamedTuple):
-    """All that training carries, but for the step's number, which fixes the data position and the RNG."""
+    """Training carries this state, and the step's number, which fixes the data position and the RNG."""
 
     weights: Any
     optimizer: Any
-    reference: Any  # An earlier copy of the weights, for an objective that syncs its reference; else empty.
+    reference: Any  # This is an earlier copy of the weights if the objective syncs its reference, and else empty.
 
 
 def abstract_state(model: ShardedModel, objective: Objective) -> TrainState:
     weights = model.trained()
-    moments = optimizer.abstract_state(model.recipe.train, weights, model.setup.mesh)
+    moments = optimizer.abstract_state(model.recipe, weights, model.setup.mesh)
     return TrainState(weights, moments, weights if objective.sync_reference_every else {})
 
 
@@ -36,11 +36,10 @@ def shardings(tree: Any) -> Any:
 
 
 def first_state(model: ShardedModel, objective: Objective, weights: Weights) -> TrainState:
-    """The state before the first step. The optimizer's part is born sharded: it never exists whole."""
+    """Make the state before the first step. The optimizer's part is sharded from the start, and never exists whole."""
     placed = shardings(abstract_state(model, objective).optimizer)
-    state = TrainState(
-        weights, jax.jit(optimizer.direction(model.recipe.train).init, out_shardings=placed)(weights), {}
-    )
+    moments = jax.jit(partial(optimizer.init, model.recipe), out_shardings=placed)(weights)
+    state = TrainState(weights, moments, {})
     return with_synced_reference(state) if objective.sync_reference_every else state
 
 
@@ -51,20 +50,20 @@ def with_synced_reference(state: TrainState) -> TrainState:
 def gradients(
     setup: Setup, objective: Objective, weights: Weights, frozen: Weights, batch: Batch, key: Array | None
 ) -> tuple[dict[str, Array], Weights]:
-    """The objective's means and the gradient of its loss, over a batch of [passes, rows, width]."""
+    """Compute the objective's means and the gradient of its loss, over a batch of [passes, rows, width]."""
 
     def model_with(weights: Weights) -> Decoder:
-        return Decoder(setup, frozen | _stacks_in_compute_type(setup, weights))
+        return Decoder(setup, frozen | _stacks_in_compute_type(setup, weights), trained=weights.keys())
 
     columns, others = columns_and_models(objective.with_step_columns(model_with(weights), batch))
 
     def total(weights: Weights, part: Batch) -> tuple[Array, Means]:
-        sums = jax.tree.map(jnp.sum, objective.loss(model_with(weights), part | others, key))
+        sums = jax.tree.map(jnp.sum, means_of(objective, model_with(weights), part | others, key))
         return sums["loss"].total, sums
 
     one = partial(jax.grad(total, has_aux=True), weights)
     first = jax.tree.map(lambda x: x[0], columns)
-    if len(batch["ids"]) == 1:  # No second copy of the gradient.
+    if len(batch["ids"]) == 1:  # One pass needs no second copy of the gradient.
         grads, sums = one(first)
     else:
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one, first))
@@ -78,18 +77,18 @@ def gradients(
 
 
 def _stacks_in_compute_type(setup: Setup, weights: Weights) -> Weights:
-    """Casts the linear layers before the scan, so that their gradients are stacked in the compute type too."""
+    """Cast the linear layers before the scan, so that their gradients are stacked in the compute type too."""
     stacks = {f"{name}.weight" for name in stacked_linears(setup.arch)}
     return {name: x.astype(setup.dtype) if name in stacks else x for name, x in weights.items()}
 
 
 def train_step(model: ShardedModel, objective: Objective) -> Any:
-    """A jitted `(state, frozen, batch, rate, seed, step) -> (state, metrics)`, which reuses the state's memory."""
+    """Make the jitted `(state, frozen, batch, rate, seed, step) -> (state, metrics)`. It reuses the state's memory."""
 
     def step(state: TrainState, frozen: Weights, batch: Batch, rate: Array, seed: Array, number: Array) -> Any:
         key = jax.random.fold_in(jax.random.key(seed), number)
         metrics, grads = gradients(model.setup, objective, state.weights, frozen, batch, key)
-        weights, moments, norm = optimizer.update(model.recipe.train, state.weights, state.optimizer, grads, rate)
+        weights, moments, norm = optimizer.update(model.recipe, state.weights, state.optimizer, grads, rate)
         real = batch["segments"] > 0
         counts = {
             "examples": batch["segments"].max(-1).sum(),

@@ -1,4 +1,4 @@
-"""Tokens a second, model FLOPs utilisation and device memory."""
+"""A step's speed is logged as tokens a second and model FLOPs utilisation, beside the device's memory."""
 
 import resource
 import sys
@@ -6,8 +6,8 @@ import sys
 import jax
 
 from tpu_engine.hardware.sharding import chip_of
-from tpu_engine.models.cost import ModelCost
-from tpu_engine.models.lora import weights_a_token
+from tpu_engine.models.spec.cost import ModelCost
+from tpu_engine.models.spec.lora import weights_per_token
 from tpu_engine.weights.sharded_model import ShardedModel
 
 QUEUED_SECONDS_AT_PEAK = 1.5
@@ -15,17 +15,17 @@ MOST_QUEUED = 16
 
 
 def step_flops(model: ShardedModel, tokens: float, supervised: float, attended: float) -> float:
-    """The arithmetic that a step of this model needs, as MFU counts it."""
+    """Count the arithmetic that a step of this model needs, as MFU counts it."""
     # A lookup is no product, and the head's is counted for the supervised tokens alone.
     tables = ("embed.weight", "head.weight")
     specs = {name: spec for name, spec in model.added_specs().items() if name not in tables}
-    added = weights_a_token(model.setup.arch, specs)
+    added = weights_per_token(model.setup.arch, specs)
     frozen = model.recipe.model.lora is not None
     return ModelCost.of(model.setup.arch).step_flops(tokens, supervised, attended, added, frozen)
 
 
 def steps_between_waits(model: ShardedModel, tokens: int) -> int:
-    """How many steps the host queues before it waits for the devices, to read metrics and to hear of a stop.
+    """Count the steps that the host queues before it waits for the devices, to read metrics and to hear of a stop.
 
     The devices idle for a moment at each wait, so short steps are queued for a few seconds on end. This is arithmetic,
     not a timing, as all hosts must agree.
@@ -42,13 +42,13 @@ def _peak_flops(model: ShardedModel) -> float | None:
 
 
 def _peak_memory_bytes() -> int:
-    """A device's peak or, on a CPU, the process's."""
+    """Return a device's peak memory or, on a CPU, the process's."""
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", resident)
 
 
 def speed(model: ShardedModel, tokens: float, flops: float, seconds: float) -> dict[str, float | None]:
-    """The columns of a row of metrics that say how fast its step was."""
+    """Return the columns of a row of metrics that say how fast its step was."""
     peak = _peak_flops(model)
     return {
         "seconds": seconds,

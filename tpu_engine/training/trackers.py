@@ -1,4 +1,4 @@
-"""The services that draw a run's curves: W&B and TensorBoard."""
+"""W&B and TensorBoard draw a run's curves."""
 
 import math
 import os
@@ -45,7 +45,7 @@ class WandbTracker:
             id=store.digest(self.run_dir),
             resume="allow",
             name=self.recipe.name,
-            config=self.recipe.model_dump(mode="json"),
+            config=self.recipe.model_dump(mode="json", exclude={"compute": {"env"}}),  # Not every secret can be told.
             dir=os.environ.get("WANDB_DIR") or folder,
             settings=wandb.Settings(console="off", silent=True),
         )
@@ -95,7 +95,7 @@ class TensorBoardTracker:
 
 
 class BackgroundTracker:
-    """Calls a tracker from another thread, so that one that fails or hangs costs only a warning."""
+    """This calls a tracker from another thread, so that one that fails or hangs costs only a warning."""
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker

@@ -1,4 +1,4 @@
-"""The state of a training job on its devices, and the steps that are queued there."""
+"""The trainer holds a training job's state on its devices, and the steps that are queued there."""
 
 import math
 import time
@@ -16,10 +16,11 @@ from tpu_engine.methods.batches import prefetched
 from tpu_engine.methods.objective import Objective
 from tpu_engine.methods.other_models import loading_once
 from tpu_engine.models.setup import Weights
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.stages.train import TrainJob
 from tpu_engine.storage.runs import MetricsRow
 from tpu_engine.training import throughput
 from tpu_engine.training.checkpoints import Checkpoints
+from tpu_engine.training.episode_log import log_episodes
 from tpu_engine.training.optimizer import learning_rate
 from tpu_engine.training.resume import resume
 from tpu_engine.training.row_order import step_rows, total_steps
@@ -31,16 +32,16 @@ from tpu_engine.weights.sharded_model import ShardedModel
 class _QueuedStep(NamedTuple):
     step: int
     began: float
-    updates: list[dict[str, jax.Array]]  # The metrics of each optimizer update, which the devices may still owe.
+    updates: list[dict[str, jax.Array]]  # The devices may still be computing these metrics of each update.
     logged: MetricsRow
 
 
 class Trainer:
     state: TrainState
     frozen: Weights
-    earlier_steps: int  # Those of the runs that this one goes on from. Random draws and epochs count on from there.
+    earlier_steps: int  # The runs that this one goes on from took so many. Random draws and epochs count on from there.
 
-    def __init__(self, job: Job, model: ShardedModel, objective: Objective) -> None:
+    def __init__(self, job: TrainJob, model: ShardedModel, objective: Objective) -> None:
         """The batch sources are made before any weights load: a reference may need all the memory there is."""
         assert job.train_data
         self.job = job
@@ -65,15 +66,15 @@ class Trainer:
         return point.step, point.selection
 
     def batches(self, after: int) -> Iterator[tuple[int, Any]]:
-        """Each step's number, with the part of its batch that is loaded ahead."""
+        """Yield each step's number, with the part of its batch that is loaded ahead."""
         recipe = self.job.recipe
         seed = recipe.seed if recipe.train.shuffle else None
-        epoch_steps = math.ceil(len(self.source.rows) / recipe.train.batch_size)
+        epoch_steps = math.ceil(len(self.source.rows) / recipe.train.rows)
         skipped = math.ceil(self.earlier_steps / epoch_steps) * epoch_steps  # Every run starts a new epoch.
 
         def load(step: int) -> Any:
-            indices = step_rows(skipped + step, len(self.source.rows), recipe.train.batch_size, seed)
-            return self.source.load(indices, recipe.train.passes)
+            indices = step_rows(skipped + step, len(self.source.rows), recipe.train.rows, seed)
+            return self.source.load(indices, self.source.passes)
 
         steps = range(after + 1, self.steps + 1)
         return zip(steps, prefetched(load, steps), strict=True)
@@ -94,11 +95,12 @@ class Trainer:
         if sync_every and number % sync_every == 0:
             self.state = with_synced_reference(self.state)
         self.queued.append(_QueuedStep(step, began, updates, {"learning_rate": rate, **logged}))
+        log_episodes(self.job.run_dir, step, self.steps, self.source.episodes)
 
     def steps_between_waits(self) -> int:
         if self.source.waits_for_devices:
             return 1
-        return throughput.steps_between_waits(self.model, self.job.recipe.train.passes * math.prod(self.source.shape))
+        return throughput.steps_between_waits(self.model, self.source.passes * math.prod(self.source.shape))
 
     def wait(self) -> list[MetricsRow]:
         """Wait for the queued steps, and return their metrics. They share equally the time that they took together."""
@@ -120,7 +122,8 @@ class Trainer:
         trained = sum(x.size for x in self.model.trained().values())
         rows, width = self.source.shape
         return (
-            f"Training {trained:,} weights for steps {resumed + 1} to {self.steps}, {rows} x {width} tokens a pass, on "
+            f"Training {trained:,} weights for steps {resumed + 1} to {self.steps}, {self.source.passes} pass(es) of "
+            f"{rows} x {width} tokens a step, on "
             f"{setup.mesh.size} {setup.mesh.devices.flat[0].device_kind} {dict(setup.mesh.shape)}; "
             f"{setup.dtype}, {setup.attention} attention, remat {setup.remat}."
         )

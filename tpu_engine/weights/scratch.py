@@ -1,4 +1,4 @@
-"""First values for weights that no checkpoint gives. They depend on the seed and the name, and not on the mesh."""
+"""Initializing the weights that no checkpoint gives. Their values depend on the seed and the name, not on the mesh."""
 
 import math
 import zlib
@@ -8,22 +8,23 @@ import jax.numpy as jnp
 
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.models.setup import Weights
-from tpu_engine.models.shapes import Spec
-from tpu_engine.models.weight_specs import first_values
+from tpu_engine.models.spec.shapes import Spec
+from tpu_engine.models.spec.weight_specs import initial_values
 
 
 def random_weights(config: Config, specs: dict[str, Spec], seed: int) -> Weights:
-    """A model from scratch. Norms start as the identity, biases at zero, and the rest is normal."""
+    """Initialize a model from scratch. Norms start as the identity, biases at zero, and the rest is normal."""
     norm_identity = 0.0 if architecture(config).norm == "rms_plus_one" else 1.0
-    given = first_values(architecture(config))
+    given = initial_values(architecture(config))
     weights = {}
     for name, spec in specs.items():
         if name in given:
             weights[name] = jnp.broadcast_to(jnp.array(given[name], jnp.float32), spec.shape)
         elif name.endswith(".bias"):
-            weights[name] = jnp.full(spec.shape, 0.0)
+            weights[name] = jnp.zeros(spec.shape)
         elif name.endswith("norm.weight"):
-            weights[name] = jnp.full(spec.shape, norm_identity)
+            # A weak type would not outlast the first step, and the second would compile again.
+            weights[name] = jnp.full(spec.shape, norm_identity, jnp.float32)
         else:
             flat = jax.random.normal(_key(seed, name), (math.prod(spec.shape),))  # Many dimensions compile slowly.
             weights[name] = flat.reshape(spec.shape) * _standard_deviation(config, name, spec.shape)
@@ -31,7 +32,10 @@ def random_weights(config: Config, specs: dict[str, Spec], seed: int) -> Weights
 
 
 def added_weights(specs: dict[str, Spec], seed: int) -> Weights:
-    """LoRA's pairs and a new head. A is uniform as in PEFT, and the rest is zero, so training starts at the source."""
+    """Initialize LoRA's factors and a new head.
+
+    A is uniform as in PEFT, and the rest is zero, so that training starts at the source model.
+    """
     weights = {}
     for name, spec in specs.items():
         if name.endswith("lora_A"):

@@ -1,1 +1,1 @@
-"""What runs on a host: the agent that starts jobs, the start-up of a job, and the handler for each stage."""
+"""This package runs on a host. It has the agent, the start-up of the jobs' process, and each stage's handler."""

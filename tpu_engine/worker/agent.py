@@ -1,13 +1,15 @@
-"""The program through which the orchestrator works a host: `python -P -m tpu_engine.worker.agent VERB`, over ssh.
+"""The orchestrator works a host through this program: `python -P -m tpu_engine.worker.agent VERB`, over ssh.
 
 The request is one JSON line on stdin, so neither a user's text nor a token passes through a shell or argv. A job runs
-under a detached supervisor and writes to a log, so it outlives any connection.
+in a process under a detached supervisor and writes to a log, so it outlives any connection. That process then waits
+for the next job of its lease.
+
+An agent starts several times for each job, so it imports no large library.
 """
 
 import contextlib
 import fcntl
 import io
-import json
 import os
 import select
 import shutil
@@ -18,34 +20,36 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic import BaseModel
-
 from tpu_engine.hardware import chips
-from tpu_engine.protocol.events import ExitEvent
 from tpu_engine.storage import store
-from tpu_engine.worker import agent_messages as messages
-from tpu_engine.worker.agent_messages import CurrentJob, FollowAnswer, FollowMode, HostStatus
-from tpu_engine.worker.installed import installed_versions
+from tpu_engine.worker import messages
+from tpu_engine.worker.mailbox import Mailbox
+from tpu_engine.worker.messages import CurrentJob, FollowAnswer, FollowMode, HostStatus, Message, ProcessExit
 from tpu_engine.worker.process import JobProcess, jobs_folder
 
 RESERVED_SECONDS = 60  # Between its stages, a run keeps the host.
 KEPT_JOBS = 20
+LEAVING_SECONDS = 3  # A process that only waits for a job has left by then, when it is asked to.
 DYING_SECONDS = 30  # A killed job has freed the host by then.
 
 
 def status() -> HostStatus:
-    """The newest job here, and whether it has the host."""
+    """Describe the newest job here, and say whether it has the host."""
     current = _current()
     with _open_host_lock() as lock:
         running = not _try_lock(lock, fcntl.LOCK_SH)
-    return HostStatus(**current.model_dump(), running=running, reserved=_heartbeat_age() < RESERVED_SECONDS)
+    waiting = running and current.attempt is not None and _mailbox(current.attempt).is_open
+    reserved = _heartbeat_age() < RESERVED_SECONDS
+    chip_count = chips.count() or chips.gpu_count()
+    return HostStatus(**asdict(current), running=running, waiting=waiting, reserved=reserved, chips=chip_count)
 
 
 def start(request: messages.StartRequest) -> messages.StartAnswer:
-    """Start a job under a supervisor, unless the host is taken."""
+    """Start a process for a job under a supervisor, unless the host is taken."""
     with _open_host_lock() as lock:
         if not _try_lock(lock, fcntl.LOCK_EX):
             return messages.StartAnswer(started=False)
@@ -54,7 +58,7 @@ def start(request: messages.StartRequest) -> messages.StartAnswer:
         for old in sorted(jobs_folder().glob("*/"), key=os.path.getmtime)[:-KEPT_JOBS]:
             shutil.rmtree(old, ignore_errors=True)
         folder = jobs_folder() / request.attempt
-        store.write_bytes(str(folder / "job.json"), request.spec.encode())
+        store.write_bytes(str(_mailbox(request.attempt).job_file), request.spec.encode())
         _heartbeat_file().touch()
         with (folder / "log").open("ab") as log:
             supervisor = subprocess.Popen(
@@ -76,15 +80,25 @@ def start(request: messages.StartRequest) -> messages.StartAnswer:
         )
         assert supervisor.stdin
         with supervisor.stdin as stdin:
-            stdin.write(order.model_dump_json().encode())
+            stdin.write(order.to_json().encode())
     return messages.StartAnswer(started=True, coordinator=coordinator)
 
 
+def deliver(request: messages.DeliverRequest) -> messages.DeliverAnswer:
+    """Give a job to the attempt's process, if that still waits for one."""
+    host = status()
+    if not host.waiting or host.stopping or host.attempt != request.attempt:
+        return messages.DeliverAnswer(delivered=False)
+    offset = (jobs_folder() / request.attempt / "log").stat().st_size
+    _set_current(replace(_current(), job=request.job, offset=offset))
+    return messages.DeliverAnswer(delivered=_mailbox(request.attempt).deliver(request.spec))
+
+
 def supervise(request: messages.SuperviseRequest) -> None:
-    """Run the job to its end, and stop it if the orchestrator's heartbeats cease."""
+    """Run the jobs' process to its end, and stop it if the orchestrator's heartbeats cease."""
 
     def halt(*_: object) -> None:
-        _set_current(_current().model_copy(update={"stopping": True}))
+        _set_current(replace(_current(), stopping=True))
         process.stop()
 
     def watchdog() -> None:
@@ -98,15 +112,16 @@ def supervise(request: messages.SuperviseRequest) -> None:
         process.kill()
 
     folder = jobs_folder() / request.attempt
-    process = JobProcess(str(folder / "job.json"), _job_environment(request.env), sys.stdout, [request.lock])
+    job_file = _mailbox(request.attempt).job_file
+    process = JobProcess(job_file, _job_environment(request.env), sys.stdout, [request.lock])
     signal.signal(signal.SIGTERM, halt)
     threading.Thread(target=watchdog, daemon=True).start()
-    store.write_json(str(folder / "exit.json"), process.wait().model_dump(exclude={"message"}))
+    store.write_bytes(str(folder / "exit.json"), process.wait().to_json().encode())
 
 
 def follow(request: messages.FollowRequest) -> None:
-    """Send the log's lines until the job ends. Each further line on stdin is a `FollowMode`, and a heartbeat."""
-    mode = request.mode
+    """Send the log's lines until the process ends. Each further line on stdin is a `FollowMode`, and a heartbeat."""
+    mode = FollowMode(request.mode)
     offset = request.offset
     last_contact = time.monotonic()
     with (jobs_folder() / request.attempt / "log").open("rb") as log:
@@ -114,7 +129,8 @@ def follow(request: messages.FollowRequest) -> None:
             host = status()  # Before the log is read, so that a job that is over has written all of it.
             offset = _send_whole_lines(log, offset)
             if not host.running or host.attempt != request.attempt:
-                _answer(FollowAnswer(exit=_exit_of(request.attempt)))
+                ending = _exit_of(request.attempt)
+                _answer(FollowAnswer(exit_code=ending.code, frozen=ending.frozen))
                 return
             if mode is FollowMode.READ:
                 _answer(FollowAnswer())
@@ -136,15 +152,16 @@ def stop(request: messages.StopRequest) -> messages.StopAnswer:
     host = status()
     if host.run is None or host.attempt is None or request.run not in (None, host.run):
         return messages.StopAnswer(stopped=None)
+    patience = max(request.patience, LEAVING_SECONDS) if host.waiting else request.patience
     silence = _Silence(host.attempt)
     while status().running and _current().attempt == host.attempt:
-        if silence.seconds() > request.patience + DYING_SECONDS:
+        if silence.seconds() > patience + DYING_SECONDS:
             raise TimeoutError("the host's lock is still held")
-        _end_job(host, kill=silence.seconds() >= request.patience)
+        _end_job(host, kill=silence.seconds() >= patience)
         time.sleep(0.1)
     if _current().run == host.run:
         _heartbeat_file().unlink(missing_ok=True)
-    return messages.StopAnswer(stopped=host.job if host.running else None)
+    return messages.StopAnswer(stopped=host.job if host.running and not host.waiting else None)
 
 
 def check_store(request: messages.StoreRequest) -> messages.StoreAnswer:
@@ -169,13 +186,20 @@ def tpu(request: messages.TpuRequest) -> messages.TpuAnswer:
     return messages.TpuAnswer(chips=chips.count(), holders=", ".join(holders.values()))
 
 
+def gpu() -> messages.GpuAnswer:
+    """Count the GPUs, and say whether this Python's JAX can use them."""
+    return messages.GpuAnswer(gpus=chips.gpu_count(), has_plugin=chips.has_cuda_plugin())
+
+
 def versions(request: messages.VersionsRequest) -> messages.VersionsAnswer:
-    """The installed version of each named package."""
+    """Report the installed version of each named package."""
+    from tpu_engine.worker.installed import installed_versions  # It loads the recipe, which would slow every verb.
+
     return messages.VersionsAnswer(versions=installed_versions(request.names))
 
 
 class _Silence:
-    """How long a job's log has not grown, counted from now. A save reports its progress there."""
+    """This measures how long a job's log has not grown, from now on. A save reports its progress there."""
 
     def __init__(self, attempt: str) -> None:
         self.log = jobs_folder() / attempt / "log"
@@ -191,13 +215,13 @@ class _Silence:
 
 
 def _job_environment(given: dict[str, str]) -> dict[str, str]:
-    """A recipe's PYTHONPATH comes after ours, which leads to the engine."""
+    """Build a job's environment. A recipe's PYTHONPATH comes after ours, which leads to the engine."""
     paths = filter(None, [os.environ.get("PYTHONPATH"), given.get("PYTHONPATH")])
     return {**os.environ, **given, "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def _coordinator(given: str) -> str:
-    """The coordinator's address and port. What is not given is this host's."""
+    """Return the coordinator's address and port. What is not given is this host's."""
     if ":" in given:
         return given
     address = given or os.environ["SSH_CONNECTION"].split()[2]  # Behind NAT, this is the inner address.
@@ -218,11 +242,11 @@ def _send_whole_lines(log: IO[bytes], offset: int) -> int:
     return offset
 
 
-def _exit_of(attempt: str) -> ExitEvent:
+def _exit_of(attempt: str) -> ProcessExit:
     path = jobs_folder() / attempt / "exit.json"
     if not path.exists():  # The supervisor was killed.
-        return ExitEvent(code=-signal.SIGKILL)
-    return ExitEvent.model_validate_json(path.read_bytes())
+        return ProcessExit(code=-signal.SIGKILL)
+    return ProcessExit.from_json(path.read_bytes())
 
 
 def _end_job(job: CurrentJob, kill: bool) -> None:
@@ -234,6 +258,10 @@ def _end_job(job: CurrentJob, kill: bool) -> None:
             os.killpg(job.pid, signal.SIGKILL)
         elif not _current().stopping:
             os.kill(job.pid, signal.SIGTERM)
+
+
+def _mailbox(attempt: str) -> Mailbox:
+    return Mailbox(jobs_folder() / attempt / "job.json")
 
 
 def _open_host_lock() -> IO[str]:
@@ -250,15 +278,15 @@ def _try_lock(lock: IO[str], mode: int) -> bool:
 
 def _current() -> CurrentJob:
     path = jobs_folder() / "current.json"
-    return CurrentJob.model_validate_json(path.read_bytes()) if path.exists() else CurrentJob()
+    return CurrentJob.from_json(path.read_bytes()) if path.exists() else CurrentJob()
 
 
 def _set_current(job: CurrentJob) -> None:
-    store.write_json(str(jobs_folder() / "current.json"), job.model_dump(exclude_defaults=True))
+    store.write_json(str(jobs_folder() / "current.json"), asdict(job))
 
 
 def _heartbeat_file() -> Path:
-    return jobs_folder() / "heard"  # The supervisors of earlier releases watch this name.
+    return jobs_folder() / "heard"
 
 
 def _heartbeat_age() -> float:
@@ -268,26 +296,28 @@ def _heartbeat_age() -> float:
         return float("inf")
 
 
-def _answer(answer: BaseModel) -> None:
-    print(messages.ANSWER_MARK + json.dumps(answer.model_dump()), flush=True)
+def _answer(answer: Message) -> None:
+    print(messages.ANSWER_MARK + answer.to_json(), flush=True)
 
 
-HANDLERS: dict[type[messages.AgentRequest], Callable[[Any], BaseModel | None]] = {
+HANDLERS: dict[type[messages.AgentRequest], Callable[[Any], Message | None]] = {
     messages.StatusRequest: lambda request: status(),
     messages.StartRequest: start,
+    messages.DeliverRequest: deliver,
     messages.SuperviseRequest: supervise,
     messages.FollowRequest: follow,
     messages.StopRequest: stop,
     messages.StoreRequest: check_store,
     messages.TpuRequest: tpu,
+    messages.GpuRequest: lambda request: gpu(),
     messages.VersionsRequest: versions,
 }
 
 
 def main(verb: str) -> None:
     (kind,) = (kind for kind in HANDLERS if kind.verb == verb)
-    line = io.FileIO(0, closefd=False).readline()  # Unbuffered, because `follow` reads on.
-    if answer := HANDLERS[kind](kind.model_validate_json(line)):
+    line = io.FileIO(0, closefd=False).readline()  # The read is unbuffered, because `follow` reads on.
+    if answer := HANDLERS[kind](kind.from_json(line)):
         _answer(answer)
 
 

@@ -1,4 +1,4 @@
-"""A job's process, as its parent sees it. The parent is the flow on the local target, and the agent on a host."""
+"""A parent starts and stops the jobs' process here. That is the flow on the local target, and the agent on a host."""
 
 import contextlib
 import socket
@@ -10,37 +10,33 @@ from typing import IO, Any
 
 import psutil
 
-from tpu_engine.protocol.events import ExitEvent
 from tpu_engine.storage import store
+from tpu_engine.worker.messages import ProcessExit
 
 FROZEN_SECONDS = 10
-HUGE_PAGES = "glibc.malloc.hugetlb=1"  # On a CPU, each step maps its gigabytes of temporaries anew.
-RETURN_FREED_BUFFERS = f"glibc.malloc.mmap_threshold={2**21}:glibc.malloc.trim_threshold={2**22}"
+DEFAULT_ENV = {
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # On a CPU, each step maps its gigabytes of temporaries anew.
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",  # Every host would say that it has no PyTorch.
+}
 
 
 def jobs_folder() -> Path:
-    """Holds this host's lock and its recent jobs. Hosts may share a home folder."""
+    """Return the folder with this host's lock and its recent jobs. Hosts may share a home folder."""
     return store.cache_dir("jobs", socket.gethostname())
 
 
-def _malloc_settings(job_file: str) -> str:
-    """Threads that move weights would keep their freed buffers. Returning them slows a CPU's steps by a tenth."""
-    takes_steps = store.read_json(job_file)["stage"] in ("train", "bench")
-    return HUGE_PAGES if takes_steps else f"{HUGE_PAGES}:{RETURN_FREED_BUFFERS}"
-
-
 class JobProcess:
-    """Its stdin is a lifeline: on `stop`, or when the parent dies and the pipe closes, the job saves and leaves."""
+    """This child does jobs. On `stop`, or when the parent dies and its stdin closes, it saves and leaves."""
 
-    def __init__(self, job_file: str, env: Mapping[str, str], output: IO[Any] | int, locks: Sequence[int]) -> None:
+    def __init__(self, job_file: Path, env: Mapping[str, str], output: IO[Any] | int, locks: Sequence[int]) -> None:
         self.child = subprocess.Popen(
             [sys.executable, "-P", "-m", "tpu_engine", job_file],
-            env={"GLIBC_TUNABLES": _malloc_settings(job_file), **env, "PYTHONUNBUFFERED": "1"},
+            env={**DEFAULT_ENV, **env, "PYTHONUNBUFFERED": "1"},
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.STDOUT,
-            pass_fds=locks,  # So they stay locked while it lives, whatever the parent does.
+            pass_fds=locks,  # They stay locked while it lives, whatever the parent does.
         )
 
     def stop(self) -> None:
@@ -51,8 +47,11 @@ class JobProcess:
     def kill(self) -> None:
         self.child.kill()
 
-    def wait(self) -> ExitEvent:
-        """Wait for it to end. A process that stays suspended is killed, since its peers would wait for it for ever."""
+    def wait(self) -> ProcessExit:
+        """Wait for the process to end.
+
+        One that stays suspended is killed, since its peers would wait for it for ever.
+        """
         suspended = 0
         while self.child.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired, psutil.NoSuchProcess):
@@ -62,4 +61,4 @@ class JobProcess:
                 self.child.wait(timeout=1)
         assert self.child.stdin
         self.child.stdin.close()
-        return ExitEvent(code=self.child.returncode, frozen=suspended > FROZEN_SECONDS)
+        return ProcessExit(code=self.child.returncode, frozen=suspended > FROZEN_SECONDS)

@@ -1,24 +1,25 @@
-"""What a host checks before it trains or evaluates, so that nothing it lacks comes to light hours later."""
+"""A host runs these checks before it trains or evaluates, so that nothing it lacks comes to light hours later."""
 
 import importlib.util
 import sys
 
 from tpu_engine.errors import BadInput, PodtuneError
-from tpu_engine.methods import graders
+from tpu_engine.generation.graders import functions
+from tpu_engine.methods.grader_arguments import check_arguments, graders_by_side
 from tpu_engine.methods.user_imports import certain_imports, user_functions
 from tpu_engine.protocol.events import LogEvent, emit
-from tpu_engine.protocol.job import Job
+from tpu_engine.protocol.job import Job, RunJob
 from tpu_engine.storage import disk, store
-from tpu_engine.worker.installed import installed_versions, package_names, unmet_requirements
+from tpu_engine.worker.installed import differing_module, installed_versions, package_names, unmet_requirements
 
 
 def check_ready(job: Job) -> None:
-    if job.stage == "bench":
-        _check_room_for_data(job)
-    if job.stage not in ("train", "evaluate"):
+    """Refuse a job that this host lacks the disk, the packages or the graders for."""
+    _check_room_for_data(job)
+    if not (isinstance(job, RunJob) and job.grades_answers):
         return
     _check_packages(job)
-    _check_room_for_data(job)
+    _check_wheels(job)
     for function in user_functions(job.recipe):
         _check_function(function, job)
     if job.recipe.evaluate.tasks:
@@ -26,7 +27,7 @@ def check_ready(job: Job) -> None:
 
 
 def _check_packages(job: Job) -> None:
-    """Where podtune installs nothing, `compute.packages` is looked for."""
+    """Look for `compute.packages` in a Python where podtune installs nothing."""
     compute = job.recipe.compute
     if compute.target != "local" and not compute.python:
         return
@@ -37,8 +38,18 @@ def _check_packages(job: Job) -> None:
         raise BadInput(f"compute.packages: {compute.python} lacks {unmet}. Install that there, or unset compute.python")
 
 
+def _check_wheels(job: RunJob) -> None:
+    """Refuse another build of a listed wheel, since results are kept under the wheels' content."""
+    for name, files in job.wheels.items():
+        if module := differing_module(name, files):
+            raise BadInput(
+                f"compute.packages: {module} in {sys.executable} is not that of the listed wheel of {name}. Install "
+                "that wheel there with `pip install --force-reinstall --no-deps`, and run the recipe again"
+            )
+
+
 def _check_room_for_data(job: Job) -> None:
-    """Prepared data in a bucket is copied to each host's disk, from which it is memory-mapped."""
+    """Refuse prepared data in a bucket that will not fit this host's disk, from which it is memory-mapped."""
     needed = 0
     for folder in job.prepared_folders():
         if not store.is_local(folder):
@@ -54,9 +65,9 @@ def _check_room_for_data(job: Job) -> None:
         )
 
 
-def _check_function(function: str, job: Job) -> None:
+def _check_function(function: str, job: RunJob) -> None:
     try:
-        graders.load(function, job.code)
+        _try_out(function, job)
     except PodtuneError as error:
         if not isinstance(error.__cause__, ImportError):
             raise
@@ -66,7 +77,24 @@ def _check_function(function: str, job: Job) -> None:
             raise BadInput(f"{function} imports {module}, which is not installed. {_remedy(job)}")
 
 
-def _check_tasks(job: Job) -> None:
+def _try_out(function: str, job: RunJob) -> None:
+    """Load a user's method, optimizer or grader, and refuse one that is not what the recipe takes it for."""
+    from tpu_engine.methods.objective import objective_for  # These load Flax and Optax, which not every job needs.
+    from tpu_engine.training.user_optimizer import UserOptimizer
+
+    recipe = job.recipe
+    if function == recipe.method:
+        objective_for(recipe)
+    elif function == recipe.train.optimizer:
+        UserOptimizer(recipe)
+    else:
+        required = functions.required_arguments(functions.find(function, job.code))
+        for side, folder in (("train", job.train_data), ("eval", job.eval_data)):
+            if folder and function in graders_by_side(recipe)[side]:
+                check_arguments(function, required, side, folder)
+
+
+def _check_tasks(job: RunJob) -> None:
     if not importlib.util.find_spec("lm_eval"):
         raise BadInput("evaluate.tasks needs lm-evaluation-harness: install lm-eval in the Python that runs the jobs")
     from tpu_engine.evaluation.harness_tasks import try_tasks

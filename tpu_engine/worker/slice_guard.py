@@ -1,4 +1,4 @@
-"""Deletes a run's Cloud TPU slice from its own hosts, once no flow renews the lease and the job has ended.
+"""This script deletes a run's Cloud TPU slice from its own hosts, once no flow renews the lease and the job has ended.
 
 A host starts it at boot, as `python3 -c SOURCE SLICE LEASE_URI SECONDS`. Nothing is installed by then, so it keeps to
 the standard library of Python 3.8.
@@ -22,7 +22,7 @@ TPU_API = os.environ.get("PODTUNE_TPU_EMULATOR_HOST", "https://tpu.googleapis.co
 
 
 def guard(path: str, lease_uri: str, orphan_timeout: float) -> None:
-    """It goes by how long the lease has not changed, so the orchestrator's clock does not matter."""
+    """Delete the slice once the lease has not changed for `orphan_timeout`. Only this host's clock counts."""
     renewed = None
     changed_at = time.monotonic()
     while True:
@@ -50,7 +50,7 @@ def _read_lease(uri: str) -> Any:
 
 
 def _is_job_running(lease_uri: str) -> bool:
-    """A job's supervisor has the lease among its arguments. It makes the job save and stop by itself."""
+    """Tell whether the run's supervisor is alive here. If so, it makes the job save and stop by itself."""
     wanted = f"\0supervise\0{lease_uri}\0".encode()
     for entry in os.listdir("/proc"):
         with contextlib.suppress(OSError):
@@ -60,7 +60,7 @@ def _is_job_running(lease_uri: str) -> bool:
 
 
 def _call(method: str, url: str) -> Any:
-    """A request in the name of the host's service account."""
+    """Make a request in the name of the host's service account."""
     token_url = f"http://{METADATA}/computeMetadata/v1/instance/service-accounts/default/token"
     token = _send(Request(token_url, headers={"Metadata-Flavor": "Google"}))["access_token"]
     return _send(Request(url, method=method, headers={"Authorization": f"Bearer {token}"}))

@@ -1,63 +1,77 @@
-"""Making a process ready for a job: its lifeline, its devices and its peers. JAX is imported here, and no earlier."""
+"""Start-up gives a process its lifeline, its devices and its peers. JAX is imported here, and no earlier."""
 
+import contextlib
+import itertools
 import logging
 import os
 import signal
 import stat
 import sys
 import threading
+from collections.abc import Iterator
 
 from tpu_engine.errors import BadInput, PodtuneError
-from tpu_engine.hardware import chips
-from tpu_engine.protocol.events import ErrorEvent, Event, JoinedEvent, OnEvent, emit
+from tpu_engine.hardware import chips, gpu_memory
+from tpu_engine.protocol.events import ErrorEvent, Event, JoinedEvent, emit
 from tpu_engine.protocol.job import Job
-from tpu_engine.storage import disk
+from tpu_engine.storage import disk, orbax_internals
+from tpu_engine.worker.installed import check_libtpu
 
 HEARTBEAT_SECONDS = 20  # A peer that is silent for this long is dead. JAX's own threads beat, whatever Python does.
+PEER_SECONDS = 24 * 3600  # A process waits this long for another that is still saving or uploading.
+
+_job_numbers = itertools.count()
 
 
-def watch_lifeline(max_silence: float) -> OnEvent:
-    """Take a byte on stdin, its end or Ctrl-C for SIGTERM, on which training saves and the other stages just end.
+class Lifeline:
+    """A lifeline turns a byte on stdin, its end or Ctrl-C into SIGTERM. Training then saves, and other stages end.
 
-    Returns the `emit` for progress. Once told to stop, the process kills itself if none comes for `max_silence`.
+    Once told to stop, the process kills itself if it makes no progress for `max_silence` seconds.
     """
-    progressed = threading.Event()
 
-    def emit_progress(event: Event) -> None:
-        progressed.set()
+    def __init__(self, max_silence: float) -> None:
+        self.max_silence = max_silence
+        self.told_to_stop = threading.Event()
+        self.progressed = threading.Event()
+        signal.signal(signal.SIGINT, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def emit_progress(self, event: Event) -> None:
+        self.progressed.set()
         emit(event)
 
-    def watch() -> None:
+    def _watch(self) -> None:
         asked = os.read(0, 1)  # A parent that wants a stop writes a byte; one that died writes nothing.
         if not asked and stat.S_ISFIFO(os.fstat(1).st_mode):
             nowhere = os.open(os.devnull, os.O_WRONLY)  # A write to its pipe would raise, and cost the checkpoint.
             os.dup2(nowhere, 1)
             os.dup2(nowhere, 2)
+        self.told_to_stop.set()
         os.kill(os.getpid(), signal.SIGTERM)
-        while progressed.wait(max_silence):
-            progressed.clear()
+        while self.progressed.wait(self.max_silence):
+            self.progressed.clear()
         os.kill(os.getpid(), signal.SIGKILL)
-
-    signal.signal(signal.SIGINT, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
-    threading.Thread(target=watch, daemon=True).start()
-    return emit_progress
 
 
 def join(job: Job) -> None:
     """Take this host's devices and meet the other processes of the job."""
     compute = job.recipe.compute
-    platform = chips.platform_for(compute.wanted_platform())
+    platform = chips.platform_for(compute.wanted_platform(), is_remote=compute.target != "local")
     if platform != "auto":  # Told which, JAX raises when it cannot have it; left to choose, it may settle for the CPU.
         os.environ["JAX_PLATFORMS"] = "cpu" if platform == "cpu" else f"{platform},cpu"
     if not chips.count():
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
     if platform == "tpu":
         _check_tpu()
+    if platform == "cuda" and not chips.has_cuda_plugin():
+        raise BadInput(
+            "this Python's JAX cannot use a GPU: install podtune with its cuda extra or, for hosts that podtune sets "
+            "up, set compute.platform: cuda (compute.platform: cpu uses the CPU)"
+        )
+    gpu_memory.raise_limits()
 
     import jax
-    from absl import logging as absl  # Its logger has a class of its own.
 
-    absl.get_absl_logger().addHandler(_AbortOnFailedSave(job.run_dir or job.converted))
     sys.unraisablehook = _report_unraisable
     if compute.devices_per_process:
         jax.config.update("jax_num_cpu_devices", compute.devices_per_process)
@@ -73,20 +87,41 @@ def join(job: Job) -> None:
             cluster_detection_method="deactivate",
             coordinator_bind_address=address if address.startswith("127.") else None,
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
-            shutdown_timeout_seconds=24 * 3600,  # The others wait there while the first writes the export.
+            shutdown_timeout_seconds=PEER_SECONDS,
         )
     try:
-        devices = jax.devices()
+        jax.devices()
     except RuntimeError as error:
         if processes > 1 and platform != "cuda":
             raise  # A peer's failure looks the same from here.
         raise PodtuneError(f"JAX cannot use this machine's devices (compute.platform: {platform}): {error}") from None
-    # On a pod, the TPU's wiring numbers the processes, so the leader need not be the first host.
+    if platform == "cuda" and jax.default_backend() != "gpu":  # Without NVIDIA's driver, JAX silently passes over cuda.
+        raise BadInput("the recipe asks for a GPU, and this machine has none (compute.platform: cpu uses the CPU)")
+
+
+def announce() -> None:
+    """Tell the orchestrator that a job begins. On a pod the wiring numbers the processes, so any host may lead."""
+    import jax
+
+    devices = jax.devices()
     emit(JoinedEvent(leader=jax.process_index() == 0, devices=len(devices), platform=devices[0].platform))
 
 
+@contextlib.contextmanager
+def aborting_on_failed_save(folder: str) -> Iterator[None]:
+    """End the process if a background save to `folder` fails during the block."""
+    from absl import logging as absl  # Its logger has a class of its own.
+
+    handler = _AbortOnFailedSave(folder)
+    absl.get_absl_logger().addHandler(handler)
+    try:
+        yield
+    finally:
+        absl.get_absl_logger().removeHandler(handler)
+
+
 class _AbortOnFailedSave(logging.Handler):
-    """Ends the process when a background save fails.
+    """This handler ends the process when a background save fails.
 
     Orbax only logs it: one host would train on until its next save, and several would wait at a barrier for 10 minutes.
     """
@@ -100,13 +135,13 @@ class _AbortOnFailedSave(logging.Handler):
         if error and (full := disk.as_disk_full(error, self.folder)):
             emit(ErrorEvent(message=str(full), exit_code=full.exit_code))
             os._exit(1)
-        if error and record.threadName == "async_save":
+        if error and record.threadName == orbax_internals.SAVE_THREAD:
             emit(ErrorEvent(message=f"a checkpoint was not saved: {error}"[:1000]))
             os._exit(1)
 
 
 def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
-    """After one failed write, tensorstore prints a traceback for each that was under way, and they bury the cause."""
+    """Print an unraisable error, unless it is one of the many that tensorstore adds after a failed write."""
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)
 
@@ -116,6 +151,17 @@ def _check_tpu() -> None:
         raise PodtuneError(f"the TPU is held by {', '.join(holders.values())}: end it, or run `podtune pod kill --all`")
     if not chips.count():
         raise BadInput("the recipe asks for a TPU, and this machine has none (compute.platform: cpu uses the CPU)")
+    check_libtpu()
+
+
+def wait_for_peers() -> None:
+    """Wait until every process has finished its share of a job. A collective would time out on a slow upload."""
+    import jax
+
+    if jax.process_count() > 1:
+        from orbax.checkpoint.multihost import get_barrier_sync_fn
+
+        get_barrier_sync_fn()(key=f"job-{next(_job_numbers)}", timeout_ms=PEER_SECONDS * 1000)
 
 
 def leave() -> None:

@@ -1,22 +1,22 @@
-"""`compute.target: ssh`: hosts that exist, given as a list or as the name of a TPU."""
+"""With `compute.target: ssh`, jobs run on hosts that exist already, given as a list or as the name of a TPU."""
 
-from tasks.dispatch import pod_config
-from tasks.dispatch.bucket_checks import examine_bucket
-from tasks.dispatch.connection import Host, ssh_host
 from tasks.dispatch.findings import Finding
+from tasks.dispatch.launch.connection import Host, ssh_host
+from tasks.dispatch.pod import config
+from tasks.dispatch.targets.bucket_checks import examine_bucket
 from tasks.dispatch.targets.remote import RemoteTarget
 from tpu_engine.protocol.events import OnEvent
 from tpu_engine.recipe.compute import Compute
 
 
 class SshTarget(RemoteTarget):
-    """Hosts that podtune neither creates nor deletes. The Cloud TPU client is slow to import, so it comes late."""
+    """podtune neither creates nor deletes these hosts. The Cloud TPU client is slow to import, so it comes late."""
 
     is_replaceable = False
 
     @classmethod
     def resolve(cls, compute: Compute) -> Compute:
-        return compute if compute.hosts or compute.tpu else pod_config.applied_to(compute)
+        return compute if compute.hosts or compute.tpu else config.applied_to(compute)
 
     def examine(self, store_root: str | None) -> list[Finding]:
         tpu = self.compute.cloud_tpu
@@ -26,7 +26,7 @@ class SshTarget(RemoteTarget):
         tpu = self.compute.cloud_tpu
         if not tpu:
             return [ssh_host(name, name, self.compute.ssh) for name in self.compute.hosts]
-        from tasks.dispatch import provisioning
+        from tasks.dispatch.targets.cloud_tpu import provisioning
 
         assert tpu.name
         return provisioning.ready_hosts(tpu, self.compute.ssh, tpu.name)
@@ -35,7 +35,7 @@ class SshTarget(RemoteTarget):
         tpu = self.compute.cloud_tpu
         if not tpu:
             return self.find()
-        from tasks.dispatch import provisioning
+        from tasks.dispatch.targets.cloud_tpu import provisioning
 
         assert tpu.name
         return provisioning.hosts(provisioning.require(tpu, tpu.name), tpu, self.compute.ssh)

@@ -8,7 +8,7 @@ from tasks.checks import store_access
 from tasks.checks.host_libraries import check_libraries
 from tasks.checks.hub_access import check_access, storage_warning
 from tasks.checks.pinning import pin_recipe
-from tasks.dispatch import libraries
+from tasks.dispatch.launch import libraries
 from tests import tiny
 from tests.engine import Engine
 from tests.standins.tpu_api import TPU

@@ -32,7 +32,13 @@ from tpu_engine.recipe.compute import Compute
         ({"gke": {"namespace": "n"}}, "need a target"),
         ({"target": "gke"}, "needs tpu.type"),
         ({"target": "gke", "tpu": {"type": "v6e-8", "capacity": "reserved"}}, "needs tpu.reservation"),
-        ({"env": {"HF_TOKEN": "hf_canary"}}, "would be stored with the run"),
+        ({"price": 0}, "compute.price: .* greater than 0"),
+        ({"price": "inf"}, "compute.price: .* finite"),
+        ({"env": {"HF_TOKEN": "hf_canary"}}, "would be stored with the run.* list its name in compute.secrets"),
+        ({"secrets": ["JUDGE_API_KEY=hf_canary"]}, "compute.secrets.0: give only the variable's name"),
+        ({"secrets": ["hf_" + "canary" * 6]}, "compute.secrets.0: give only the variable's name"),
+        ({"secrets": {"JUDGE_API_KEY": "hf_canary"}}, "compute.secrets: .* list"),
+        ({"secrets": ["JUDGE_URL"], "env": {"JUDGE_URL": "a"}}, "JUDGE_URL is in both"),
     ],
 )
 def test_settings_that_cannot_work(tmp_path, compute, cause):
@@ -46,7 +52,7 @@ def test_settings_that_cannot_work(tmp_path, compute, cause):
     [
         ({}, "give a gs:// location"),
         ({"store": "gs", "compute.mesh.tp": 3}, "does not divide the 16 device"),
-        ({"store": "gs", "compute.tpu.type": "v4-16", "compute.mesh.tp": 1}, "dp x fsdp = 8 does not divide"),
+        ({"store": "gs", "compute.tpu.type": "v4-16", "compute.mesh.dp": 16}, "does not divide the 8 device"),
         (
             {"compute": {"target": "ssh", "hosts": ["a"], "tpu": {"type": "tpu7x-8"}, "mesh": {"tp": 3}}},
             "does not divide the 8 device",
@@ -68,5 +74,7 @@ def test_only_the_keys_that_choose_hosts_make_them_other_hosts():
     tpu = {"project": "p", "zone": "z", "type": "v5e-8"}
     compute = Compute(target="tpu", tpu=tpu)
     assert compute.has_same_hosts(Compute(target="tpu", tpu=tpu | {"wait": 5}, restarts=1, mesh={"tp": 2}))
+    assert compute.has_same_hosts(Compute(target="tpu", tpu=tpu, price=1.2, secrets=["JUDGE_API_KEY"]))
+    assert not Compute(target="gke", tpu=tpu).has_same_hosts(Compute(target="gke", tpu=tpu, secrets=["JUDGE_API_KEY"]))
     assert not compute.has_same_hosts(Compute(target="tpu", tpu=tpu | {"type": "v5e-16"}))
     assert not compute.has_same_hosts(Compute(target="local", tpu=tpu))

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tasks.dispatch import locks
+from tasks.dispatch.leases import locks
 from tasks.release import catalogue
 from tasks.release.pruning import protected, prune
 from tasks.reporting import warnings
@@ -12,10 +12,10 @@ from tpu_engine.errors import BadInput
 from tpu_engine.storage import champions, exports, records, store
 
 
-def add(root, name, number, status="completed", uses=()):
+def add(root, name, number, status="completed", uses=(), **result):
     run = catalogue.StoredRun(f"{root}/runs/{name}/{number:016x}")
     store.write_json(f"{run.directory}/lineage.json", {"format": 1, "created": f"{number:04}", "uses": list(uses)})
-    store.write_json(f"{run.directory}/result.json", {"format": 1, "status": status})
+    store.write_json(f"{run.directory}/result.json", {"format": 1, "status": status, **result})
     records.remember(run.directory, "export", None, {})
     return run
 
@@ -35,6 +35,52 @@ def test_pruning_spares_champions_and_what_kept_runs_need(request, where):
     assert prune(root, None, 1, True, print) == [first.directory, rejected.directory, f"{root}/prepared/3"]
     assert prune(root, "b", 1, True, print) == []
     assert exports.model_of(champion.home) == f"{champion.directory}/model"
+
+
+def scored(base, tuned):
+    return {"eval": {"base": base, "tuned": tuned}}
+
+
+def named(run):
+    """The run that this one's name stands for, as a model and in the `runs` commands."""
+    root, _, name = run.home.rsplit("/", 2)
+    found = catalogue.find(root, name)
+    assert exports.model_of(run.home) == f"{found.directory}/model"
+    return found
+
+
+@pytest.mark.parametrize(
+    "poor",
+    [
+        {"gain": -3.0},
+        {"gain": 0.0},
+        scored({"loss": 2.0}, {"loss": 9.0}),
+        scored({"reward": 0.5}, {"reward": 0.1}),
+        {"status": "outranked"},
+    ],
+)
+def test_a_name_passes_over_a_newer_run_that_did_badly(tmp_path, poor):
+    good = add(tmp_path, "a", 1, **scored({"loss": 2.0}, {"loss": 1.0}))
+    newer = add(tmp_path, "a", 2, **poor)
+    assert named(good) == good
+    assert prune(str(tmp_path), None, 1, True, print) == [newer.directory]
+
+
+def test_a_name_with_only_a_worse_run_stands_for_it(tmp_path):
+    only = add(tmp_path, "a", 1, gain=-1.0)
+    assert named(only) == only
+
+
+def test_a_sweeps_result_decides_between_runs_that_all_say_completed(tmp_path):
+    """The last release stored a sweep so, and running a loser's recipe again does too."""
+    winner, *losers = (add(tmp_path, "a", number) for number in (1, 2, 3))
+    ranked = [{"run_dir": f"/moved/runs/{run.id}"} for run in (winner, *losers)]
+    store.write_json(f"{tmp_path}/sweeps/a/0/result.json", {"runs": [*ranked, {"run_dir": None}]})
+    assert named(winner) == winner
+    assert prune(str(tmp_path), None, 0, True, print) == [run.directory for run in losers]
+
+    store.write_json(f"{tmp_path}/sweeps/a/1/result.json", {"ended": "2030", "runs": [ranked[1], ranked[0]]})
+    assert named(winner) == losers[0]
 
 
 def test_rollbacks_walk_back_along_the_champions(tmp_path):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from unittest.mock import Mock
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,8 +17,8 @@ from rich.console import Console
 
 from tasks.reporting import audit_report
 from tests.tpu_engine.data.workshop import PLAIN, examples, numbered, runs
-from tpu_engine.data import example_selection, packing, preparation
-from tpu_engine.data.audit_records import Audit
+from tpu_engine.data.audit.records import Audit
+from tpu_engine.data.packed import holdout, packing
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.recipe.data import Holdout
@@ -34,7 +34,10 @@ def answers(shop, uri):
 
 
 def test_packed_rows_hold_the_same_examples(shop):
-    loose, packed = (shop.prepare(numbered(300), packing=on, max_length=256) for on in (False, True))
+    loose, packed = (
+        shop.prepare(numbered(300), top={"train": {"batch_size": 16}}, packing=on, max_length=256)
+        for on in (False, True)
+    )
     assert answers(shop, packed.train) == answers(shop, loose.train)
     assert loose.train_rows == 300 and packed.audit["train"]["fill"] > 0.95
     for example in examples(packed.train):
@@ -84,17 +87,23 @@ def test_the_cache_follows_content_and_settings(shop):
     assert shop.prepare(rows, packing=True) == first
 
 
-def test_released_data_is_compared_once_and_as_of_the_day_that_it_was_made(shop, monkeypatch):
+@pytest.mark.parametrize("has_day", [True, False])
+def test_data_of_an_earlier_revision_is_made_again_with_its_first_date(shop, has_day):
     dated = "{{ strftime_now('%Y') }}" + PLAIN
-    then = datetime(2024, 6, 1)
-    with monkeypatch.context() as release:
-        release.setattr(preparation, "_cache_keys", lambda *given, keys=preparation._cache_keys: keys(*given)[::-1])
-        release.setattr("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: then))
-        released = shop.prepare(numbered(3), chat_template=dated)
-    os.utime(f"{released.train}/../manifest.json", (then.timestamp(), then.timestamp()))
+    path = Path(shop.prepare(numbered(3), chat_template=dated).train).with_name("manifest.json")
+    manifest = {key: value for key, value in json.loads(path.read_text()).items() if key not in ("revision", "day")}
+    path.write_text(json.dumps(manifest | ({"day": "2024-06-01"} if has_day else {})))
+    if not has_day:
+        os.utime(path, (datetime(2024, 6, 1).timestamp(),) * 2)
+    assert not shop.prepare(numbered(3), chat_template=dated).cached
     assert shop.texts(numbered(3), chat_template=dated)[0].startswith("2024")
-    monkeypatch.setattr(preparation, "build", None)
-    assert shop.prepare(numbered(3), chat_template=dated).train == released.train
+
+
+def test_unshuffled_rows_keep_their_order_unless_packing_is_asked_for(shop):
+    unshuffled = {"train": {"shuffle": False}}
+    assert shop.texts(numbered(40), packing="auto") != shop.texts(numbered(40))
+    assert shop.texts(numbered(40), top=unshuffled, packing="auto") == shop.texts(numbered(40))
+    assert shop.prepare(numbered(40), top=unshuffled, packing=True).train_rows == 1
 
 
 def test_a_cache_hit_imports_nothing_heavy(shop):
@@ -103,10 +112,11 @@ def test_a_cache_hit_imports_nothing_heavy(shop):
         import sys
         from tasks.reporting import audit_report
         from tpu_engine import recipe
-        from tpu_engine.data import forms, preparation, rows
+        from tpu_engine.data import preparation, rows
+        from tpu_engine.data.encoding import example_types
         from tpu_engine.storage import model_files
-        given = preparation.pin_data(recipe.Recipe.model_validate_json(sys.argv[1]), forms.SINGLE)
-        found = preparation.prepare(given, model_files.pin_model(given.model.source), forms.SINGLE)
+        given = preparation.pin_data(recipe.Recipe.model_validate_json(sys.argv[1]), example_types.SINGLE)
+        found = preparation.prepare(given, model_files.pin_model(given.model.source), example_types.SINGLE)
         heavy = {"transformers", "datasets", "jax", "prefect"} & set(sys.modules)
         print(found.cached, len(rows.Rows(found.train)), heavy)
     """
@@ -152,9 +162,7 @@ def test_a_held_out_row_keeps_its_side_as_data_grows(shop):
 @quick
 @given(st.lists(st.integers(0, 2**64 - 1), min_size=3, max_size=60, unique=True), st.integers(2, 60))
 def test_a_row_that_was_trained_on_is_never_held_out_later(keys, count):
-    before, after = (
-        example_selection.hold_out(np.array(k, np.uint64), Holdout(max_rows=3), 0) for k in (keys[:count], keys)
-    )
+    before, after = (holdout.hold_out(np.array(k, np.uint64), Holdout(max_rows=3), 0) for k in (keys[:count], keys))
     assert 1 <= after.sum() <= 3 and not before.all()
     was_small = before.sum() < 3 and count < len(keys)  # Then the highest draw may have been kept back for training.
     assert (after[:count] & ~before).sum() <= was_small

@@ -8,10 +8,10 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from tpu_engine.data.chat.tokenizer import load_tokenizer
 from tpu_engine.data.preparation import pin_data, prepare
 from tpu_engine.data.rows import Rows
-from tpu_engine.data.tokenizer import load_tokenizer
-from tpu_engine.methods.method import method_of
+from tpu_engine.methods.registry import method_of
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage.model_files import pin_model
@@ -103,8 +103,8 @@ class Workshop:
 
     def prepare(self, *args, **options):
         recipe = self.recipe(*args, **options)
-        form = method_of(recipe).form
-        return prepare(pin_data(recipe, form), pin_model(self.model), form)
+        example_type = method_of(recipe).example_type
+        return prepare(pin_data(recipe, example_type), pin_model(self.model), example_type)
 
     def labels(self, *args, **options):
         return [runs(self.tokenizer, example) for example in examples(self.prepare(*args, **options).train)]

@@ -9,9 +9,10 @@ import pytest
 from tasks.release.verdict import judge
 from tests import tiny
 from tests.engine import Engine
+from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import generated, intervals
-from tpu_engine.protocol.results import numbers
+from tpu_engine.protocol.stages.evaluate import numbers
 from tpu_engine.recipe import Recipe
 
 TRUTHS = [
@@ -31,10 +32,11 @@ def test_scores_of_generated_text(tmp_path, monkeypatch):
     turns = [[{"role": "user", "content": f"#{i}"}, {"role": "assistant", "content": x}] for i, x in enumerate(TRUTHS)]
     tiny.write_rows(tmp_path / "eval.jsonl", [{"messages": earlier + last} for last in turns])
 
-    def scripted(model, weights, tokenizer, prompts, most):
-        texts = [tokenizer.decode(prompt) for prompt in prompts]
+    def scripted(model, weights, chat, prompts, most):
+        texts = [chat.tokenizer.decode(prompt) for prompt in prompts]
         assert all(text.endswith("<|im_end|>\n<|im_start|>assistant\n") for text in texts)
-        return [GUESSES[int(text.partition("#")[2][0])] for text in texts]
+        guesses = [GUESSES[int(text.partition("#")[2][0])] for text in texts]
+        return [Reply(guess, completion=guess) for guess in guesses]
 
     monkeypatch.setattr(generated, "answer", scripted)
     engine = Engine(recipe)
@@ -49,6 +51,24 @@ def test_scores_of_generated_text(tmp_path, monkeypatch):
 
     monkeypatch.setattr(generated, "answer", None)  # The base's scores are cached.
     assert engine.run("evaluate")["base"] == found
+
+
+def test_the_answered_examples_are_a_fair_sample_with_room_for_their_answers(tmp_path, monkeypatch):
+    recipe = tiny.write_project(
+        tmp_path, data={"max_length": 512}, evaluate={"metrics": ["exact_match"], "max_generated": 10}
+    )
+    tiny.write_rows(tmp_path / "eval.jsonl", [{"prompt": str(n), "completion": "a" * n} for n in range(5, 205, 5)])
+    lengths = []
+
+    def right_but_cut(model, weights, chat, prompts, most):
+        lengths.extend(int(chat.tokenizer.decode(prompt).split("\n")[1].partition("<")[0]) for prompt in prompts)
+        return [Reply("a" * min(length, most)) for length in lengths]
+
+    monkeypatch.setattr(generated, "answer", right_but_cut)
+    engine = Engine(recipe)
+    engine.train_job = engine.train_job.model_copy(update={"run_dir": ""})
+    assert engine.run("evaluate")["base"]["exact_match"] == 1
+    assert len(lengths) == 10 and np.mean(lengths) == pytest.approx(102.5, abs=20)
 
 
 def test_intervals_are_the_textbooks_and_pairing_narrows_them():

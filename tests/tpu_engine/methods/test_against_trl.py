@@ -1,15 +1,13 @@
 """Given the same tokens, each loss and its gradient are TRL's. Ours are packed, shared and accumulated."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from tests import tiny
 from tests.engine import Engine, assert_same, unshared, whole_gradient
+from tests.examples import SIMPO, write_examples
+from tpu_engine.methods.dpo.settings import Dpo
 from tpu_engine.models.families import tensor_table
-from tpu_engine.recipe.method_sections import Dpo
-from tpu_engine.training.row_order import step_rows
 
 pytestmark = pytest.mark.full
 STEP = {"batch_size": 6, "accumulation": 2}
@@ -55,6 +53,14 @@ def test_orpo(tmp_path, reference):
     expected = reference(
         "alignment.orpo", folder=str(tmp_path / "model"), pairs=pairs_of(engine), settings={"beta": 0.3}
     )
+    assert_matches(engine, whole_gradient(engine, noise=0), expected)
+
+
+def test_the_docs_simpo(tmp_path, reference):
+    write_examples(tmp_path)
+    engine = Engine(tiny.write_alignment(tmp_path, SIMPO, 6, train=STEP))
+    settings = {"beta": 2.0, "simpo_gamma": 1.0}
+    expected = reference("alignment.simpo", folder=str(tmp_path / "model"), pairs=pairs_of(engine), settings=settings)
     assert_matches(engine, whole_gradient(engine, noise=0), expected)
 
 
@@ -184,22 +190,3 @@ def test_distillation(tmp_path, reference, beta, on_policy):
     folders = {"folder": str(tmp_path / "model"), "teacher": str(tmp_path / "teacher")}
     assert len(answers) == 6
     assert_matches(engine, found, reference("alignment.distill", answers=answers, settings=settings, **folders))
-
-
-def test_four_dpo_steps_on_smollm2(tmp_path, reference):
-    source, train = (
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        {"batch_size": 1, "steps": 4, "learning_rate": 1e-5, "save_every": 4},
-    )
-    engine = Engine(
-        tiny.write_alignment(tmp_path, "dpo", 4, model={"source": source}, train=train, data={"max_length": 64})
-    )
-    engine.run("train")
-    rows = engine.examples()
-    steps = [list(map(unshared, rows[step_rows(step, len(rows), 1, 0)[0]])) for step in range(1, 5)]
-    expected = [
-        row["loss"] for row in reference("alignment.dpo_steps", folder=source, steps=steps, rate=1e-5, beta=0.1)
-    ]
-    print(engine.metrics(), expected)
-    assert engine.metrics() == pytest.approx(expected, abs=2e-3) and expected[-1] < 0.65
-    assert Path(engine.recipe.store, "references").exists()

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
@@ -16,10 +18,18 @@ def test_a_teacher_is_needed_and_must_share_the_tokenizer(tmp_path):
         Engine(recipe, {"model.add_tokens": ["<new>"]})
 
 
-def test_a_model_has_nothing_to_learn_from_itself(tmp_path):
-    metrics, grads = whole_gradient(
-        Engine(tiny.write_alignment(tmp_path, "distill", 4, distill={"teacher": "./model"})), 0
-    )
+@pytest.mark.parametrize("more_tokens", [[], ["<a>", "<b>"]])
+def test_a_model_has_nothing_to_learn_from_itself(tmp_path, more_tokens):
+    """Nor from a copy that likes tokens of its own, whose ids are spare rows to the student."""
+    recipe = tiny.write_alignment(tmp_path, "distill", 4)
+    teacher = tiny.write_model(tmp_path / "teacher")
+    tokenizer = Tokenizer.from_file(str(teacher / "tokenizer.json"))
+    tokenizer.add_special_tokens(more_tokens)
+    tokenizer.save(str(teacher / "tokenizer.json"))
+    weights = load_file(teacher / "model.safetensors")
+    weights["model.embed_tokens.weight"][259 : 259 + len(more_tokens)] *= 20
+    save_file(weights, teacher / "model.safetensors")
+    metrics, grads = whole_gradient(Engine(recipe), 0)
     assert abs(metrics["loss"]) < 1e-6 and metrics["agreement"] == 1
     assert max(np.abs(grad).max() for grad in grads.values()) < 1e-6
 
@@ -41,7 +51,7 @@ def test_no_layout_changes_the_step(tmp_path, on_policy):
 @pytest.mark.parametrize(("on_policy", "model"), [(False, LORA), (True, {})])
 def test_the_exported_student_is_nearer_to_its_teacher(tmp_path, on_policy, model):
     recipe = tiny.write_alignment(
-        tmp_path, "distill", distill={"on_policy": on_policy}, model=model, train={"steps": 12}
+        tmp_path, "distill", distill={"on_policy": on_policy}, model=model, train={"steps": 12, "save_every": 12}
     )
     scores = Engine(recipe, {"evaluate.every": 6}).run("train", "export", "evaluate")
     assert scores["tuned"]["versus"]["base"]["loss"]["interval"][1] < 0 <= scores["tuned"]["agreement"] <= 1

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,11 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
-from tpu_engine.methods import graders
+from tpu_engine.generation.graders import functions
 from tpu_engine.methods.grpo.warning_signs import WarningSigns
-from tpu_engine.storage import runs
+from tpu_engine.protocol.events import StepEvent, parse_event
+from tpu_engine.storage import rollouts, runs
+from tpu_engine.training.episode_log import log_episodes
 
 
 @pytest.mark.full
@@ -40,7 +43,7 @@ def test_no_layout_changes_the_step(tmp_path):
 
 
 @pytest.mark.full
-def test_a_resume_draws_the_same_answers(tmp_path):
+def test_a_resume_draws_and_logs_the_same_answers(tmp_path, capsys):
     recipe = tiny.write_alignment(tmp_path, "grpo", train={"steps": 3})
     (unbroken := Engine(recipe, {"name": "unbroken"})).run("train")
     with pytest.raises(Stopped):
@@ -49,6 +52,28 @@ def test_a_resume_draws_the_same_answers(tmp_path):
     assert [engine.metrics(name) for name in ("sample", "grad_norm")] == [
         unbroken.metrics(name) for name in ("sample", "grad_norm")
     ]
+    logs = [{path.name: path.read_text() for path in Path(run.dir, "rollouts").iterdir()} for run in (engine, unbroken)]
+    assert logs[0] == logs[1] and sorted(logs[0]) == ["1.jsonl", "2.jsonl", "3.jsonl"]
+    episodes = [json.loads(line) for line in logs[0]["1.jsonl"].splitlines()]
+    assert [[turn["role"] for turn in each["messages"]] for each in episodes] == [["user", "assistant"]] * 16
+    answers = [each["messages"][1]["content"] for each in episodes]
+    assert [each["reward"] for each in episodes] == [sum("A" <= c <= "Z" for c in text) / 8 for text in answers]
+    assert sum(each["finish_reason"] == "length" for each in episodes) / 16 == engine.metrics("truncated")[0]
+    *_, last = (each for each in map(parse_event, capsys.readouterr().out.splitlines()) if isinstance(each, StepEvent))
+    assert last.figure_in_words() == f"reward {engine.metrics('reward')[-1]:.4f}"
+
+
+def test_a_long_run_logs_all_of_its_first_step_and_little_else(tmp_path, capsys):
+    episodes = [
+        {"messages": [], "reward": 0, "rewards": {}, "group": n // 2, "finish_reason": "stop"} for n in range(64)
+    ]
+    for step in range(1, 1004):
+        log_episodes(str(tmp_path), step, 1003, episodes)
+    steps = rollouts.logged_steps(str(tmp_path))
+    assert [len(rollouts.read_episodes(str(tmp_path), step)) for step in steps] == [64] + [8] * 20
+    assert (steps[0], steps[-1]) == (1, 1003)
+    log_episodes(str(tmp_path / "rollouts/1.jsonl"), 1, 1, episodes)  # A file is no folder.
+    assert "step 1 could not be logged" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -73,9 +98,15 @@ def test_a_failing_reward_is_named_and_the_checkpoint_is_kept(tmp_path, fault, c
 
 def test_a_step_whose_answers_are_all_truncated_trains_nothing_and_warns(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("tpu_engine.methods.grpo.policy_loss.emit", lambda event: warnings.append(event.message))
+    monkeypatch.setattr("tpu_engine.methods.grpo.objective.emit", lambda event: warnings.append(event.message))
     sections = {"grpo": {"mask_truncated": True, "top_k": 1}, "train": {"steps": 5, "save_every": 5}}
-    (engine := Engine(tiny.write_alignment(tmp_path, "grpo", **sections))).run("train")
+    recipe = tiny.write_alignment(tmp_path, "grpo", **sections)
+    listed = Engine(recipe)
+    listed.run("train")
+    assert min(listed.metrics("truncated")) < 1  # Some answers end at the second stop token that the source lists.
+    warnings.clear()
+    (tmp_path / "model/generation_config.json").write_text('{"eos_token_id": 2}')
+    (engine := Engine(recipe)).run("train")
     assert set(engine.metrics("truncated") + engine.metrics("no_signal")) == {1}
     assert set(engine.metrics() + engine.metrics("grad_norm") + engine.metrics("supervised_tokens")) == {0}
     (warning,) = warnings
@@ -111,9 +142,9 @@ def test_a_run_is_named_by_its_reward_code_and_not_by_its_place(tmp_path):
 )
 def test_gsm8k_reads_any_spelling_of_a_number(number, spelling, frame):
     completions = [frame.format(spelling.format(n)) for n in (number, number + 1, -number - 1)]
-    assert graders.gsm8k([*completions, "no idea"], [f"3 * 4 = 12\n#### {number:,}"] * 4) == [1, 0, 0, 0]
+    assert functions.gsm8k([*completions, "no idea"], [f"3 * 4 = 12\n#### {number:,}"] * 4) == [1, 0, 0, 0]
 
 
 def test_the_xml_format():
     good = "<think>a < b\n</think>\n<answer>1</answer>"
-    assert graders.xml_format([good, good + " bye", good * 2, "<answer>1</answer>", ""]) == [1, 0, 0, 0, 0]
+    assert functions.xml_format([good, good + " bye", good * 2, "<answer>1</answer>", ""]) == [1, 0, 0, 0, 0]

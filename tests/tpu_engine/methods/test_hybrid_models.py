@@ -8,13 +8,11 @@ from tests.engine import Engine
 from tests.tpu_engine.models import cases
 
 pytestmark = pytest.mark.full
-CONFIG = cases.CASES["qwen3_5"]
-SHALLOW = CONFIG | {"text_config": CONFIG["text_config"] | {"num_hidden_layers": 2}}
 
 
 def write_project(folder, reference, method, **sections):
     recipe = tiny.write_alignment(folder, method, 6, train={"batch_size": 2, "steps": 2}, **sections)
-    reference("families.write", folder=str(folder / "model"), config=SHALLOW)
+    reference("families.write", folder=str(folder / "model"), config=cases.shallow("qwen3_5"))
     return recipe
 
 

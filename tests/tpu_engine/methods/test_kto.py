@@ -5,12 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tasks.reporting import audit_report
+from tasks.reporting.answers import sample_blocks
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
-from tpu_engine.data.tokenizer import load_tokenizer
+from tpu_engine.data.chat.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.method import method_of
-from tpu_engine.protocol.results import numbers
+from tpu_engine.methods.registry import method_of
+from tpu_engine.protocol.stages.evaluate import numbers
 from tpu_engine.recipe.data import Data, DataSource
 
 
@@ -32,6 +34,14 @@ def answers_of(engine, prefix=""):
         labels = np.array(example[f"{prefix}ids"])[example[f"{prefix}supervised"]]
         found.append((tokenizer.decode(labels, skip_special_tokens=True), example["desirable"][0]))
     return sorted(found)
+
+
+def test_a_sample_says_whether_its_answer_is_desirable(tmp_path):
+    audit = with_rows(tmp_path, [{"prompt": "1", "chosen": "better", "rejected": "worse"}]).data.audit
+    assert all(text in audit_report.markdown(audit) for text in ("⟦desirable: better", "⟦undesirable: worse"))
+    blocks = [block for sample in audit["train"]["samples"] for block in sample_blocks(sample)]
+    labelled = {block.label: block.parts[-1]["text"] for block in blocks}
+    assert labelled == {"desirable": "better<|im_end|>", "undesirable": "worse<|im_end|>"}
 
 
 def test_labels_pairs_and_conversations(tmp_path):
@@ -87,9 +97,10 @@ def test_every_answer_is_lent_once_and_whole_whatever_the_packing(tmp_path_facto
     ("good", "bad", "weights", "said"),
     [
         (5, 5, {}, None),
-        (2, 8, {}, "kto.desirable_weight: 4 and kto.undesirable_weight: 1 would suit"),
+        (2, 8, {}, None),
+        (2, 8, {"desirable_weight": 1}, "kto.desirable_weight: 4 and kto.undesirable_weight: 1 would suit"),
         (2, 8, {"desirable_weight": 4}, None),
-        (9, 3, {}, "kto.desirable_weight: 1 and kto.undesirable_weight: 3 would suit"),
+        (9, 3, {"undesirable_weight": 1}, "kto.desirable_weight: 1 and kto.undesirable_weight: 3 would suit"),
         (4, 0, {}, "All 4 answers are labelled true"),
     ],
 )
@@ -98,6 +109,15 @@ def test_unbalanced_classes_get_weights_that_suit(tmp_path, good, bad, weights, 
     engine = with_rows(tmp_path, rows, {"kto": weights})
     warnings = method_of(engine.recipe).data_warnings(engine.recipe, engine.data.audit["train"])
     assert [said in warning for warning in warnings] == ([True] if said else [])
+
+
+@pytest.mark.parametrize(("good", "bad", "weights"), [(5, 5, (1, 1)), (2, 8, (4, 1)), (9, 3, (1, 3))])
+def test_the_default_weights_balance_the_labels(tmp_path, good, bad, weights):
+    rows = [row | {"label": i < good} for i, row in enumerate(tiny.chat_rows(good + bad))]
+    default = with_rows(tmp_path, rows).train_job
+    assert (default.recipe.kto.desirable_weight, default.recipe.kto.undesirable_weight) == weights
+    stated = with_rows(tmp_path, rows, {"kto.desirable_weight": weights[0], "kto.undesirable_weight": weights[1]})
+    assert stated.dir == default.run_dir
 
 
 @pytest.mark.full

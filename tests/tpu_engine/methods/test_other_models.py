@@ -6,7 +6,7 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine
-from tpu_engine.methods.method import objective_for
+from tpu_engine.methods.objective import objective_for
 from tpu_engine.training.trainer import Trainer
 from tpu_engine.weights.sharded_model import ShardedModel
 
@@ -16,8 +16,8 @@ def loads(monkeypatch):
     """For each load of another model, a weak reference to one of its weights."""
     found = []
 
-    def watched(model, converted, holding, other=ShardedModel.other):
-        loaded, weights = other(model, converted, holding)
+    def watched(model, converted, frozen_format, other=ShardedModel.other):
+        loaded, weights = other(model, converted, frozen_format)
         found.append(weakref.ref(weights["embed.weight"]))
         return loaded, weights
 

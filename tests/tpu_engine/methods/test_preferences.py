@@ -11,14 +11,15 @@ from tests.engine import Engine, assert_same, tensors, unshared
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, Stopped
 from tpu_engine.evaluation.held_out import measure
-from tpu_engine.methods.method import objective_for
-from tpu_engine.methods.orpo import log_odds
+from tpu_engine.methods.objective import objective_for
+from tpu_engine.methods.orpo.objective import log_odds
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches, Tokens
-from tpu_engine.models.scorer import score
+from tpu_engine.models.scoring.scorer import score
 from tpu_engine.protocol.progress import reporting_progress
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("kernel", "devices"), [("vanilla", 1), ("sdpa", 1), ("splash", 8)])
 def test_sharing_a_prompt_changes_no_score_and_no_gradient(tmp_path, kernel, devices):
     mesh = {"fsdp": 2, "tp": 2, "sp": 2} if devices > 1 else "auto"

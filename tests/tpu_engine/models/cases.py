@@ -7,14 +7,14 @@ import numpy as np
 
 from tests import tiny
 from tpu_engine.hardware.sharding import make_mesh, sharding
-from tpu_engine.models.config import read_config, with_defaults
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.families import architecture
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.setup import Setup
-from tpu_engine.models.weight_specs import first_values, weight_specs
+from tpu_engine.models.spec.config import read_config, with_defaults
+from tpu_engine.models.spec.weight_specs import initial_values, weight_specs
 from tpu_engine.storage.model_files import pin_model
-from tpu_engine.weights.hf_checkpoint import open_checkpoint
+from tpu_engine.weights.convert.hf_checkpoint import open_checkpoint
 
 COMMON = {"vocab_size": 264, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -184,6 +184,12 @@ _VARIANTS = {
 CASES = FAMILIES | {name: FAMILIES[name.split()[0]] | changes for name, changes in _VARIANTS.items()}
 
 
+def shallow(name):
+    """A Qwen3.5 with one layer of each kind, which compiles sooner, for tests that are not about their pattern."""
+    config, two_layers = FAMILIES[name], {"num_hidden_layers": 2}
+    return config | ({"text_config": config["text_config"] | two_layers} if "text_config" in config else two_layers)
+
+
 def example(length, seed=0):
     """Random ids. T5 takes the first third as its source, and to the others 0 is a token like any."""
     ids = np.random.default_rng(seed).integers(3, 250, length)
@@ -202,13 +208,13 @@ def random_model(config):
     for name, spec in weight_specs(arch).items():
         usual = float(name.endswith("norm.weight") and arch.norm != "rms_plus_one")
         weights[name] = 0.15 * rng.standard_normal(spec.shape, np.float32) + np.float32(
-            first_values(arch).get(name, usual)
+            initial_values(arch).get(name, usual)
         )
         if name.endswith("A_log"):  # Some heads remember for hundreds of tokens.
             weights[name] -= 5
         if name.endswith("q_norm.weight") and config["model_type"].startswith("gemma4"):  # It has no other scale.
             weights[name] *= 0.3
-    return Setup(arch, mesh()), weights
+    return Setup(arch, mesh=mesh()), weights
 
 
 def rows(width, *packed):
@@ -236,11 +242,11 @@ def read_model(source):
         weights[name] = np.zeros(weight.shape, np.float32)
         for index, part in weight.parts.items():
             weights[name][index] = part.read()
-    return Setup(architecture(config), mesh()), weights
+    return Setup(architecture(config), mesh=mesh()), weights
 
 
 def traced_logits(setup, weights, ids):
-    model = Decoder(setup, weights)
+    model = Decoder(setup, weights, trained=weights.keys())
     return model.head(model(Tokens(ids[None], np.arange(len(ids))[None], np.ones((1, len(ids)), int))))[0]
 
 
@@ -251,6 +257,7 @@ def logits(setup, weights, ids):
 
 def write_project(folder, config, reference=None, **sections):
     """A recipe for a checkpoint that transformers saved or, without a `reference`, for a start from scratch."""
+    sections["train"] = {"save_every": 500, **sections.get("train", {})}
     recipe = tiny.write_project(folder, **sections)
     (folder / "model/model.safetensors").unlink()
     (folder / "model/config.json").write_text(json.dumps(config))

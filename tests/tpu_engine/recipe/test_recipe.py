@@ -26,7 +26,7 @@ def load(tmp_path):
     return load
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(load, encoding, newline):
     text = BASE + "name: café’s\nevaluate:\n  prompts:\n    - |\n      a\n      b\n"
@@ -92,6 +92,8 @@ REFUSED = {
     "holdout applies only": "data: {eval: [], holdout: {share: 0.2}}",
     "a recipe is a mapping": b"- a list",
     "save it as UTF-8": "name: Привет".encode("cp1251"),
+    "r.yaml: line 2 is not utf-8 text": "seed: 1\r\nname: łąka".encode("cp1250"),
+    "line 1 is not utf-8 text: it has zero bytes": "seed: 1".encode("utf-16-le"),
     "is not valid YAML": r'name: "\UFFFFFFFF"',
     "name: .* is not a character": r'name: "\ud800"',
     "seed: the number is too large": "seed: !!int 0x" + "f" * 5000,

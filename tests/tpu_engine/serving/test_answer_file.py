@@ -1,6 +1,8 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
+import datasets
 import pytest
 
 from tests import tiny
@@ -32,9 +34,9 @@ def test_rows_are_answered_in_order_and_a_cut_file_resumes_to_the_same(settings,
     assert expected[0] == model.generate("?", **options) and len(set(expected)) == 5
     assert answer(ROWS, tmp_path, settings) == (5, 0)
     whole = output.read_bytes()
-    assert list(map(json.loads, whole.split(b"\n")[:-1])) == [
-        row | {"generated": text} for row, text in zip(ROWS, expected, strict=True)
-    ]
+    found = list(map(json.loads, whole.split(b"\n")[:-1]))
+    assert {row.pop("finish_reason") for row in found} == {"stop", "length"}
+    assert found == [row | {"generated": text} for row, text in zip(ROWS, expected, strict=True)]
     output.write_bytes(whole[: whole.index(b'{"id": 3') + 22])
     assert answer(ROWS, tmp_path, settings) == (5, 3) and output.read_bytes() == whole
 
@@ -63,6 +65,54 @@ def test_a_file_of_someone_elses_is_left_alone(settings, tmp_path):
     (tmp_path / "out.jsonl").write_text("mine")
     with pytest.raises(BadInput, match="did not write it"):
         answer(ROWS, tmp_path, settings)
+
+
+def test_another_model_under_the_same_name_does_not_go_on(settings, tmp_path):
+    settings = replace(settings, model=str(tiny.write_model(tmp_path / "model")))
+    answer(ROWS[:2], tmp_path, settings)
+    begun = (tmp_path / "out.jsonl").read_bytes()
+    tiny.write_model(tmp_path / "model", seed=1)
+    for rows in (ROWS, ROWS[:2]):
+        with pytest.raises(BadInput, match="was begun with another model"):
+            answer(rows, tmp_path, settings)
+    assert (tmp_path / "out.jsonl").read_bytes() == begun
+
+
+def test_what_a_user_wrote_over_an_output_is_kept(settings, tmp_path):
+    answer(ROWS[:2], tmp_path, settings)
+    output = tmp_path / "out.jsonl"
+    first_line = output.read_bytes().partition(b"\n")[0]
+    for mine in (b"mine", json.dumps(ROWS[0]).encode(), first_line + b"\nmine"):
+        output.write_bytes(mine)
+        with pytest.raises(BadInput, match="does not answer that row"):
+            answer(ROWS[:2], tmp_path, settings)
+        assert output.read_bytes() == mine
+    corrected = json.dumps(ROWS[0] | {"generated": "corrected"}).encode()
+    output.write_bytes(corrected)
+    assert answer(ROWS[:2], tmp_path, settings) == (2, 1) and output.read_bytes().startswith(corrected + b"\n{")
+
+
+def test_the_input_may_be_a_folder_that_holds_the_output(settings, tmp_path):
+    tiny.write_rows(tmp_path / "a.jsonl", ROWS[:1])
+    tiny.write_rows(tmp_path / "b.jsonl", ROWS[1:2])
+    tiny.write_rows(tmp_path / "test.jsonl", ROWS[2:])
+
+    def answer_folder(name, settings):
+        return answer_file(str(tmp_path), tmp_path / name, settings, 2, lambda event: None)
+
+    assert [answer_folder("out.jsonl", settings) for _ in range(2)] == [(2, 0), (2, 2)]
+    assert answer_folder("other.jsonl", replace(settings, split="test[1:]")) == (2, 0)
+    assert [json.loads(line)["id"] for line in (tmp_path / "other.jsonl").read_bytes().splitlines()] == [3, 4]
+
+
+def test_the_input_may_be_a_hub_data_set(settings, tmp_path, monkeypatch):
+    def load_dataset(name, config, split, revision):
+        assert (name, revision) == ("owner/set", "a" * 40)
+        return {"test": datasets.Dataset.from_list(ROWS[:2])}
+
+    monkeypatch.setattr("huggingface_hub.dataset_info", lambda name, revision: SimpleNamespace(sha="a" * 40))
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert answer_file("owner/set", tmp_path / "out.jsonl", settings, 2, lambda event: None) == (2, 0)
 
 
 @pytest.mark.full

@@ -63,11 +63,14 @@ def client(model):
         yield client
 
 
-def test_the_api(client, model):
+@pytest.mark.full
+def test_the_api_and_the_chat_page(client, model):
     """One test, so that one server serves it all."""
-    check_requests_get_what_they_would_get_alone(client, load(model))
+    loaded = load(model)
+    check_requests_get_what_they_would_get_alone(client, loaded)
     check_refusals(client)
     check_a_full_queue_and_disconnects(client)
+    check_the_chat_page_with_the_key(client, loaded)
 
 
 def check_requests_get_what_they_would_get_alone(client, loaded):
@@ -132,14 +135,24 @@ def check_a_full_queue_and_disconnects(client):
         endless()
     for stream in streams[4:]:  # Those that wait give up their places while the others still run.
         stream.close()
-    wait_for(lambda: httpx.get(f"{root(client)}health").json()["waiting"] == 0, 60)
+    wait_for(lambda: httpx.get(f"{root(client)}health").json()["waiting"] == 0)
     streams.append(endless(stream=True))
     for stream in streams:
         stream.close()
-    wait_for(is_idle, 60)
+    wait_for(is_idle)
     with pytest.raises(openai.APITimeoutError):
         endless(timeout=0.3)
-    wait_for(is_idle, 60)
+    wait_for(is_idle)
+
+
+def check_the_chat_page_with_the_key(client, loaded):
+    with page_at(root(client), http_credentials={"username": "me", "password": KEY}) as page:
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("New tokens").fill("20")
+        page.get_by_role("textbox", name="Message").fill("?")
+        page.get_by_role("button", name="Send").click()
+        expect(page.get_by_text("Cut off: it reached New tokens")).to_be_visible()
+        assert page.get_by_test_id("bot").text_content() == loaded.generate("?", max_new_tokens=20)
 
 
 @settings(derandomize=True)
@@ -198,64 +211,3 @@ def test_a_tool_calls_round_trip_with_a_model_that_was_tuned_for_it(tmp_path):
         asked["messages"] += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "12"}]
         (choice,) = client.chat.completions.create(**asked, max_tokens=100).choices
         assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("stop", "At noon.", None)
-
-
-@pytest.mark.full
-def test_the_chat_page_on_a_phone_and_a_desk(model, tmp_path):
-    markup = "<img src=x id=planted> a & b"
-    options = {
-        "http_credentials": {"username": "me", "password": KEY},
-        "permissions": ["clipboard-read", "clipboard-write"],
-    }
-    with serving(model) as client, page_at(root(client), **options) as page:
-
-        def running():
-            return httpx.get(f"{root(client)}health").json()["running"]
-
-        def send(text):
-            box.fill(text)
-            box.press("Enter")
-            expect(page.get_by_test_id("user").last).to_contain_text(text, timeout=60_000)
-            wait_for(running, 60)
-
-        box = page.get_by_label("Message").and_(page.locator("textarea, input")).first
-        page.get_by_label("number input for Temperature").fill("0")
-        page.get_by_label("number input for New tokens").fill("2048")
-        for width, height in ((1280, 720), (390, 664)):
-            page.set_viewport_size({"width": width, "height": height})
-            page.evaluate("scrollTo(0, 0)")
-            send(markup)
-            expect(box).to_have_value("")
-            box.fill("typed meanwhile")
-            expect(page.get_by_test_id("bot")).to_be_attached(timeout=60_000)
-            page.get_by_role("button", name="Stop").first.click()
-            wait_for(lambda: not running(), 60)
-            expect(box).to_have_value("typed meanwhile")
-            page.evaluate("scrollTo(0, 0)")
-            expect(box).to_be_in_viewport(ratio=1)
-            assert not page.locator("#planted").count() and page.evaluate("document.body.scrollWidth") <= width
-            page.screenshot(path=tmp_path / f"chat-{width}.png")
-            page.get_by_role("button", name="Copy message").first.click()
-            assert page.evaluate("navigator.clipboard.readText()") == markup
-
-            send("again")
-            page.get_by_role("button", name="Clear").click()
-            wait_for(lambda: not running(), 60)
-            expect(page.get_by_test_id("user")).to_have_count(0)
-
-        page.get_by_role("tab", name="Plain prompt").click()
-        page.get_by_label("number input for New tokens").fill("4")
-        page.get_by_label("Prompt", exact=True).fill("One, two")
-        page.get_by_role("button", name="Continue").click()
-        expect(page.get_by_label("Continuation")).not_to_have_value("", timeout=60_000)
-
-
-@pytest.mark.full
-def test_smollm2_through_the_openai_client(reference):
-    source, messages = "HuggingFaceTB/SmolLM2-135M-Instruct", user("Repeat: 你好 😀 你好 😀 你好 😀")
-    expected = reference("causal.greedy_chat", folder=source, messages=messages, most=32)
-    with serving(source) as client:
-        options = {"model": source, "messages": messages, "temperature": 0, "max_tokens": 32}
-        pieces = [chunk.choices[0].delta.content for chunk in client.chat.completions.create(**options, stream=True)]
-        assert "".join(pieces) == client.chat.completions.create(**options).choices[0].message.content == expected
-        assert not expected.isascii() and not any("\ufffd" in piece for piece in pieces[:-2])

@@ -34,9 +34,11 @@ NEW = {
 @pytest.mark.parametrize(("key", "value"), (SAME | NEW).items())
 def test_the_fingerprint_covers_what_decides_the_weights(tmp_path, key, value):
     path = tiny.write_project(tmp_path)
-    before, after = (fingerprint(load_recipe(path, overrides), "m", "d", {}, {}) for overrides in ({}, {key: value}))
+    before, after = (
+        fingerprint(load_recipe(path, overrides), "m", "d", {}, {}, None) for overrides in ({}, {key: value})
+    )
     assert (before == after) == (key in SAME)
 
 
 def test_a_release_does_not_rename_runs(tmp_path):
-    assert fingerprint(load_recipe(tiny.write_project(tmp_path)), "m", "d", {}, {}) == "a378e5e303d97b64"
+    assert fingerprint(load_recipe(tiny.write_project(tmp_path)), "m", "d", {}, {}, None) == "a378e5e303d97b64"

@@ -9,9 +9,10 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
-from tpu_engine.models.attention_kernels import attend
+from tests.marks import quick_only_for
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import AttentionOptions, Branches, Tokens
+from tpu_engine.models.kernels.attention import attend
 
 LORA = {"model.lora": {"rank": 4, "dropout": 0.3}}
 PLAIN = {"data.packing": False, "model.attention": "vanilla", "train.remat": "none"}
@@ -48,7 +49,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", quick_only_for(["packed", "accumulation 2", "tp"], LAYOUTS))
 def test_loss_and_gradient(project, plain, layout):
     overrides, devices = LAYOUTS[layout]
     metrics, grads = whole_gradient(Engine(project, overrides, devices))

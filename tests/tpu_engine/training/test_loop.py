@@ -12,8 +12,7 @@ from tests import tiny
 from tests.engine import Engine, assert_same, tensors
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 from tpu_engine.hardware.specs import CHIPS, Chip
-from tpu_engine.methods.sft import SftObjective
-from tpu_engine.protocol import done
+from tpu_engine.methods.sft.objective import SftObjective
 from tpu_engine.storage import runs
 from tpu_engine.training import trainer
 from tpu_engine.training.row_order import step_rows
@@ -64,6 +63,7 @@ def test_the_order_depends_on_the_seed_and_the_epoch():
     assert len({tuple(step_rows(step, 50, 50, seed)) for step in (1, 2) for seed in (0, 1)}) == 4
 
 
+@pytest.mark.full
 def test_stopping_after_every_step_changes_nothing(recipe, unbroken):
     engine = Engine(recipe, {"train.time_limit": 1e-6})
     for step in range(1, 6):
@@ -75,6 +75,7 @@ def test_stopping_after_every_step_changes_nothing(recipe, unbroken):
     assert_ends_as(engine, unbroken)
 
 
+@pytest.mark.full
 def test_a_run_resumes_on_another_mesh_and_accumulation(recipe, unbroken):
     with pytest.raises(Stopped):
         Engine(recipe, {"train.time_limit": 1e-6, "train.accumulation": 2, "compute.mesh": {"tp": 2}}, 4).run("train")
@@ -83,11 +84,12 @@ def test_a_run_resumes_on_another_mesh_and_accumulation(recipe, unbroken):
     assert_ends_as(engine, unbroken, atol=1e-3)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[::-1])])
 def test_a_corrupt_newest_checkpoint_falls_back_loudly(recipe, unbroken, capsys, damage):
     (engine := Engine(recipe)).run("train")
     damage(max(Path(engine.dir, "checkpoints/6/weights").rglob("d/*"), key=lambda path: path.stat().st_size))
-    with pytest.raises(PodtuneError, match="same command"):
+    with pytest.raises(PodtuneError, match=r"Running (it|the recipe) again"):
         engine.run("export")
     assert engine.run("train")["resumed_from"] == 4
     assert "Falling back" in capsys.readouterr().out
@@ -116,9 +118,9 @@ def test_a_non_finite_run_stops_and_keeps_the_last_good_checkpoint(recipe, monke
 def test_a_finished_run_needs_no_checkpoints(recipe):
     (engine := Engine(recipe)).run("train", "export", "evaluate")
     shutil.rmtree(f"{engine.dir}/checkpoints")
-    assert done.finished(engine.job("train"))["steps"] == 6
+    assert engine.job("train").finished()["steps"] == 6
     Path(engine.dir, "model/model.safetensors").unlink()
-    assert done.finished(engine.job("train")) is done.finished(engine.job("export")) is None
+    assert engine.job("train").finished() is engine.job("export").finished() is None
 
 
 def test_small_updates_reach_the_norms_of_a_bfloat16_model(recipe):
@@ -145,6 +147,7 @@ def test_optimizer_state_is_sharded_from_the_start(recipe):
         assert x.sharding.shard_shape(x.shape) == (2, 64, 4)
 
 
+@pytest.mark.full
 def test_wandb_gets_one_run_with_every_logged_step(recipe):
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -166,6 +169,7 @@ def test_wandb_gets_one_run_with_every_logged_step(recipe):
     assert logged == dict(zip([2, 4, 6], engine.metrics(), strict=True))
 
 
+@pytest.mark.full
 def test_the_best_step_is_kept_and_patience_ends_the_run(recipe):
     """The held-out answers are lower-case, so they get worse once the model has learned that answers are not."""
     rows = [row | {"completion": row["completion"].lower()} for row in tiny.chat_rows(13, seed=1)]

@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
-from tpu_engine.recipe.schema import Train
-from tpu_engine.training.optimizer import direction, learning_rate, update
+from tpu_engine.recipe.schema import Model, Recipe, Train
+from tpu_engine.training.optimizer import init, learning_rate, update
 
 
 def updated(train, weights, gradients):
-    state = direction(train).init(weights)
+    recipe = Recipe(model=Model(source="model"), train=train)
+    state = init(recipe, weights)
     for grads in gradients:
-        weights, state, _ = update(train, weights, state, grads, train.learning_rate)
+        weights, state, _ = update(recipe, weights, state, grads, train.learning_rate)
     return weights
 
 

@@ -13,7 +13,12 @@ from tpu_engine.training import checkpoints
 from tpu_engine.training.checkpoints import UnreachableCheckpoint
 
 ONE_STEP = {"train.time_limit": 1e-6}
-BEST = {"train.steps": 10, "train.keep_checkpoints": 1, "evaluate": {"every": 2, "keep_best": True}}
+BEST = {
+    "train.steps": 10,
+    "train.warmup_steps": 0,
+    "train.keep_checkpoints": 1,
+    "evaluate": {"every": 2, "keep_best": True},
+}
 
 
 def saved_steps(engine):
@@ -28,6 +33,7 @@ def train_steps(recipe, settings, count):
     return engine
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("error", [ValueError("UNAVAILABLE: HTTP 503"), OSError(5, "I/O error"), TimeoutError()])
 def test_a_read_error_that_passes_deletes_nothing(tmp_path, monkeypatch, error):
     def fail_on_step_2(folder, like, restore=checkpoints.restore):

@@ -17,7 +17,7 @@ from tpu_engine.protocol.progress import reporting_progress
 from tpu_engine.storage import runs, store
 from tpu_engine.training import metrics_file
 from tpu_engine.training.metrics_file import MetricsFile
-from tpu_engine.weights import transfer_progress
+from tpu_engine.weights import loading
 
 RARELY = {"train.save_every": 100, "train.keep_checkpoints": 9}
 
@@ -74,7 +74,7 @@ def test_rows_that_the_store_refused_come_back_from_the_checkpoint(tmp_path, mon
 def test_training_and_saving_go_on_while_a_write_of_metrics_hangs(tmp_path, monkeypatch):
     engine = Engine(tiny.write_project(tmp_path, train={"steps": 3}))
     last = f"{engine.dir}/checkpoints/3"
-    before_metrics_writes(monkeypatch, lambda: wait_for(lambda: store.exists(last), 60))
+    before_metrics_writes(monkeypatch, lambda: wait_for(lambda: store.exists(last)))
     engine.run("train")
     assert engine.metrics("step") == [1, 2, 3]
 
@@ -110,7 +110,7 @@ def test_each_row_is_there_once_after_any_kills_and_refusals(tmp_path, monkeypat
 def test_a_bucket_gets_at_most_one_write_of_metrics_a_second(gcs, monkeypatch):
     times = []
     before_metrics_writes(monkeypatch, lambda: times.append(time.monotonic()))
-    monkeypatch.setattr(metrics_file, "UPLOAD_EVERY_SECONDS", 1)
+    monkeypatch.setattr(metrics_file, "UPLOAD_EVERY_SECONDS", 600)  # So only the closing asks for a second write.
     file = MetricsFile(gcs, 0, [])
     wait_for(lambda: file.is_clean)
     for step in range(1, 51):
@@ -122,7 +122,7 @@ def test_a_bucket_gets_at_most_one_write_of_metrics_a_second(gcs, monkeypatch):
 
 @pytest.mark.full
 def test_saving_and_loading_report_their_bytes_and_a_hung_save_is_silent(tmp_path, gcs, gcs_server, monkeypatch):
-    monkeypatch.setattr(transfer_progress, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(loading, "POLL_SECONDS", 0.01)
     monkeypatch.setattr("tpu_engine.protocol.progress.SECONDS_BETWEEN_REPORTS", 0)
     engine, events = Engine(tiny.write_project(tmp_path, store=gcs), {"train.time_limit": 1e-6}), []
 
@@ -140,8 +140,8 @@ def test_saving_and_loading_report_their_bytes_and_a_hung_save_is_silent(tmp_pat
 
     def hold_until_quiet():
         try:
-            wait_for(lambda: gcs_server.held and max(counts("saving step 1"), default=0) > 0.1, 120)
-            wait_for(is_quiet, 30)
+            wait_for(lambda: gcs_server.held and max(counts("saving step 1"), default=0) > 0.1)
+            wait_for(is_quiet)
             return counts("saving step 1")[-1]
         finally:
             gcs_server.mend()

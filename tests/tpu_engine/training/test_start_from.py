@@ -12,7 +12,13 @@ from tpu_engine.inference import load
 from tpu_engine.storage import exports, store
 from tpu_engine.training.checkpoints import read_item
 
-EPOCHS = {"train.steps": None, "train.schedule": "constant", "train.save_every": 1}
+EPOCHS = {
+    "train.steps": None,
+    "train.epochs": 1,
+    "train.warmup_steps": 0,
+    "train.schedule": "constant",
+    "train.save_every": 500,
+}
 LORA = {"model.lora": {"rank": 2, "dropout": 0.3}}
 
 
@@ -27,7 +33,7 @@ def test_one_epoch_and_then_one_more_equals_two(tmp_path, settings):
     recipe, settings = tiny.write_project(tmp_path), EPOCHS | settings
     both, first = Engine(recipe, settings | {"train.epochs": 2}), Engine(recipe, settings)
     expected, steps = final_weights(both), first.run("train")["steps"]
-    second = Engine(recipe, settings | {"train.start_from": first.dir})
+    second = Engine(recipe, settings | {"train.start_from": first.dir, "train.save_every": 1})
     assert_same(final_weights(second), expected)
     assert first.metrics() + second.metrics() == both.metrics()
 

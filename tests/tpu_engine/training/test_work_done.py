@@ -14,15 +14,15 @@ from tests import tiny
 from tests.engine import Engine
 from tests.tpu_engine.models import cases
 from tpu_engine.data.rows import Rows
+from tpu_engine.generation.mesh import abstract_copy, decoding_setup, for_decoding, resharding_program
+from tpu_engine.generation.sampler import Sampling
 from tpu_engine.hardware.sharding import constrain, sharding
-from tpu_engine.methods import batch_source
+from tpu_engine.methods import objective
 from tpu_engine.methods.batches import MOST_STEP_WIDTHS, row_width, step_widths
-from tpu_engine.models.cost import ModelCost
-from tpu_engine.models.decoding_layout import decoding_setup, described_copy, for_decoding, mover
 from tpu_engine.models.families import architecture
-from tpu_engine.models.lookup import look_up
-from tpu_engine.models.mesh_sizes import DecodingWork, decoding_sizes
-from tpu_engine.models.sampler import Sampling
+from tpu_engine.models.kernels.lookup import look_up
+from tpu_engine.models.spec.cost import ModelCost
+from tpu_engine.models.spec.mesh_sizes import DecodingWork, decoding_sizes
 
 SETUP = cases.random_model(cases.FAMILIES["llama"])[0]
 
@@ -44,7 +44,7 @@ def test_a_sampled_token_moves_no_weights_and_sorts_nothing(axes):
     setup, weights = cases.random_model(cases.FAMILIES["llama"] | {"hidden_size": 256, "intermediate_size": 512})
     decoding = decoding_setup(replace(setup, mesh=cases.mesh(**axes)), weights, 8, 64)
     sampling = Sampling(300, (0,), temperature=1.0, top_k=5, top_p=0.9)
-    token = sampler_token(decoding, described_copy(decoding, weights), 8, 64, sampling)
+    token = sampler_token(decoding, abstract_copy(decoding, weights), 8, 64, sampling)
     assert 0 < token.collective_bytes < sum(x.nbytes for x in weights.values()) / 100
     assert token.sorted_values == 0
 
@@ -55,8 +55,8 @@ def test_the_move_gathers_each_weight_about_once_and_leaves_it_split():
     weights = cases.placed(setup, weights)
     decoding, copy = for_decoding(setup, weights, 8, 64)
     assert copy["layers.up.weight"].addressable_shards[0].data.shape == (2, 48 // 4, 32)
-    move = mover(decoding, weights)
-    assert move._cache_size() == mover(decoding, weights)._cache_size() > 0
+    move = resharding_program(decoding, weights)
+    assert move._cache_size() == resharding_program(decoding, weights)._cache_size() > 0
     moved = count(move.lower(setup, decoding, weights).compile().as_text()).collective_bytes
     assert moved <= 1.5 * sum(x.nbytes for x in weights.values())
 
@@ -127,7 +127,7 @@ def test_steps_of_several_widths_train_as_steps_of_one_do(tmp_path, monkeypatch,
 
     several = trained(tmp_path / "several")
     assert len(step_widths(Rows(several.data.train).lengths, 4, SETUP)) == 2
-    monkeypatch.setattr(batch_source, "step_widths", lambda *inputs: step_widths(*inputs)[-1:])
+    monkeypatch.setattr(objective, "step_widths", lambda *inputs: step_widths(*inputs)[-1:])
     one = trained(tmp_path / "one")
     for name in ("loss", "grad_norm"):
         assert several.metrics(name) == pytest.approx(one.metrics(name), rel=1e-4)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tpu_engine.hardware.sharding import make_mesh, sharding
-from tpu_engine.weights.checksum import checksum, sum_of_hashes
+from tpu_engine.weights.checksum import checksum, sum_of_hashes, summarize
 
 MATRIX = np.random.default_rng(0).standard_normal((2, 16, 16), np.float32)
 
@@ -23,9 +23,23 @@ def test_it_is_the_same_on_any_mesh_and_in_every_release():
     assert checksum({"a": x}) == 255764597
 
 
+def test_arrays_of_several_shapes_and_types_have_the_released_checksum():
+    assert checksum({"a": MATRIX, "b": MATRIX[0].astype("bfloat16"), "c": np.int32(7)}) == 4070804128
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf])
+def test_one_value_that_is_not_finite_is_noticed_on_any_device(value):
+    mesh = make_mesh({"dp": 1, "fsdp": 4, "tp": 2, "sp": 1}, jax.devices())
+    x = MATRIX.copy()
+    x[1, 9, 13] = value
+    good, bad = jax.device_put([MATRIX, x], sharding(mesh, x.shape, (None, "mlp", "embed")))
+    assert summarize([good, good]).is_finite
+    assert not summarize([good, bad]).is_finite
+
+
 def test_it_needs_no_copy_of_the_arrays():
     mesh = make_mesh({"dp": 1, "fsdp": 4, "tp": 2, "sp": 1}, jax.devices())
     shape = (8, 512, 512)
     stack = jax.ShapeDtypeStruct(shape, "float32", sharding=sharding(mesh, shape, (None, "mlp", "embed")))
-    memory = sum_of_hashes.lower({1: stack, 2: stack}).compile().memory_analysis()
+    memory = sum_of_hashes.lower(stack, np.uint32(1)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.argument_size_in_bytes / 100

@@ -13,12 +13,14 @@ from tests.engine import Engine, as_floats, assert_same, tensors, whole_gradient
 from tpu_engine.errors import BadInput
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.families import tensor_table
-from tpu_engine.models.holding import device_bytes
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.offloaded import is_on_host
+from tpu_engine.models.spec.frozen_formats import device_bytes
 from tpu_engine.storage import runs
-from tpu_engine.weights import checksum, merging, tensor_reads
-from tpu_engine.weights.sharded_model import bytes_a_device
+from tpu_engine.weights import checksum
+from tpu_engine.weights.export import tensor_reads
+from tpu_engine.weights.peft import merge
+from tpu_engine.weights.sharded_model import bytes_per_device
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256}
 
@@ -39,7 +41,7 @@ def test_the_base_is_near_its_source_and_takes_the_planned_memory(tmp_path, inte
             source[name]
         )
         assert (most_error / 3 < error < most_error) if "proj" in name else error == 0, name
-    assert bytes_a_device(frozen) == pytest.approx(device_bytes(model.setup.arch, integers, 4), rel=0.01)
+    assert bytes_per_device(frozen) == pytest.approx(device_bytes(model.setup.arch, integers, 4), rel=0.01)
 
 
 @pytest.mark.full
@@ -72,14 +74,14 @@ def test_the_export_is_the_original_base_with_the_adapter_and_has_its_scores(tmp
         assert not any(map(is_on_host, jax.tree.leaves(arguments)))  # A CPU would not mind, and a TPU would.
         return function(*arguments)
 
-    compiled = [(merging, name) for name in ("merge_one", "merge_over", "_probe", "_agrees")]
+    compiled = [(merge, name) for name in ("merge_one", "merge_over", "_probe", "agrees")]
     for module, name in [*compiled, (tensor_reads, "place_rows"), (checksum, "sum_of_hashes")]:
         monkeypatch.setattr(module, name, partial(on_devices_only, getattr(module, name)))
     evaluate = {"prompts": ["1 red"], "max_new_tokens": 4, "every": 6}
     engine = Engine(project(tmp_path, "int4", evaluate=evaluate), {"compute.mesh": {"fsdp": 2}}, 2)
     scores = engine.run("train", "export", "evaluate")
     held = engine.model().unquantized().untrained()
-    assert bytes_a_device(held) < 0.2 * bytes_a_device(engine.model().alongside(engine.model().config).untrained())
+    assert bytes_per_device(held) < 0.2 * bytes_per_device(engine.model().alongside(engine.model().config).untrained())
 
     examples = [example for row in engine.examples("eval") for example in row]
     loss = partial(reference, "causal.loss", examples=examples)
@@ -102,9 +104,7 @@ def test_the_reference_is_quantized_as_the_policy_is(tmp_path):
     assert metrics["kl"] < 1e-8 and metrics["sampler_gap"] < 1e-4
 
 
-def test_it_needs_an_adapter_and_remat(tmp_path):
+def test_it_needs_an_adapter(tmp_path):
     recipe = project(tmp_path, "int8")
     with pytest.raises(BadInput, match="needs lora"):
         Engine(recipe, {"model.lora": None})
-    with pytest.raises(BadInput, match="use full or dots"):
-        Engine(recipe, {"train.remat": "none"})

@@ -1,1 +1,1 @@
-"""The readers of data files: each yields the rows of one format, with the line on which each starts."""
+"""Each reader yields the rows of one file format, with the line on which each row starts."""

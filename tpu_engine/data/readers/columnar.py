@@ -1,4 +1,4 @@
-"""Parquet and Arrow, read a few rows at a time."""
+"""Read Parquet and Arrow files, a few rows at a time."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ def read_columnar(path: Path, kind: str) -> Iterator[Record | ShareRead]:
                 check_parquet(file, size)
                 table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
                 batches = table.iter_batches(ROWS_AT_ONCE)
-                yield from _with_shares(read_batches(_within_limit(batches, size)), table.metadata.num_rows)
+                yield from _with_progress(read_batches(_within_limit(batches, size)), table.metadata.num_rows)
             else:
                 for record in read_batches(_within_limit(_arrow_batches(file), size)):
                     yield record
@@ -33,8 +33,8 @@ def read_columnar(path: Path, kind: str) -> Iterator[Record | ShareRead]:
         raise BadInput(f"it is not a readable {kind} file: {error}") from None
 
 
-def _with_shares(records: Iterable[Record], total: int) -> Iterator[Record | ShareRead]:
-    """The numbered rows, and now and then what share of the `total` they are."""
+def _with_progress(records: Iterable[Record], total: int) -> Iterator[Record | ShareRead]:
+    """Yield the records and, now and then, what share of the `total` rows has been read."""
     for record in records:
         yield record
         if record.line % ROWS_AT_ONCE == 0:
@@ -53,7 +53,7 @@ def _arrow_batches(file: IO[bytes]) -> Iterable[Any]:
 
 
 def _within_limit(batches: Iterable[Any], file_size: int) -> Iterator[Any]:
-    """The batches, each measured before its values become Python's."""
+    """Yield the batches, checking the expanded size of each before its values become Python objects."""
     expanded = 0
     for batch in batches:
         batch.validate(full=True)  # Arrow trusts a file's offsets, and a damaged one would crash the process.
@@ -63,7 +63,7 @@ def _within_limit(batches: Iterable[Any], file_size: int) -> Iterator[Any]:
 
 
 def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
-    """The rows of Arrow tables or record batches."""
+    """Yield the rows of Arrow tables or record batches, numbered from 1."""
     number = 0
     for batch in batches:
         for start in range(0, len(batch), ROWS_AT_ONCE):
@@ -79,7 +79,7 @@ def read_batches(batches: Iterable[Any]) -> Iterator[Record]:
 
 
 def _python_rows(batch: Any) -> list[Any]:
-    """The rows, with a `BadRow` for each that Python cannot hold, such as one with a date in the year 20,000."""
+    """Convert a batch to rows. One that Python cannot hold, such as one dated in the year 20,000, is a `BadRow`."""
     try:
         return batch.to_pylist()
     except (ValueError, OverflowError, KeyError) as error:
@@ -89,7 +89,7 @@ def _python_rows(batch: Any) -> list[Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """The value less its null fields. Arrow gives each object those of all the others, and a template prints them."""
+    """Remove a value's null fields. Arrow gives each object the fields of all others, and a template prints them."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""How large Arrow's and Parquet's values are once each row has its own copy, found without making the copies."""
+"""Measure how large Arrow's and Parquet's values are once each row has its own copy, without making the copies."""
 
 from typing import IO, Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from tpu_engine.data.record import check_expansion
 
-VALUE_BYTES = 8  # What any value counts for, beside its text.
+VALUE_BYTES = 8  # Any value counts for so many bytes, beside its text.
 ROWS_MEASURED_AT_ONCE = 1024
 DICTIONARY_GROWTH = 2**23
 
@@ -41,7 +41,7 @@ def check_parquet(file: IO[bytes], file_size: int) -> None:
 
 
 def _dictionary_part(batches: Any, file_size: int) -> int:
-    """The expanded size of a column's first pages, which are all that can refer to its dictionary.
+    """Return the expanded size of a column's first pages, which are all that can refer to its dictionary.
 
     Arrow adds the values of later pages to the dictionary, so once that grows, the metadata tells the rest.
     """
@@ -61,7 +61,7 @@ def batch_bytes(batch: Any, file_size: int) -> int:
 
 
 def _value_bytes(array: Any, file_size: int) -> np.ndarray:
-    """The expanded size of each value, as floats, which cannot overflow."""
+    """Return the expanded size of each value, as floats, which cannot overflow."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -100,7 +100,7 @@ def _value_bytes(array: Any, file_size: int) -> np.ndarray:
 
 
 def _list_bounds(array: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Where each list starts and ends among `array.values`."""
+    """Return where each list starts and ends among `array.values`."""
     import pyarrow as pa
 
     if isinstance(array, pa.FixedSizeListArray):

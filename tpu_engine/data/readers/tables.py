@@ -1,4 +1,7 @@
-"""CSV, TSV and xlsx as people save them. Every cell is text: nothing is taken for a number or a missing value."""
+"""Read CSV, TSV and xlsx files as people save them.
+
+Every cell is text: nothing is taken for a number or a missing value.
+"""
 
 import csv
 import datetime
@@ -10,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from tpu_engine.data.columns import plain
-from tpu_engine.data.readers.textfiles import lines, undecoded
+from tpu_engine.data.columns import fold_name
+from tpu_engine.data.readers.text import lines
 from tpu_engine.data.record import MAX_ROW_CHARS, BadLine, BadRow, Record, Remark, check_expansion
 from tpu_engine.errors import BadInput
 
@@ -20,11 +23,11 @@ HEAD = 40  # The header is looked for in this many rows.
 
 
 def read_delimited(file: IO[str], known: set[str]) -> Iterator[Record | Remark]:
-    """The rows of a CSV or TSV file. `known` holds the useful column names, which tell the header from a title."""
+    """Yield the rows of a CSV or TSV file. `known` holds the useful column names, which tell a header from a title."""
     csv.field_size_limit(MAX_ROW_CHARS)
     start = list(itertools.islice(lines(file), 10 * HEAD))
     file.seek(0)
-    delimiter = max(DELIMITERS, key=lambda delimiter: _merit(delimiter, start, known))
+    delimiter = max(DELIMITERS, key=lambda delimiter: _delimiter_score(delimiter, start, known))
     if delimiter in ";|":
         yield Remark(f"cells are parted by {DELIMITERS[delimiter]}")
     is_spaced = _is_followed_by_space(delimiter, start[:HEAD])
@@ -34,29 +37,28 @@ def read_delimited(file: IO[str], known: set[str]) -> Iterator[Record | Remark]:
     yield from _under_header(_split(reader), known)
 
 
-def _merit(delimiter: str, start: list[str], known: set[str]) -> tuple[int, int]:
-    """How many known names, and then how many cells, the header has when it is split at this delimiter."""
-    head = [cells for cells in itertools.islice(csv.reader(start, delimiter=delimiter), HEAD) if _filled(cells)]
+def _delimiter_score(delimiter: str, start: list[str], known: set[str]) -> tuple[int, int]:
+    """Rank a delimiter by how many known names, and then how many cells, the header has when it is split there."""
+    head = [cells for cells in itertools.islice(csv.reader(start, delimiter=delimiter), HEAD) if _count_filled(cells)]
     if not head:
         return 0, 0
     header = head[_header_index(head, known)]
-    return _known_names(header, known), _filled(header)
+    return _count_known(header, known), _count_filled(header)
 
 
 def _is_followed_by_space(delimiter: str, start: list[str]) -> bool:
-    """Whether the second cell starts with a space in the first row, and in most of the others."""
+    """Return whether the second cell starts with a space in the first row, and in most of the others."""
     rows = csv.reader(start, delimiter=delimiter)
-    spaced = [cells[1].startswith(" ") for cells in rows if _filled(cells[1:2])]
+    spaced = [cells[1].startswith(" ") for cells in rows if _count_filled(cells[1:2])]
     return bool(spaced) and spaced[0] and statistics.mean(spaced) > 0.7
 
 
 def _split(reader: Any) -> Iterator[Record]:
-    """Each row of a `csv.reader` as its list of cells."""
+    """Yield each row of a `csv.reader` as its list of cells."""
     while True:
         line = reader.line_num + 1
         try:
-            cells = next(reader)
-            yield Record(line, undecoded("".join(cells)) or cells)
+            yield Record(line, next(reader))
         except StopIteration:
             return
         except csv.Error as error:
@@ -74,35 +76,35 @@ def read_workbook(path: Path, sheet: str | None, known: set[str]) -> Iterator[Re
             check_expansion(sum(entry.file_size for entry in archive.infolist()), path.stat().st_size)
         with open(path, "rb") as file:
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            page = _sheet(book.worksheets, sheet, known)
+            worksheet = _sheet(book.worksheets, sheet, known)
             if len(book.worksheets) > 1:
-                yield Remark(f"the sheet '{page.title}' was read")
-            yield from _under_header(_cells(page), known)
+                yield Remark(f"the sheet '{worksheet.title}' was read")
+            yield from _under_header(_cells(worksheet), known)
     except (zipfile.BadZipFile, KeyError, SyntaxError, ValueError, OSError) as error:
         raise BadInput(f"it is not a readable xlsx workbook: {error}") from None
 
 
-def _sheet(pages: list[Any], name: str | None, known: set[str]) -> Any:
-    """The sheet of this name or, without one, the only sheet that looks like data."""
+def _sheet(sheets: list[Any], name: str | None, known: set[str]) -> Any:
+    """Return the sheet of this name or, without a name, the only sheet that looks like data."""
     if name:
-        found = [page for page in pages if plain(page.title) == plain(name)]
+        found = [worksheet for worksheet in sheets if fold_name(worksheet.title) == fold_name(name)]
     else:
-        heads = {page: [row.value for row in itertools.islice(_cells(page), HEAD)] for page in pages}
-        found = [page for page in pages if any(_known_names(cells, known) for cells in heads[page])]
-        found = found or [page for page in pages if any(map(_filled, heads[page]))] or pages[:1]
+        heads = {worksheet: [row.value for row in itertools.islice(_cells(worksheet), HEAD)] for worksheet in sheets}
+        found = [worksheet for worksheet in sheets if any(_count_known(cells, known) for cells in heads[worksheet])]
+        found = found or [worksheet for worksheet in sheets if any(map(_count_filled, heads[worksheet]))] or sheets[:1]
     if len(found) != 1:
-        titles = [page.title for page in pages]
+        titles = [worksheet.title for worksheet in sheets]
         raise BadInput(f"its sheets are {', '.join(titles)}; give the source one of them, as in `config: {titles[0]}`")
     return found[0]
 
 
-def _cells(page: Any) -> Iterator[Record]:
-    page.reset_dimensions()  # Some writers state a wrong size, and rows past it would be lost.
-    return (Record(line, [_shown(cell) for cell in row]) for line, row in enumerate(page.iter_rows(), 1))
+def _cells(worksheet: Any) -> Iterator[Record]:
+    worksheet.reset_dimensions()  # Some writers state a wrong size, and rows past it would be lost.
+    return (Record(line, [_shown(cell) for cell in row]) for line, row in enumerate(worksheet.iter_rows(), 1))
 
 
 def _shown(cell: Any) -> str:
-    """The cell as the spreadsheet shows it, for plain, zero-padded, fixed-point and percent formats."""
+    """Return the cell as the spreadsheet shows it, for plain, zero-padded, fixed-point and percent formats."""
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()
@@ -114,35 +116,35 @@ def _shown(cell: Any) -> str:
 
 
 def _shown_number(value: float, number_format: str) -> str:
-    form = re.fullmatch(r"0+(?:\.(?P<decimals>0+))?(?P<percent>%?)", number_format)
-    if not form:
+    parts = re.fullmatch(r"0+(?:\.(?P<decimals>0+))?(?P<percent>%?)", number_format)
+    if not parts:
         return f"{value:.15g}" if isinstance(value, float) else str(value)
-    if form["percent"]:
+    if parts["percent"]:
         value *= 100
     width = len(number_format.removesuffix("%"))
-    return f"{value:0{width}.{len(form['decimals'] or '')}f}{form['percent']}"
+    return f"{value:0{width}.{len(parts['decimals'] or '')}f}{parts['percent']}"
 
 
-def _filled(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def _known_names(cells: list[str], known: set[str]) -> int:
-    return len({plain(cell) for cell in cells if len(cell) < 200} & known)
+def _count_known(cells: list[str], known: set[str]) -> int:
+    return len({fold_name(cell) for cell in cells if len(cell) < 200} & known)
 
 
 def _header_index(head: list[list[str]], known: set[str]) -> int:
-    """The first row that is as wide as the table, unless another has more of the names that we know."""
-    width = statistics.median_low(map(_filled, head[len(head) // 2 :]))
-    first = next(i for i, cells in enumerate(head) if _filled(cells) >= width)
-    best = max(range(len(head)), key=lambda i: _known_names(head[i], known))
+    """Find the header, which is the first row as wide as the table, unless another has more known names."""
+    width = statistics.median_low(map(_count_filled, head[len(head) // 2 :]))
+    first = next(i for i, cells in enumerate(head) if _count_filled(cells) >= width)
+    best = max(range(len(head)), key=lambda i: _count_known(head[i], known))
     needed = 1 if best <= first or width == 1 else 2
-    return best if _known_names(head[best], known) >= needed else first
+    return best if _count_known(head[best], known) >= needed else first
 
 
 def _under_header(rows: Iterator[Record], known: set[str]) -> Iterator[Record | Remark]:
-    """Finds the header among lists of cells, and yields the rows below it by column name."""
-    rows = (row for row in rows if isinstance(row.value, BadRow) or _filled(row.value))
+    """Find the header among lists of cells, and yield the rows below it by column name."""
+    rows = (row for row in rows if isinstance(row.value, BadRow) or _count_filled(row.value))
     head = list(itertools.islice(rows, HEAD))
     readable = [row for row in head if not isinstance(row.value, BadRow)]
     if not readable:
@@ -150,8 +152,8 @@ def _under_header(rows: Iterator[Record], known: set[str]) -> Iterator[Record | 
         return
     header = readable[_header_index([row.value for row in readable], known)]
     names = [cell.strip() for cell in header.value]
-    plain_names = [plain(name) for name in names]
-    if twice := [name for name in names if plain(name) in known and plain_names.count(plain(name)) > 1]:
+    folded_names = [fold_name(name) for name in names]
+    if twice := [name for name in names if fold_name(name) in known and folded_names.count(fold_name(name)) > 1]:
         raise BadLine(header.line, f"the header has the column '{twice[0]}' twice")
     if header is not head[0]:
         yield Remark(f"the header is on line {header.line}, and what is above it was skipped")
@@ -159,7 +161,7 @@ def _under_header(rows: Iterator[Record], known: set[str]) -> Iterator[Record | 
     for line, cells in itertools.chain(head[head.index(header) + 1 :], rows):
         if isinstance(cells, BadRow):
             yield Record(line, cells)
-        elif _filled(cells[width:]):
+        elif _count_filled(cells[width:]):
             problem = (
                 f"it has {len(cells)} cells under a header of {width}; a cell that holds the separator needs quotes"
             )

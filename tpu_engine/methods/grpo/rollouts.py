@@ -5,8 +5,11 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from tpu_engine.data.chat.reply_reader import Reply
+from tpu_engine.data.rows import PromptNote
+from tpu_engine.methods.grpo.settings import Grpo
 from tpu_engine.methods.sampling_source import AnsweredPrompt
-from tpu_engine.recipe.method_sections import Grpo
+from tpu_engine.storage.rollouts import Episode
 
 COLUMN_TYPES = {
     "ids": "int32",
@@ -31,11 +34,15 @@ class Groups:
     """A step's prompts with their sampled answers. Every array is [groups, answers]."""
 
     answered: list[AnsweredPrompt]
+    notes: list[PromptNote]  # Each group has one.
+    replies: list[Reply]  # These are the answers as text, one group after another.
     rewards: dict[str, np.ndarray]
     total: np.ndarray
-    is_truncated: np.ndarray
     settings: Grpo
-    sample: LoggedGroup
+
+    @property
+    def is_truncated(self) -> np.ndarray:
+        return np.reshape([reply.is_cut for reply in self.replies], self.total.shape)
 
     @property
     def width(self) -> int:
@@ -50,13 +57,29 @@ class Groups:
         parts = {f"reward_{name}": values for name, values in self.rewards.items()}
         return {"reward": self.total, **parts, "completion_length": lengths}
 
+    def first_group(self) -> LoggedGroup:
+        texts = [reply.full_text for reply in self.replies[: self.settings.group_size]]
+        return LoggedGroup(prompt=self.notes[0]["prompt"], completions=texts, rewards=self.total[0].tolist())
+
+    def episodes(self) -> list[Episode]:
+        return [
+            Episode(
+                messages=_conversation(self.notes[group], reply),
+                reward=float(self.total[group, number]),
+                rewards={name: float(values[group, number]) for name, values in self.rewards.items()},
+                group=group,
+                finish_reason=reply.finish_reason,
+            )
+            for (group, number), reply in zip(np.ndindex(self.total.shape), self.replies, strict=True)
+        ]
+
     def share_without_signal(self) -> float:
-        """Of the groups: those whose rewards are all equal, or whose answers are all left out of the loss."""
+        """Return the share of groups whose rewards are all equal, or whose answers are all left out of the loss."""
         has_signal = (np.ptp(self.total, axis=1) > 0) & self.is_trained.any(axis=1)
         return float((~has_signal).mean())
 
     def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
-        """The groups as rows, laid out like pairs: the prompt's last token leads each answer, to predict its first."""
+        """Lay the groups out as rows, like pairs: the prompt's last token leads each answer, to predict its first."""
         columns = {name: np.zeros((len(indices), width), kind) for name, kind in COLUMN_TYPES.items()}
 
         def put(row: int, start: int, size: int, **values: Any) -> None:
@@ -81,6 +104,16 @@ class Groups:
                     )
                 at += size + 1
         return columns
+
+
+def _conversation(note: PromptNote, reply: Reply) -> list[Any]:
+    """Return a prompt and its answer as messages. A prompt that is a string becomes a user's turn."""
+    prompt = note["prompt"]
+    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    answer = {"role": "assistant", "content": reply.content}
+    if reply.reasoning:
+        answer["reasoning_content"] = reply.reasoning
+    return [*asked, answer]
 
 
 def advantages(rewards: np.ndarray, settings: Grpo) -> np.ndarray:

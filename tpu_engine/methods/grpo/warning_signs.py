@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from tpu_engine.storage.runs import MetricsRow
 
-WINDOW = 5  # Steps, so that no single one decides.
-MOST_WITHOUT_SIGNAL = 0.9  # Of a window's groups.
-COLLAPSED_LENGTH = 0.25  # As a share of the length in the run's first window.
+WINDOW = 5  # A sign is judged over so many steps, so that no single one decides.
+MOST_WITHOUT_SIGNAL = 0.9  # This is a share of a window's groups.
+COLLAPSED_LENGTH = 0.25  # This is a share of the length in the run's first window.
 
 
 class WarningSigns:
@@ -21,7 +21,7 @@ class WarningSigns:
         self.checks = [self._lost_signal, self._collapse]
 
     def add(self, row: MetricsRow) -> list[str]:
-        """The warnings that this step brings."""
+        """Take a step's metrics, and return the warnings that it brings."""
         if len(self.first_lengths) < WINDOW:
             self.first_lengths.append(row["completion_length"])
         self.recent.append(row)

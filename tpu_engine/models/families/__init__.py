@@ -1,4 +1,4 @@
-"""For each `model_type`: its config as an architecture, and its name for each of our modules."""
+"""A family turns the config of one `model_type` into an architecture, and names each of our modules in its files."""
 
 import difflib
 import itertools
@@ -6,8 +6,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import STACKED, Architecture
-from tpu_engine.models.config_values import Config, require
 from tpu_engine.models.families import (
     falcon,
     gemma4,
@@ -24,9 +22,11 @@ from tpu_engine.models.families import (
     t5,
 )
 from tpu_engine.models.families.definition import Family, Modules
-from tpu_engine.models.quantized_formats import quantization_method
-from tpu_engine.models.shapes import Spec
-from tpu_engine.models.weight_specs import module_depths, weight_specs
+from tpu_engine.models.spec.architecture import STACKED, Architecture
+from tpu_engine.models.spec.config_values import Config, require
+from tpu_engine.models.spec.quantized_formats import quantization_method
+from tpu_engine.models.spec.shapes import Spec
+from tpu_engine.models.spec.weight_specs import module_depths, weight_specs
 
 FAMILIES = {
     name: entry
@@ -44,10 +44,10 @@ class Tensor(NamedTuple):
 
 
 class FusedTensor(NamedTuple):
-    """A tensor that holds all the experts of a layer."""
+    """A fused tensor holds all the experts of a layer."""
 
     shape: tuple[int, ...]
-    parts: list[str]  # Names in the tensor table, whose tensors lie in it end to end.
+    parts: list[str]  # The tensors that have these names in the tensor table lie in it end to end.
 
 
 def family(config: Config) -> Family:
@@ -79,7 +79,10 @@ def module_names(config: Config) -> Modules:
 
 
 def tensor_table(config: Config, specs: dict[str, Spec] | None = None) -> dict[str, Tensor]:
-    """Checkpoint names to our weights (by default the model's own). Import, export and adapters all read this."""
+    """Map a checkpoint's tensor names to our weights, which by default are the model's own.
+
+    Conversion, export and adapters all read this table.
+    """
     arch = architecture(config)
     modules = module_names(config)
     depths = module_depths(arch)
@@ -98,7 +101,7 @@ def tensor_table(config: Config, specs: dict[str, Spec] | None = None) -> dict[s
 
 
 def fused_tensors(config: Config) -> dict[str, FusedTensor]:
-    """By name, the tensors that a checkpoint may have in place of each expert's own."""
+    """Return the fused tensors that a checkpoint may have in place of each expert's own, by name."""
     if not family(config).fused:
         return {}
     specs = weight_specs(architecture(config))
@@ -113,7 +116,7 @@ def fused_tensors(config: Config) -> dict[str, FusedTensor]:
 
 
 def loaded_name(config: Config, name: str) -> str:
-    """What transformers calls a saved tensor once it is loaded. Adapters, and some checkpoints, use these names."""
+    """Return transformers' name for a saved tensor once it is loaded. Adapters and some checkpoints use these."""
     for saved, loaded in family(config).renamed.items():
         if name.startswith(saved):
             return loaded + name.removeprefix(saved)

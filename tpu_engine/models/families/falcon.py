@@ -1,13 +1,8 @@
-"""Falcon, in the layouts of its 7B, 40B, 11B and RefinedWeb models."""
+"""This family reads Falcon's 7B, 40B, 11B and RefinedWeb variants."""
 
 from dataclasses import replace
 from typing import Literal
 
-from tpu_engine.models.architecture import (
-    Architecture,
-    uniform_layers,
-)
-from tpu_engine.models.config_values import Config, activation, require
 from tpu_engine.models.families.definition import (
     ATTENTION_LINEARS,
     HEADS,
@@ -19,7 +14,12 @@ from tpu_engine.models.families.definition import (
 )
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.rope import Alibi, alibi_slopes, read_rope
+from tpu_engine.models.spec.architecture import (
+    Architecture,
+    uniform_layers,
+)
+from tpu_engine.models.spec.config_values import Config, activation, require
+from tpu_engine.models.spec.rope import Alibi, alibi_slopes, read_rope
 
 
 def falcon(config: Config) -> Architecture:

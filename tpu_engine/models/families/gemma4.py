@@ -1,10 +1,12 @@
-"""Gemma 4: attention of two shapes, and by size shared keys, an embedding for each layer, or experts beside the MLP."""
+"""Gemma 4 has attention of two shapes.
+
+Depending on its size, it also has keys and values shared between layers, an embedding for each layer, or experts beside
+the MLP.
+"""
 
 from dataclasses import replace
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import STACKED, Architecture, Layer, PerLayerEmbedding, repeating_layers
-from tpu_engine.models.config_values import Config, activation, require
 from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import FUSED_EXPERTS, Family, Modules, expert_pairs
 from tpu_engine.models.families.multimodal import with_towers
@@ -13,11 +15,13 @@ from tpu_engine.models.layers.kind import LayerKind
 from tpu_engine.models.layers.layer_scale import LayerScale
 from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.layers.per_layer_input import PerLayerInput
-from tpu_engine.models.layers.shared_attention import BorrowingAttention, NormedValueAttention
-from tpu_engine.models.rope import read_rope
+from tpu_engine.models.layers.shared_attention import NormedValueAttention, SharedKvAttention
+from tpu_engine.models.spec.architecture import STACKED, Architecture, Layer, PerLayerEmbedding, repeating_layers
+from tpu_engine.models.spec.config_values import Config, activation, require
+from tpu_engine.models.spec.rope import read_rope
 
 PREFIXES = {"sliding_attention": "", "full_attention": "full."}
-BORROWING = "borrowing."
+SHARED_KV = "borrowing."  # The prefix is part of the stored weights' names.
 WIDE = "wide."
 
 
@@ -41,15 +45,15 @@ def gemma4(config: Config) -> Architecture:
 
 
 def _layer(config: Config, depth: int) -> Layer:
-    attention = _borrowing_attention(config, depth) if _borrows(config, depth) else _own_attention(config, depth)
+    attention = _shared_kv_attention(config, depth) if _reuses_kv(config, depth) else _own_attention(config, depth)
     kinds = [attention, _feed_forward(config, depth)]
     if width := config.get("hidden_size_per_layer_input"):
         kinds.append(PerLayerInput(width=width, activation=activation(config, "hidden_activation")))
     return (*kinds, LayerScale())
 
 
-def _borrows(config: Config, depth: int) -> bool:
-    """Whether the layer uses the keys and values of an earlier one."""
+def _reuses_kv(config: Config, depth: int) -> bool:
+    """Tell whether the layer uses the keys and values of an earlier one."""
     return depth >= config["num_hidden_layers"] - config["num_kv_shared_layers"]
 
 
@@ -78,22 +82,22 @@ def _own_attention(config: Config, depth: int) -> NormedValueAttention:
         window=None if is_full else config["sliding_window"],
         norm_eps=config["rms_norm_eps"],
         values_are_keys=is_full and config["attention_k_eq_v"],
-        lends=config["num_kv_shared_layers"] > 0,
+        shares_kv=config["num_kv_shared_layers"] > 0,
     )
 
 
-def _borrowing_attention(config: Config, depth: int) -> BorrowingAttention:
+def _shared_kv_attention(config: Config, depth: int) -> SharedKvAttention:
     layer_types = config["layer_types"]
-    lenders = [i for i in range(depth) if layer_types[i] == layer_types[depth] and not _borrows(config, i)]
-    if not lenders:
+    kv_sources = [i for i in range(depth) if layer_types[i] == layer_types[depth] and not _reuses_kv(config, i)]
+    if not kv_sources:
         raise BadInput(f"config.json: num_kv_shared_layers leaves layer {depth} no earlier layer of its type")
-    lender = _own_attention(config, lenders[-1])
-    return BorrowingAttention.of(lender, lender_index=len(lenders) - 1, prefix=BORROWING + lender.prefix)
+    kv_source = _own_attention(config, kv_sources[-1])
+    return SharedKvAttention.of(kv_source, kv_source_index=len(kv_sources) - 1, prefix=SHARED_KV + kv_source.prefix)
 
 
 def _feed_forward(config: Config, depth: int) -> LayerKind:
     mlp = llama_like.read_mlp(config, "hidden_activation")
-    if config["use_double_wide_mlp"] and _borrows(config, depth):
+    if config["use_double_wide_mlp"] and _reuses_kv(config, depth):
         mlp = Mlp(prefix=WIDE, width=2 * mlp.width, activation=mlp.activation)
     if not config.get("enable_moe_block"):
         return mlp
@@ -124,7 +128,7 @@ def _modules() -> Modules:
         routed_out_norm="post_feedforward_layernorm_2",
         **{f"experts.{name}": f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down")},
     )
-    for prefix in (PREFIXES["full_attention"], BORROWING, BORROWING + PREFIXES["full_attention"], WIDE):
+    for prefix in (PREFIXES["full_attention"], SHARED_KV, SHARED_KV + PREFIXES["full_attention"], WIDE):
         for ours, theirs in llama_like.GEMMA_MODULES.items():
             if ours.startswith(STACKED):
                 modules[STACKED + prefix + ours.removeprefix(STACKED)] = theirs
@@ -136,8 +140,16 @@ def _modules() -> Modules:
     }
 
 
-UNUSED_KEYS = r"\.self_attn\.[kv]_(proj|norm)\."  # Of the layers that borrow theirs.
-TEXT = Family(gemma4, "Gemma4Text", _modules(), carried=(UNUSED_KEYS,), fused=FUSED_EXPERTS, is_always_fused=True)
+UNUSED_KEYS = r"\.self_attn\.[kv]_(proj|norm)\."  # Layers that reuse keys and values may still have these saved.
+TEXT = Family(
+    gemma4,
+    "Gemma4Text",
+    _modules(),
+    carried=(UNUSED_KEYS,),
+    fused=FUSED_EXPERTS,
+    is_always_fused=True,
+    has_linear_router=True,
+)
 
 FAMILIES = {
     "gemma4": with_towers(TEXT, "Gemma4"),

@@ -1,13 +1,7 @@
-"""GPT-2, GPT-J, GPT-NeoX and OPT: LayerNorm, biases and an ungated MLP."""
+"""GPT-2, GPT-J, GPT-NeoX and OPT all have LayerNorm, biases and an ungated MLP."""
 
 from dataclasses import replace
 
-from tpu_engine.models.architecture import (
-    Architecture,
-    Dropout,
-    uniform_layers,
-)
-from tpu_engine.models.config_values import Config, activation, require
 from tpu_engine.models.families.definition import (
     ATTENTION_LINEARS,
     HEADS,
@@ -18,7 +12,10 @@ from tpu_engine.models.families.definition import (
 )
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.rope import plain_rope, read_rope
+from tpu_engine.models.spec.architecture import Architecture, uniform_layers
+from tpu_engine.models.spec.block import Dropout
+from tpu_engine.models.spec.config_values import Config, activation, require
+from tpu_engine.models.spec.rope import plain_rope, read_rope
 
 
 def _like_gpt2(config: Config, attention: Attention) -> Architecture:

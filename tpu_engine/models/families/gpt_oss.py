@@ -1,12 +1,12 @@
-"""gpt-oss: attention with sinks, and biased experts with a clamped activation."""
+"""gpt-oss has attention with sinks, and biased experts with a clamped activation."""
 
 from dataclasses import asdict, replace
 
-from tpu_engine.models.architecture import Architecture
-from tpu_engine.models.config_values import Config
 from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import Family, expert_pairs
 from tpu_engine.models.layers.clamped_experts import ClampedExperts
+from tpu_engine.models.spec.architecture import Architecture
+from tpu_engine.models.spec.config_values import Config
 
 
 def gpt_oss(config: Config) -> Architecture:

@@ -1,14 +1,8 @@
-"""Llama, and the families that differ from it in a few switches: Mistral, Qwen, Gemma, SmolLM3 and mixtures."""
+"""Mistral, Qwen, Gemma, SmolLM3 and their mixtures of experts differ from Llama in only a few switches."""
 
 from dataclasses import replace
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import (
-    Architecture,
-    Dropout,
-    uniform_layers,
-)
-from tpu_engine.models.config_values import Config, activation, require
 from tpu_engine.models.families.definition import (
     ATTENTION_LINEARS,
     FUSED_EXPERTS,
@@ -24,7 +18,10 @@ from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.experts import Experts
 from tpu_engine.models.layers.kind import LayerKind
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.rope import read_rope
+from tpu_engine.models.spec.architecture import Architecture, uniform_layers
+from tpu_engine.models.spec.block import Dropout
+from tpu_engine.models.spec.config_values import Config, activation, require
+from tpu_engine.models.spec.rope import read_rope
 
 
 def like_llama(config: Config, attention: Attention, feed_forward: LayerKind) -> Architecture:
@@ -45,7 +42,10 @@ def head_dim_of(config: Config) -> int:
 def read_attention(
     config: Config, biased: tuple[str, ...] = (), *, partial_rope: bool = False, allows_longrope: bool = False
 ) -> Attention:
-    """`partial_rope` obeys `partial_rotary_factor`. A family that `allows_longrope` must set `rope_limit`."""
+    """Read the attention of a config whose keys are Llama's.
+
+    With `partial_rope`, `partial_rotary_factor` is obeyed. A family that `allows_longrope` must set `rope_limit`.
+    """
     head_dim = head_dim_of(config)
     rope = dict(config["rope_parameters"])
     rotated = int(head_dim * rope.pop("partial_rotary_factor", 1)) if partial_rope else head_dim

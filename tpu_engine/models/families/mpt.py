@@ -1,12 +1,7 @@
-"""MPT."""
+"""MPT has ALiBi, LayerNorm without biases, and one fused projection for q, k and v."""
 
 from dataclasses import replace
 
-from tpu_engine.models.architecture import (
-    Architecture,
-    uniform_layers,
-)
-from tpu_engine.models.config_values import Config, require
 from tpu_engine.models.families.definition import (
     HEADS,
     Family,
@@ -14,7 +9,12 @@ from tpu_engine.models.families.definition import (
     split_attention,
 )
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.rope import Alibi, alibi_slopes
+from tpu_engine.models.spec.architecture import (
+    Architecture,
+    uniform_layers,
+)
+from tpu_engine.models.spec.config_values import Config, require
+from tpu_engine.models.spec.rope import Alibi, alibi_slopes
 
 
 def mpt(config: Config) -> Architecture:

@@ -1,31 +1,37 @@
-"""Checkpoints that hold a text model beside towers for images or sound. Only the text model trains."""
+"""Some checkpoints hold a text model beside towers for images or sound. Only the text model trains."""
 
 from dataclasses import replace
 
-from tpu_engine.models.architecture import Architecture
-from tpu_engine.models.config_values import Config
 from tpu_engine.models.families.definition import Family, Modules
+from tpu_engine.models.spec.architecture import Architecture
+from tpu_engine.models.spec.config_values import Config
 
 LOADED = "model.language_model."
-"""Where transformers keeps the text model's layers."""
+"""transformers keeps the text model's layers under this prefix."""
 TOWERS = r"^(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\."
 
 
 def text_config(config: Config) -> Config:
-    """The text model's config. Whether the head is tied is the outer config's word."""
+    """Return the text model's config. The outer config decides whether the head is tied."""
     return config["text_config"] | {"tie_word_embeddings": config["tie_word_embeddings"]}
 
 
+def without_towers(loaded: str) -> str:
+    """Return the name that a module or a tensor of the text model has when transformers loads that model alone."""
+    return loaded.replace(LOADED, "model.")
+
+
 def under(prefix: str, modules: Modules) -> Modules:
-    """A text model's modules, with `prefix` in place of `model.`."""
-    return {
-        ours: prefix + theirs.removeprefix("model.") if theirs.startswith("model.") else theirs
-        for ours, theirs in modules.items()
-    }
+    """Return a text model's modules, with `prefix` in place of `model.`."""
+    moved = dict(modules)
+    for ours, theirs in modules.items():
+        if theirs.startswith("model."):
+            moved[ours] = prefix + theirs.removeprefix("model.")
+    return moved
 
 
 def with_towers(text: Family, classes: str) -> Family:
-    """The family of checkpoints whose `text_config` is of the family `text`."""
+    """Return the family of checkpoints whose `text_config` is of the family `text`."""
     assert isinstance(text.modules, dict)
 
     def architecture(config: Config) -> Architecture:
@@ -42,7 +48,7 @@ def with_towers(text: Family, classes: str) -> Family:
 
 
 def like_llava(text: Family, classes: str) -> Family:
-    """As `with_towers`, for checkpoints that hold the text model and its head under `language_model.`."""
+    """Do as `with_towers` does, for checkpoints that hold the text model and its head under `language_model.`."""
     assert isinstance(text.modules, dict)
     modules = under("language_model.model.", text.modules) | {"head": "language_model.lm_head"}
     renamed = {"language_model.model.": LOADED, "language_model.lm_head": "lm_head"}

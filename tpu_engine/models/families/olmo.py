@@ -1,12 +1,12 @@
-"""OLMo 2 and 3: norms on each branch's output, and on the queries and keys of all heads together."""
+"""OLMo 2 and 3 normalise each branch's output, and the queries and keys of all heads together."""
 
 from dataclasses import replace
 
-from tpu_engine.models.architecture import Architecture
-from tpu_engine.models.config_values import Config
 from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import Family
 from tpu_engine.models.layers.attention import Attention
+from tpu_engine.models.spec.architecture import Architecture
+from tpu_engine.models.spec.config_values import Config
 
 
 def _attention(config: Config, rope: Config) -> Attention:

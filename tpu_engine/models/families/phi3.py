@@ -1,12 +1,12 @@
-"""Phi-3 and Phi-4: Llama with fused projections."""
+"""Phi-3 and Phi-4 are Llama with fused projections."""
 
 from dataclasses import replace
 
-from tpu_engine.data.model_facts import longrope_limit
-from tpu_engine.models.architecture import Architecture, Dropout
-from tpu_engine.models.config_values import Config
 from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import Family
+from tpu_engine.models.spec.architecture import Architecture
+from tpu_engine.models.spec.block import Dropout
+from tpu_engine.models.spec.config_values import Config
 
 
 def phi3(config: Config) -> Architecture:
@@ -15,8 +15,14 @@ def phi3(config: Config) -> Architecture:
     return replace(
         llama_like.like_llama(config, attention, replace(llama_like.read_mlp(config), fused=True)),
         dropout=Dropout(attention=config["attention_dropout"], residual=config["resid_pdrop"]),
-        rope_limit=longrope_limit(config["rope_parameters"]) or 0,
+        rope_limit=_longrope_limit(config["rope_parameters"]),
     )
+
+
+def _longrope_limit(rope_parameters: Config) -> int:
+    """Past this length, `longrope` turns every token of a sequence by other angles. It is 0 for any other RoPE."""
+    is_longrope = rope_parameters.get("rope_type") == "longrope"
+    return rope_parameters["original_max_position_embeddings"] if is_longrope else 0
 
 
 MODULES = llama_like.MODULES | llama_like.layer_modules(qkv="self_attn.qkv_proj", gate_up="mlp.gate_up_proj")

@@ -1,12 +1,10 @@
-"""Architectures to train from scratch. transformers has no class for them; their tensors are named as Llama's."""
+"""Presets are architectures to train from scratch.
+
+transformers has no class for them, and their tensors are named as Llama's are.
+"""
 
 from dataclasses import replace
 
-from tpu_engine.models.architecture import (
-    Architecture,
-    uniform_layers,
-)
-from tpu_engine.models.config_values import Config
 from tpu_engine.models.families.definition import (
     Family,
     split_attention,
@@ -14,7 +12,12 @@ from tpu_engine.models.families.definition import (
 from tpu_engine.models.families.llama_like import MODULES
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.rope import Alibi, alibi_slopes, plain_rope
+from tpu_engine.models.spec.architecture import (
+    Architecture,
+    uniform_layers,
+)
+from tpu_engine.models.spec.config_values import Config
+from tpu_engine.models.spec.rope import Alibi, alibi_slopes, plain_rope
 
 DEFAULTS = {
     "vocab_size": 32000,

@@ -1,10 +1,8 @@
-"""Qwen3.5, dense and sparse: delta nets, with gated attention in every fourth layer."""
+"""Qwen3.5, dense or sparse, mixes tokens by delta nets, with gated attention in every fourth layer."""
 
 from dataclasses import asdict, replace
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import Architecture, repeating_layers
-from tpu_engine.models.config_values import Config, activation, require
 from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import FUSED_EXPERTS, Family
 from tpu_engine.models.families.multimodal import LOADED, under, with_towers
@@ -12,6 +10,8 @@ from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.delta_net import DeltaNet
 from tpu_engine.models.layers.kind import LayerKind
 from tpu_engine.models.layers.shared_expert import ExpertsWithShared
+from tpu_engine.models.spec.architecture import Architecture, repeating_layers
+from tpu_engine.models.spec.config_values import Config, activation, require
 
 
 def _attention(config: Config) -> Attention:
@@ -72,7 +72,7 @@ DELTA_NET_MODULES = llama_like.layer_modules(
 SHARED_EXPERT_MODULES = llama_like.layer_modules(
     shared_gate="mlp.shared_expert_gate", **{name: f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}
 )
-MTP = r"^(model\.)?mtp\."  # A head for speculative decoding. transformers drops it, and other programs need it.
+MTP = r"^(model\.)?mtp\."  # This is a head for speculative decoding. transformers drops it, and other programs need it.
 
 DENSE = Family(dense, "Qwen3_5Text", llama_like.MODULES | DELTA_NET_MODULES, carried=(MTP,))
 SPARSE = Family(
@@ -85,7 +85,7 @@ SPARSE = Family(
 
 
 def _alone(text: Family) -> Family:
-    """transformers saves a text model that has no towers under the names that it has beside them."""
+    """Return the family of a text model without towers, which transformers saves under its names beside them."""
     assert isinstance(text.modules, dict)
     return replace(text, modules=under(LOADED, text.modules), renamed={LOADED: "model."})
 

@@ -1,16 +1,8 @@
-"""Qwen2.5-VL: Qwen2 with a vision tower, and positions along three axes."""
+"""Qwen2.5-VL is Qwen2 with a vision tower, and with positions along three axes."""
 
 from dataclasses import replace
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.architecture import (
-    TOWER,
-    Architecture,
-    Stack,
-    VisionSettings,
-    uniform_layers,
-)
-from tpu_engine.models.config_values import Config, activation
 from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import (
     ATTENTION_LINEARS,
@@ -20,7 +12,15 @@ from tpu_engine.models.families.definition import (
     split_attention,
 )
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.rope import Rope, plain_rope
+from tpu_engine.models.spec.architecture import (
+    TOWER,
+    Architecture,
+    Stack,
+    VisionSettings,
+    uniform_layers,
+)
+from tpu_engine.models.spec.config_values import Config, activation
+from tpu_engine.models.spec.rope import Rope, plain_rope
 
 
 def qwen2_5_vl(config: Config) -> Architecture:

@@ -1,12 +1,13 @@
-"""T5 v1.0, and v1.1 with Flan-T5."""
+"""This family reads T5 v1.0, and v1.1 with Flan-T5."""
 
 from tpu_engine.data.model_facts import start_id
-from tpu_engine.models.architecture import ENCODER, Architecture, Dropout, EncoderSettings, Stack, uniform_layers
-from tpu_engine.models.config_values import Config, activation
 from tpu_engine.models.families.definition import Family, Modules, in_layers
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.cross_attention import CrossAttention
 from tpu_engine.models.layers.mlp import Mlp
+from tpu_engine.models.spec.architecture import ENCODER, Architecture, EncoderSettings, Stack, uniform_layers
+from tpu_engine.models.spec.block import Dropout
+from tpu_engine.models.spec.config_values import Config, activation
 
 
 def t5(config: Config) -> Architecture:

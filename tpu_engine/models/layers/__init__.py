@@ -1,1 +1,1 @@
-"""Layer kinds: one file for each mixer and each feed-forward part. Importing one loads no JAX."""
+"""Each mixer and each feed-forward part is a layer kind, in a file of its own. Importing one loads no JAX."""

@@ -1,4 +1,4 @@
-"""Self-attention, with its keys and values as the state while sampling."""
+"""Self-attention mixes tokens, and keeps its keys and values as its state while sampling."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from tpu_engine.models.layers.kind import (
     LayerOutput,
     count_weights,
 )
-from tpu_engine.models.rope import Alibi, QueryGrowth, Rope
-from tpu_engine.models.shapes import CacheSize, Spec, StateSpec
+from tpu_engine.models.spec.rope import Alibi, QueryGrowth, Rope
+from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec
 
 if TYPE_CHECKING:
     from jax import Array
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(LayerKind):
-    """Grouped-query attention. Layers that differ only in using the window are one kind, as their shapes agree."""
+    """This is grouped-query attention. Layers that differ only in using the window are one kind, as shapes agree."""
 
     role = "attn"
 
@@ -38,21 +38,21 @@ class Attention(LayerKind):
     head_dim: int
     rope: Rope | None = None
     alibi: Alibi | None = None
-    # One matrix for q, k and v: each whole in turn, or each key head after its queries and before its value.
+    # A fused matrix holds q, k and v whole in turn, or each key head after its queries and before its value.
     fused: Literal["no", "whole", "grouped"] = "no"
     qk_norm: bool = False
-    norms_all_heads: bool = False  # Whether those norms take all heads as one vector.
+    norms_all_heads: bool = False  # If true, the norms of q and k take all heads as one vector.
     output_gate: bool = False  # Each head of the queries' projection has a second half, which gates its output.
     sinks: bool = False
     query_growth: QueryGrowth | None = None
-    unrotated_layers: tuple[int, ...] = ()  # Those without RoPE, by their number in the model.
+    unrotated_layers: tuple[int, ...] = ()  # The layers at these depths have no RoPE.
     qkv_clip: float | None = None
-    query_scale: float | None = None  # By default 1 / sqrt(head_dim).
+    query_scale: float | None = None  # The default is 1 / sqrt(head_dim).
     scale_by_depth: bool = False
     score_cap: float | None = None
     window: int | None = None
-    full_layers: tuple[int, ...] = ()  # Those that do not use the window, by their number in the model.
-    window_rope: Rope | None = None  # For the others, if it differs.
+    full_layers: tuple[int, ...] = ()  # The layers at these depths do not use the window.
+    window_rope: Rope | None = None  # The layers with a window use this RoPE, if theirs differs.
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -78,7 +78,10 @@ class Attention(LayerKind):
         return {"attn.sinks": Spec((self.heads,), (None,))} if self.sinks else {}
 
     def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
-        """A token's slot is its position, so rows may be at different lengths. In int8, each vector has a scale."""
+        """Describe a layer's keys and values in the cache.
+
+        A token's slot is its position, so rows may be at different lengths. In int8, each vector has a scale.
+        """
         slots = (size.rows, self.kv_heads, size.slots)
         axes = ("batch", "heads", None, None)
         vectors = StateSpec((*slots, self.head_dim), axes, "int8" if size.int8 else size.dtype)
@@ -99,9 +102,13 @@ class Attention(LayerKind):
     def cost(self, hidden: int) -> LayerCost:
         width = self.heads * self.head_dim
         weights = count_weights(self.linears(hidden))
-        return LayerCost(
-            weights, pair_flops=4 * width, inner_width=width, kept_values=8 * hidden, score_heads=self.heads
-        )
+        key_width = self.kv_heads * self.head_dim
+        kept = 3 * width + 2 * key_width  # These are q, k and v, and the result as the kernel and as `o` have it.
+        if self.qk_norm or self.norms_all_heads:
+            kept += width + 3 * key_width
+        if self.output_gate or self.sinks:
+            kept += 3 * width if self.output_gate else width
+        return LayerCost(weights, pair_flops=4 * width, inner_width=width, kept_values=kept, score_heads=self.heads)
 
     def precompute(self, context: Context) -> dict[Rope, RopeTable]:
         from tpu_engine.models.positions import rope_table
@@ -112,7 +119,7 @@ class Attention(LayerKind):
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
         import jax
 
-        from tpu_engine.models import kv_cache
+        from tpu_engine.models.kernels import kv_cache
 
         options = self._options(module, inputs)
         tokens = inputs.context.tokens
@@ -137,8 +144,8 @@ class Attention(LayerKind):
             out = self._attend(module, q, k, v, tokens, options)
         if self.output_gate:
             out *= jax.nn.sigmoid(gate)
-        lent = KeysAndValues(k, v) if self.lent_shape() else None
-        return LayerOutput(module.linear["o"](merge_heads(out), inputs.seeds), cache, lent=lent)
+        shared_kv = KeysAndValues(k, v) if self.shared_kv_shape() else None
+        return LayerOutput(module.linear["o"](merge_heads(out), inputs.seeds), cache, shared_kv=shared_kv)
 
     def _normed(self, module: LayerModule, norm: str, x: Array) -> Array:
         if self.norms_all_heads:
@@ -146,7 +153,7 @@ class Attention(LayerKind):
         return module.norm[norm](x) if self.qk_norm else x
 
     def _finish_queries(self, module: LayerModule, q: Array, inputs: LayerInput, options: AttentionOptions) -> Array:
-        """Normed, rotated and scaled."""
+        """Normalise, rotate and scale the queries."""
         import jax.numpy as jnp
 
         q = self._rotate(self._normed(module, "q_norm", q), inputs, options)
@@ -158,7 +165,7 @@ class Attention(LayerKind):
         return q.astype(inputs.x.dtype)
 
     def _options(self, module: LayerModule, inputs: LayerInput) -> AttentionOptions:
-        """The stack's options, with this layer's."""
+        """Return the stack's attention options, with this layer's added."""
         import jax.numpy as jnp
 
         from tpu_engine.models.positions import alibi_bias
@@ -214,7 +221,7 @@ class Attention(LayerKind):
     def _attend(
         self, module: LayerModule, q: Array, k: Array, v: Array, tokens: Tokens, options: AttentionOptions
     ) -> Array:
-        from tpu_engine.models.attention_kernels import attend
+        from tpu_engine.models.kernels.attention import attend
 
         return attend(q, k, v, tokens, module.setup, options)
 
@@ -224,7 +231,7 @@ def merge_heads(x: Array) -> Array:
 
 
 def _full_or_windowed(options: AttentionOptions, full: Array, windowed: Array) -> Array:
-    """The one that this layer uses. Which layer it is, is known only as the scan runs."""
+    """Pick `full` or `windowed` by whether this layer uses the window, which is known only as the scan runs."""
     import jax.numpy as jnp
 
     return windowed if options.ignores_window is None else jnp.where(options.ignores_window, full, windowed)

@@ -1,4 +1,4 @@
-"""Attention from a decoder to its encoder's output."""
+"""A decoder attends to its encoder's output through cross-attention."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tpu_engine.models.layers.attention import Attention, merge_heads
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerOutput, count_weights
-from tpu_engine.models.shapes import CacheSize, Spec, StateSpec
+from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec
 
 if TYPE_CHECKING:
     from tpu_engine.models.modules import LayerModule
@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class CrossAttention(Attention):
-    """T5's: unscaled, and with no positions. It follows an `Attention` of the same prefix and sizes in each layer."""
+    """T5's cross-attention is unscaled and has no positions.
+
+    It follows an `Attention` of the same prefix and sizes in each layer.
+    """
 
     role = "cross"
 
@@ -23,19 +26,20 @@ class CrossAttention(Attention):
         return {f"cross_{name}": spec for name, spec in super().linears(hidden).items()}
 
     def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
-        """None of its own: self-attention has no use for the source's slots in its entry, so the source lies there."""
+        """Keep no state. The source lies in self-attention's cache entry, which has no other use for those slots."""
         return {}
 
     def cost(self, hidden: int) -> LayerCost:
-        """Only its weights count: the rest depends on how an example divides into source and target."""
-        return LayerCost(count_weights(self.linears(hidden)))
+        """Leave out the FLOPs of attention, which depend on how an example divides into source and target."""
+        kept = 5 * self.heads * self.head_dim
+        return LayerCost(count_weights(self.linears(hidden)), kept_values=kept)
 
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
         import jax.numpy as jnp
 
-        from tpu_engine.models import kv_cache
         from tpu_engine.models.dropout import fold
         from tpu_engine.models.inputs import AttentionOptions
+        from tpu_engine.models.kernels import kv_cache
 
         source = inputs.context.source
         assert source

@@ -1,4 +1,4 @@
-"""The gated delta net: a mixer whose state is a matrix for each head, whatever the length."""
+"""The gated delta net is a mixer whose state is one matrix for each head, whatever the length."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerKind, LayerOutput, count_weights
-from tpu_engine.models.shapes import CacheSize, Spec, StateSpec
+from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec
 
 if TYPE_CHECKING:
     from jax import Array
 
-    from tpu_engine.models.delta_rule import DeltaInputs
+    from tpu_engine.models.kernels.delta_rule import DeltaInputs
     from tpu_engine.models.modules import LayerModule
 
 L2_EPS = 1e-6
-FASTEST_FIRST_DECAY = 16
+MAX_INITIAL_DECAY = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaNet(LayerKind):
-    """A short convolution over q, k and v, the delta rule, and a gated norm of each head's output."""
+    """This kind applies a short convolution over q, k and v, the delta rule, and a gated norm of each head's output."""
 
     role = "delta"
 
@@ -35,7 +35,7 @@ class DeltaNet(LayerKind):
 
     @property
     def channels(self) -> int:
-        """Of q, k and v together."""
+        """Count the channels of q, k and v together."""
         return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
     def linears(self, hidden: int) -> dict[str, Spec]:
@@ -49,11 +49,12 @@ class DeltaNet(LayerKind):
             "delta_conv.weight": Spec((self.channels, 1, self.taps), ("heads", None, None)),
             "delta.A_log": Spec((self.heads,), (None,)),
             "delta.dt_bias": Spec((self.heads,), (None,)),
-            "delta_scale.weight": Spec((self.value_dim,), (None,)),  # Unlike the model's other norms, not 1 + w.
+            # This norm scales by w, where the model's others use 1 + w.
+            "delta_scale.weight": Spec((self.value_dim,), (None,)),
         }
 
-    def first_values(self) -> dict[str, float | tuple[float, ...]]:
-        rates = tuple(math.log(FASTEST_FIRST_DECAY * (head + 0.5) / self.heads) for head in range(self.heads))
+    def initial_values(self) -> dict[str, float | tuple[float, ...]]:
+        rates = tuple(math.log(MAX_INITIAL_DECAY * (head + 0.5) / self.heads) for head in range(self.heads))
         return {"delta.A_log": rates, "delta.dt_bias": 1.0, "delta_scale.weight": 1.0}
 
     def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
@@ -73,11 +74,11 @@ class DeltaNet(LayerKind):
             count_weights(self.linears(hidden)),
             token_flops=6 * state + 2 * self.taps * self.channels,  # The state is read twice and written once.
             inner_width=width,
-            kept_values=2 * hidden + 8 * width,
+            kept_values=15 * width,  # The convolution, the rule and the gated norm all work in float32.
         )
 
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
-        from tpu_engine.models import delta_rule, short_convolution
+        from tpu_engine.models.kernels import delta_rule, short_convolution
 
         tokens = inputs.context.tokens
         cache = inputs.cache
@@ -102,7 +103,7 @@ class DeltaNet(LayerKind):
         import jax
         import jax.numpy as jnp
 
-        from tpu_engine.models.delta_rule import DeltaInputs
+        from tpu_engine.models.kernels.delta_rule import DeltaInputs
         from tpu_engine.models.modules import ACTIVATIONS
 
         dtype = inputs.x.dtype

@@ -1,33 +1,35 @@
-"""A sparse mixture of experts: each token goes through its chosen experts only, and none is dropped."""
+"""In a sparse mixture of experts, each token goes through its chosen experts only. No token is dropped."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tpu_engine.models import expert_lora
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerKind, LayerOutput
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.shapes import Spec
+from tpu_engine.models.spec import expert_lora
+from tpu_engine.models.spec.shapes import Spec
 
 if TYPE_CHECKING:
     from jax import Array
 
-    from tpu_engine.models.grouped_kernel import GroupedKernel
     from tpu_engine.models.inputs import Tokens
+    from tpu_engine.models.kernels.grouped import GroupedKernel
     from tpu_engine.models.modules import LayerModule
+
+SORTED_COPIES = 4  # A token's row is copied for each chosen expert as it is sorted and tiled, going in and coming out.
 
 
 class ExpertStack(NamedTuple):
-    """One weight of all a layer's experts. With LoRA, `left` times `right` is added to each expert's matrix."""
+    """This holds one weight of all a layer's experts.
+
+    With LoRA, `left` times `right` is added to each expert's matrix.
+    """
 
     values: Any
     left: Any = None  # [experts, rows, rank]
     right: Any = None  # [experts, rank, columns]
-
-    def transposed(self) -> ExpertStack:
-        values, left, right = (None if x is None else x.swapaxes(1, 2) for x in self)
-        return ExpertStack(values, right, left)
 
 
 ExpertWeights = dict[str, ExpertStack]
@@ -41,50 +43,60 @@ class RowGroups(NamedTuple):
 
 
 class Routing(NamedTuple):
-    chosen: Array  # [batch, length, chosen]: the experts' numbers.
+    chosen: Array  # [batch, length, chosen]. These are the experts' numbers.
     shares: Array  # [batch, length, chosen]
     statistics: Array  # [batch, length, 2, experts]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(LayerKind):
-    """Gated MLPs behind a top-k router."""
+    """The experts are gated MLPs behind a top-k router."""
 
     role = "mlp"
 
-    width: int  # Of each expert.
+    width: int  # Each expert is this wide.
     number: int
     chosen: int
-    renormalised: bool  # Whether the chosen experts' shares are scaled to add up to 1.
-    balance: float  # The balancing loss's coefficient.
+    renormalised: bool  # If true, the chosen experts' shares are scaled to add up to 1.
+    balance: float  # This is the balancing loss's coefficient.
     activation: str = "silu"
 
     def parameters(self, hidden: int) -> dict[str, Spec]:
         return {"router.weight": Spec((self.number, hidden), (None, "embed"))} | self._expert_specs(hidden)
 
     def optional_factors(self, hidden: int, rank: int) -> dict[str, Spec]:
-        return expert_lora.factor_specs(hidden, self.width, self.number, rank)
+        of_router = expert_lora.gate_specs(expert_lora.ROUTER, hidden, self.number, rank)
+        return of_router | expert_lora.factor_specs(hidden, self.width, self.number, rank)
 
     def _expert_specs(self, hidden: int) -> dict[str, Spec]:
-        """What `_run_experts` is given a slice of: each has the experts' width as its `mlp` axis."""
+        """Describe the weights that each device gets a slice of. The `mlp` axis of each is the experts' width."""
         linears = Mlp(width=self.width).linears(hidden)
         return {f"experts.{name}.weight": spec.stacked(self.number) for name, spec in linears.items()}
 
     def cost(self, hidden: int) -> LayerCost:
-        """That of one MLP as wide as the chosen experts together."""
+        """Return the cost of one MLP as wide as the chosen experts together."""
         chosen = Mlp(width=self.width * self.chosen).cost(hidden)
         others = Mlp(width=self.width * (self.number - self.chosen)).cost(hidden)
-        return chosen._replace(idle_weights=others.weights)
+        return chosen._replace(
+            idle_weights=others.weights,
+            kept_values=chosen.kept_values + hidden + 4 * self.number,
+            other_products=chosen.kept_values + hidden,
+            passing_values=SORTED_COPIES * self.chosen * hidden,
+        )
 
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
-        routing = self._route(self._router_logits(module, inputs.x))
+        routing = self._route(self._router_logits(module, inputs.x, inputs.seeds))
         return LayerOutput(self._mix_on_mesh(module, inputs.x, routing), inputs.cache, routing.statistics)
 
-    def _router_logits(self, module: LayerModule, x: Array) -> Array:
+    def _router_logits(self, module: LayerModule, x: Array, seeds: Array | None) -> Array:
         import jax.numpy as jnp
 
-        router = module.parameter("router.weight").astype(x.dtype)
-        return jnp.einsum("btd,ed->bte", x, router, preferred_element_type=jnp.float32)
+        def logits_of(x: Array) -> Array:
+            router = module.parameter("router.weight").astype(x.dtype)
+            logits = jnp.einsum("btd,ed->bte", x, router, preferred_element_type=jnp.float32)
+            return with_gate_lora(logits, module, expert_lora.ROUTER, x, seeds)
+
+        return module.recomputed(logits_of)(x)
 
     def _route(self, logits: Array) -> Routing:
         import jax
@@ -98,32 +110,42 @@ class Experts(LayerKind):
         return Routing(chosen, shares, jnp.stack([is_chosen, probabilities], axis=2))
 
     def _mix_on_mesh(self, module: LayerModule, x: Array, routing: Routing) -> Array:
-        """Each device sorts its own tokens, and holds its slice of every expert's width."""
+        """Run the experts. Their gradient keeps at most their products, and neither sorted rows nor weights."""
+        return module.recomputed(partial(self._mix_by_device, module), "dots")(x, routing.chosen, routing.shares)
+
+    def _mix_by_device(self, module: LayerModule, x: Array, chosen: Array, shares: Array) -> Array:
+        """Have each device sort its own tokens, and run them through its slice of every expert's width."""
         import jax
         from jax.sharding import PartitionSpec
 
         from tpu_engine.hardware.sharding import sharding
-        from tpu_engine.models.grouped_kernel import kernel_for
+        from tpu_engine.models.remat import as_product
 
         mesh = module.setup.mesh
         rows = sharding(mesh, x.shape, ("batch", "length")).spec
         (width_axes,) = sharding(mesh, (self.width,), ("mlp",)).spec
+
+        def narrowed(weight: Array) -> Array:
+            """A weight travels in the narrower of its own type and the compute type. The kernel widens it."""
+            return weight.astype(x.dtype) if weight.dtype.itemsize >= x.dtype.itemsize else weight
+
         weights = {}
         slices = {}
         for name, spec in self._expert_specs(x.shape[-1]).items():
             axes = [width_axes if axis == "mlp" else None for axis in spec.axes]
-            weights[name] = jax.tree.map(lambda array: array.astype(x.dtype), self._with_pair(module, name))
+            weights[name] = jax.tree.map(narrowed, self._with_pair(module, name))
             slices[name] = ExpertStack(PartitionSpec(*axes))
             if weights[name].left is not None:
-                left, right = PartitionSpec(None, axes[1]), PartitionSpec(None, None, axes[2])
+                left = PartitionSpec(None, axes[1])
+                right = PartitionSpec(None, None, axes[2])
                 slices[name] = slices[name]._replace(left=left, right=right)
 
         def on_device(x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
-            y = self._mix(x, chosen, shares, weights, kernel_for(mesh))
+            y = self._mix(x, chosen, shares, weights, module.setup.grouped)
             return jax.lax.psum(y, width_axes) if width_axes else y
 
         mix = jax.shard_map(on_device, mesh=mesh, in_specs=(rows, rows, rows, slices), out_specs=rows, check_vma=False)
-        return mix(x, routing.chosen, routing.shares, weights)
+        return as_product(mix(x, chosen, shares, weights))
 
     def _with_pair(self, module: LayerModule, name: str) -> ExpertStack:
         values = module.parameter(name)
@@ -139,23 +161,30 @@ class Experts(LayerKind):
         by_expert = jnp.argsort(chosen.ravel())
         sizes = jnp.bincount(chosen.ravel(), length=self.number)
         rows = x.reshape(-1, x.shape[-1])[by_expert // self.chosen]  # [tokens x chosen, hidden]
-        outputs = self._run_experts(rows, RowGroups(sizes, kernel), weights)
+        inner = self._activate(rows, RowGroups(sizes, kernel), weights)  # [tokens x chosen, width]
+        # The shares scale the narrow rows. On the wide outputs, their gradient would keep all of those.
+        inner = (inner * shares.ravel()[by_expert, None]).astype(x.dtype)
+        outputs = self._project_down(inner, RowGroups(sizes, kernel), weights)
         by_token = outputs[jnp.argsort(by_expert)].reshape(*chosen.shape, -1)  # [batch, length, chosen, hidden]
-        return (by_token * shares[..., None]).sum(-2).astype(x.dtype)
+        return by_token.sum(-2, dtype=jnp.float32).astype(x.dtype)
 
-    def _run_experts(self, rows: Array, groups: RowGroups, weights: ExpertWeights) -> Array:
+    def _activate(self, rows: Array, groups: RowGroups, weights: ExpertWeights) -> Array:
         from tpu_engine.models.modules import ACTIVATIONS
+        from tpu_engine.models.remat import as_product
 
-        gate, up, down = (weights[f"experts.{name}.weight"].transposed() for name in ("gate", "up", "down"))
-        inner = ACTIVATIONS[self.activation](grouped_product(rows, groups, gate)) * grouped_product(rows, groups, up)
-        return grouped_product(inner, groups, down)
+        gate = grouped_product(rows, groups, weights["experts.gate.weight"], transposed=True)
+        up = grouped_product(rows, groups, weights["experts.up.weight"], transposed=True)
+        return ACTIVATIONS[self.activation](as_product(gate)) * as_product(up)
+
+    def _project_down(self, inner: Array, groups: RowGroups, weights: ExpertWeights) -> Array:
+        return grouped_product(inner, groups, weights["experts.down.weight"], transposed=True)
 
     def statistics_shape(self) -> tuple[int, ...] | None:
-        """For each expert: whether it was chosen, and its probability."""
+        """Give each token two statistics for each expert: whether it was chosen, and its probability."""
         return (2, self.number) if self.balance else None
 
     def penalty(self, statistics: Array, tokens: Tokens) -> Array:
-        """The balancing loss of the sequence that each token is in.
+        """Return the balancing loss of the sequence that each token is in.
 
         Taken over a batch, as transformers takes it, the loss would depend on which examples share a pass.
         """
@@ -168,28 +197,40 @@ class Experts(LayerKind):
         return self.balance * (self.number * (times_chosen * probabilities).sum(-1) / length**2)
 
 
-def grouped_product(rows: Array, groups: RowGroups, kernels: ExpertStack) -> Array:
-    """Each group of rows times its own expert's kernel, which is [in, out]."""
-    from tpu_engine.models.grouped_kernel import multiply
+def with_gate_lora(logits: Array, module: LayerModule, gate: str, x: Array, seeds: Array | None) -> Array:
+    """Add LoRA's part to the logits that a router or a shared expert's gate made of `x`, if it has a pair."""
+    import jax.numpy as jnp
 
-    product = multiply(rows, kernels.values, groups.sizes, groups.kernel)
-    if kernels.left is None:
-        return product
-    narrow = multiply(rows, kernels.left, groups.sizes, groups.kernel)
-    return product + multiply(narrow, kernels.right, groups.sizes, groups.kernel)
+    if not module.has(f"{gate}.lora_A"):
+        return logits
+    x = module.dropout(x, module.setup.lora_dropout, seeds, gate)
+    update = module.setup.lora_scale * module.parameter(f"{gate}.lora_B") @ module.parameter(f"{gate}.lora_A")
+    return logits + jnp.einsum("btd,ed->bte", x, update.astype(x.dtype), preferred_element_type=logits.dtype)
+
+
+def grouped_product(rows: Array, groups: RowGroups, kernels: ExpertStack, transposed: bool = False) -> Array:
+    """Multiply each group of rows by its own expert's kernel, which is [in, out] or, if `transposed`, [out, in]."""
+    from tpu_engine.models.kernels.grouped import multiply
+
+    by_group = partial(multiply, sizes=groups.sizes, kernel=groups.kernel, transposed=transposed)
+    product = by_group(rows, kernels.values)
+    if kernels.left is not None:
+        first, second = (kernels.right, kernels.left) if transposed else (kernels.left, kernels.right)
+        product += by_group(by_group(rows, first), second)
+    return product
 
 
 def _sum_over_sequences(values: Array, tokens: Tokens) -> Array:
-    """At each token, the sum over its sequence: its example or, with branches, its answer and the prompt."""
+    """Give each token the sum over its sequence, which is its example or, with branches, its answer and the prompt."""
     import jax
     import jax.numpy as jnp
 
     from tpu_engine.models.modules import take
 
     branches = tokens.branches
-    parts_an_example = branches.answers + 1 if branches else 1
-    part_count = (values.shape[1] + 1) * parts_an_example
-    prompt_part = tokens.segments * parts_an_example
+    parts_per_example = branches.answers + 1 if branches else 1
+    part_count = (values.shape[1] + 1) * parts_per_example
+    prompt_part = tokens.segments * parts_per_example
     own_part = prompt_part + branches.numbers if branches else prompt_part
     sums = jax.vmap(lambda row, parts: jax.ops.segment_sum(row, parts, part_count))(values, own_part)
     totals = take(sums, own_part)

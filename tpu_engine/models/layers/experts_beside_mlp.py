@@ -1,4 +1,4 @@
-"""Gemma 4's sparse layer: a dense MLP and experts side by side, each between norms of its own."""
+"""Gemma 4's sparse layer has a dense MLP and experts side by side, each between norms of its own."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tpu_engine.models.layers.experts import Experts
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerOutput
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.shapes import Spec
+from tpu_engine.models.spec.shapes import Spec
 
 if TYPE_CHECKING:
     from tpu_engine.models.modules import LayerModule
@@ -37,11 +37,12 @@ class ExpertsBesideMlp(Experts):
             "routing.per_expert_scale": Spec((self.number,), (None,)),
         }
 
-    def first_values(self) -> dict[str, float | tuple[float, ...]]:
+    def initial_values(self) -> dict[str, float | tuple[float, ...]]:
         return {"routing.scale": 1.0, "routing.per_expert_scale": 1.0}
 
     def cost(self, hidden: int) -> LayerCost:
-        return super().cost(hidden).plus(self.dense.cost(hidden))
+        norms_inputs = LayerCost(weights=0, kept_values=6 * hidden)
+        return super().cost(hidden).plus(self.dense.cost(hidden)).plus(norms_inputs)
 
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
         from tpu_engine.models.modules import unit_rms
@@ -50,7 +51,7 @@ class ExpertsBesideMlp(Experts):
         dense = self.dense.apply(module, inputs._replace(x=module.norm["dense_norm"](x))).y
 
         scaled = unit_rms(x, self.norm_eps) * module.parameter("routing.scale") * x.shape[-1] ** -0.5
-        routing = self._route(self._router_logits(module, scaled.astype(x.dtype)))
+        routing = self._route(self._router_logits(module, scaled.astype(x.dtype), inputs.seeds))
         shares = routing.shares * module.parameter("routing.per_expert_scale")[routing.chosen]
         routed = self._mix_on_mesh(module, module.norm["routed_norm"](x), routing._replace(shares=shares))
 

@@ -1,4 +1,4 @@
-"""A constant by which a layer multiplies the residual stream at its end."""
+"""A Gemma 4 layer ends by multiplying the residual stream by a constant."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerKind, LayerOutput
-from tpu_engine.models.shapes import Spec
+from tpu_engine.models.spec.shapes import Spec
 
 if TYPE_CHECKING:
     from tpu_engine.models.modules import LayerModule
@@ -16,7 +16,7 @@ SCALAR = "scale.layer_scalar"
 
 @dataclass(frozen=True, kw_only=True)
 class LayerScale(LayerKind):
-    """The constant is in the checkpoint. It gets no gradient and, as a vector, no weight decay."""
+    """The layer's scale is in the checkpoint. It gets no gradient and, as a vector, no weight decay."""
 
     role = "scale"
     takes_normed_input = False
@@ -25,7 +25,7 @@ class LayerScale(LayerKind):
     def parameters(self, hidden: int) -> dict[str, Spec]:
         return {SCALAR: Spec((1,), (None,))}
 
-    def first_values(self) -> dict[str, float | tuple[float, ...]]:
+    def initial_values(self) -> dict[str, float | tuple[float, ...]]:
         return {SCALAR: 1.0}
 
     def cost(self, hidden: int) -> LayerCost:

@@ -1,4 +1,4 @@
-"""The dense feed-forward part."""
+"""The MLP is the dense feed-forward part of a layer."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerKind, LayerOutput, count_weights
-from tpu_engine.models.shapes import Spec
+from tpu_engine.models.spec.shapes import Spec
 
 if TYPE_CHECKING:
     from jax import Array
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(LayerKind):
-    """`down(activation(gate(x)) * up(x))` or, ungated, `down(activation(up(x)))`."""
+    """The MLP computes `down(activation(gate(x)) * up(x))` or, ungated, `down(activation(up(x)))`."""
 
     role = "mlp"
 
@@ -36,7 +36,7 @@ class Mlp(LayerKind):
 
     def cost(self, hidden: int) -> LayerCost:
         weights = count_weights(self.linears(hidden))
-        return LayerCost(weights, inner_width=self.width, kept_values=2 * hidden + 3 * self.width)
+        return LayerCost(weights, inner_width=self.width, kept_values=(2 if self.gated else 1) * self.width)
 
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
         from tpu_engine.models.modules import ACTIVATIONS

@@ -1,4 +1,4 @@
-"""A branch that lets in the token's own vector for this layer, through a gate."""
+"""This branch adds the token's own vector for this layer to the residual stream, through a gate."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerKind, LayerOutput, count_weights
-from tpu_engine.models.shapes import Spec
+from tpu_engine.models.spec.shapes import Spec
 
 if TYPE_CHECKING:
     from tpu_engine.models.modules import LayerModule
@@ -27,9 +27,9 @@ class PerLayerInput(LayerKind):
         }
 
     def cost(self, hidden: int) -> LayerCost:
-        """With this layer's share of the projection that makes the vectors."""
+        """Count the branch's weights, and this layer's share of the projection that makes the vectors."""
         weights = count_weights(self.linears(hidden)) + self.width * hidden
-        return LayerCost(weights, inner_width=self.width, kept_values=2 * hidden + 3 * self.width)
+        return LayerCost(weights, inner_width=self.width, kept_values=6 * self.width)
 
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
         from tpu_engine.models.modules import ACTIVATIONS

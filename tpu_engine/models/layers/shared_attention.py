@@ -1,13 +1,13 @@
-"""Gemma 4's attention: layers with normed values, and later ones that borrow their keys and values."""
+"""Gemma 4 has attention layers that normalise their values, and later ones that reuse their keys and values."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tpu_engine.models.layers.attention import Attention, merge_heads
 from tpu_engine.models.layers.kind import LayerInput, LayerOutput
-from tpu_engine.models.shapes import CacheSize, Spec, StateSpec
+from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec
 
 if TYPE_CHECKING:
     from jax import Array
@@ -17,9 +17,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class NormedValueAttention(Attention):
+    """This attention applies RMSNorm, without a weight, to its values."""
+
     norm_eps: float
-    values_are_keys: bool  # Whether the values are the keys' projection, before its norm and rotation.
-    lends: bool
+    values_are_keys: bool  # If true, the values are the keys' projection, before its norm and rotation.
+    shares_kv: bool
 
     def linears(self, hidden: int) -> dict[str, Spec]:
         specs = super().linears(hidden)
@@ -27,8 +29,8 @@ class NormedValueAttention(Attention):
             del specs["v"]
         return specs
 
-    def lent_shape(self) -> tuple[int, int] | None:
-        return (self.kv_heads, self.head_dim) if self.lends else None
+    def shared_kv_shape(self) -> tuple[int, int] | None:
+        return (self.kv_heads, self.head_dim) if self.shares_kv else None
 
     def _project_qkv(self, module: LayerModule, inputs: LayerInput) -> list[Array]:
         from tpu_engine.models.modules import unit_rms
@@ -40,18 +42,17 @@ class NormedValueAttention(Attention):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BorrowingAttention(Attention):
-    """It has only queries. The keys and values are those of the last layer of another kind."""
+class SharedKvAttention(Attention):
+    """This attention projects only queries. The keys and values are those of the last layer of another kind."""
 
-    lender: str  # That kind's name.
-    lender_index: int  # The layer's place in that kind's cache entry.
+    kv_source: str  # This is the other kind's name.
+    kv_source_index: int  # This is the source layer's index in that kind's cache entry.
 
     @classmethod
-    def of(cls, lender: Attention, lender_index: int, prefix: str) -> BorrowingAttention:
-        settings: dict[str, Any] = {field.name: getattr(lender, field.name) for field in fields(Attention)} | {
-            "prefix": prefix
-        }
-        return cls(**settings, lender=lender.name, lender_index=lender_index)
+    def of(cls, kv_source: Attention, kv_source_index: int, prefix: str) -> SharedKvAttention:
+        settings = {field.name: getattr(kv_source, field.name) for field in fields(Attention)}
+        settings["prefix"] = prefix
+        return cls(**settings, kv_source=kv_source.name, kv_source_index=kv_source_index)
 
     def linears(self, hidden: int) -> dict[str, Spec]:
         return {name: spec for name, spec in super().linears(hidden).items() if name in ("q", "o")}
@@ -65,14 +66,16 @@ class BorrowingAttention(Attention):
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
         import jax.numpy as jnp
 
-        from tpu_engine.models import kv_cache
+        from tpu_engine.models.kernels import kv_cache
 
         options = self._options(module, inputs)
         tokens = inputs.context.tokens
         q = self._finish_queries(module, self._project_heads(module, "q", inputs.x, inputs.seeds), inputs, options)
         if inputs.cache is not None and inputs.is_decoding:
-            out = kv_cache.attend_to_cache(q, inputs.cache[self.lender], jnp.int32(self.lender_index), tokens, options)
+            out = kv_cache.attend_to_cache(
+                q, inputs.cache[self.kv_source], jnp.int32(self.kv_source_index), tokens, options
+            )
         else:
-            k, v = inputs.lent[self.lender]
+            k, v = inputs.shared_kv[self.kv_source]
             out = self._attend(module, q, k, v, tokens, options)
         return LayerOutput(module.linear["o"](merge_heads(out), inputs.seeds), inputs.cache)

@@ -1,14 +1,15 @@
-"""Experts, and one more that every token goes through under a sigmoid gate."""
+"""Beside the routed experts, every token goes through one shared expert under a sigmoid gate."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tpu_engine.models.layers.experts import Experts
+from tpu_engine.models.layers.experts import Experts, with_gate_lora
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerOutput
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.shapes import Spec
+from tpu_engine.models.spec.expert_lora import SHARED_GATE, gate_specs
+from tpu_engine.models.spec.shapes import Spec
 
 if TYPE_CHECKING:
     from tpu_engine.models.modules import LayerModule
@@ -28,6 +29,9 @@ class ExpertsWithShared(Experts):
     def parameters(self, hidden: int) -> dict[str, Spec]:
         return super().parameters(hidden) | {"shared_gate.weight": Spec((1, hidden), (None, "embed"))}
 
+    def optional_factors(self, hidden: int, rank: int) -> dict[str, Spec]:
+        return super().optional_factors(hidden, rank) | gate_specs(SHARED_GATE, hidden, 1, rank)
+
     def cost(self, hidden: int) -> LayerCost:
         return super().cost(hidden).plus(self.shared.cost(hidden))
 
@@ -37,5 +41,6 @@ class ExpertsWithShared(Experts):
         from tpu_engine.models.modules import project
 
         routed = super().apply(module, inputs)
-        gate = jax.nn.sigmoid(project(inputs.x, module.parameter("shared_gate.weight")))
+        logits = project(inputs.x, module.parameter("shared_gate.weight"))
+        gate = jax.nn.sigmoid(with_gate_lora(logits, module, SHARED_GATE, inputs.x, inputs.seeds))
         return routed._replace(y=routed.y + gate * self.shared.apply(module, inputs).y)

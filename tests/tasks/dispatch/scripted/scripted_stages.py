@@ -26,7 +26,19 @@ def describe(job, jax):
         "name": job.recipe.name,
         "run_dir": job.run_dir,
         "token": store.digest(os.environ.get("HF_TOKEN")),
+        "secrets": {name: store.digest(os.environ.get(name)) for name in job.recipe.compute.secrets},
     }
+
+
+def prints_its_secrets(job, jax):
+    print("with", os.environ["JUDGE_API_KEY"])
+    raise BadInput(f"the reward raised KeyError('DB_PASSWORD'): {os.environ.get('DB_PASSWORD')}")
+
+
+def names_its_process(job, jax):
+    from jax.experimental import multihost_utils
+
+    return {"stage": job.stage, "pids": multihost_utils.process_allgather(os.getpid()).ravel().tolist()}
 
 
 def last_rank_refuses(job, jax):

@@ -1,0 +1,1 @@
+"""`compute.target: tpu` creates a Cloud TPU slice for the run."""

@@ -1,0 +1,1 @@
+"""`compute.target: gke` holds a slice through a Kubernetes Job."""

@@ -1,0 +1,125 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from tests import tiny
+from tests.engine import Engine
+from tests.tpu_engine.models import cases
+from tpu_engine.generation import sampler
+from tpu_engine.generation.mesh import decoding_setup
+from tpu_engine.generation.sampler import Sampling, generate, pick
+from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.inputs import CAUSAL, Tokens
+from tpu_engine.models.kernels import kv_cache
+
+PROMPTS = [[1, 50, 60], [1], list(range(3, 40))]
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    recipe = tiny.write_project(tmp_path_factory.mktemp("sampler"))
+    tiny.write_model(recipe.with_name("model"), tie_word_embeddings=False)
+    return Engine(recipe)
+
+
+def test_cached_greedy_output_is_that_of_a_whole_pass(engine):
+    setup, weights = engine.model().setup, engine.start_weights()
+    completions, ids = generate(setup, weights, PROMPTS, Sampling(12)), np.zeros((3, 49), int)
+    for row, prompt, completion in zip(ids, PROMPTS, completions, strict=True):
+        row[: len(prompt) + 12] = prompt + completion.ids
+    model = Decoder(setup, weights)
+    log_probs = jax.nn.log_softmax(model.head(model(Tokens(ids, np.tile(np.arange(49), (3, 1)), np.ones_like(ids)))))
+    for row, prompt, completion in zip(np.asarray(log_probs), PROMPTS, completions, strict=True):
+        assert row[len(prompt) - 1 :][:12].argmax(-1).tolist() == completion.ids
+        np.testing.assert_allclose(row[len(prompt) - 1 :][:12].max(-1), completion.log_probs, atol=1e-5)
+
+    stop = completions[0].ids[3]
+    stopped = generate(setup, weights, PROMPTS, Sampling(12, (stop,)))
+    assert [c.ids for c in stopped] == [c.ids[: [*c.ids, stop].index(stop) + 1] for c in completions]
+    rough = generate(setup, weights, PROMPTS, Sampling(12, int8_cache=True))
+    gaps = [abs(a.log_probs[1] - b.log_probs[1]) for a, b in zip(rough, completions, strict=True)]
+    assert 0 < max(gaps) < 0.05
+
+
+def test_a_prompts_draws_do_not_depend_on_its_company_and_lengths_compile_nothing(engine):
+    setup, weights, sampling = engine.model().setup, engine.start_weights(), Sampling(6, temperature=1.0, group=2)
+    together = generate(setup, weights, PROMPTS, sampling, shape=(3, 40))
+    compiled = sampler.sample._cache_size()
+    alone = generate(setup, weights, PROMPTS[1:2], sampling, shape=(3, 40), names=[1])
+    assert [c.ids for c in alone] == [c.ids for c in together[2:4]] and alone[0].ids != alone[1].ids
+    assert sampler.sample._cache_size() == compiled
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"),
+    [
+        ({"temperature": 1.0}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"temperature": 1.0, "top_k": 2}, [0, 4, 0, 3]),
+        ({"temperature": 1.0, "top_p": 0.75}, [0, 4, 2, 3]),
+        ({"temperature": 1.0, "top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+    ],
+)
+def test_draws_follow_the_filtered_distribution(settings, shares):
+    logits, keys = np.log(np.tile([0.1, 0.4, 0.2, 0.3], (4000, 1))), jax.random.split(jax.random.key(0), 4000)
+    drawn = np.bincount(pick(logits, keys, **{"top_k": 0, "top_p": 1.0} | settings)[0], minlength=4) / 4000
+    np.testing.assert_allclose(drawn, np.divide(shares, sum(shares)), atol=0.03)
+    assert (drawn > 0).tolist() == [share > 0 for share in shares]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_filters_keep_what_a_sort_would(seed):
+    rng = np.random.default_rng(seed)
+    log_probs = np.asarray(jax.nn.log_softmax(rng.normal(0, 3, (32, 500)).astype(np.float32)))
+    top_ks, top_ps = rng.choice([0, 1, 7, 50, 9999], (32, 1)), rng.choice([0, 0.3, 0.9, 1], (32, 1))
+    kept = np.isfinite(jax.jit(sampler._keep_top)(log_probs, top_ks, top_ps))
+    for row, (top_k,), (top_p,), found in zip(log_probs, top_ks, top_ps, kept, strict=True):
+        best = np.argsort(-row)[: top_k or None]
+        shares = np.exp(row[best].astype(float)) / np.exp(row[best].astype(float)).sum()
+        count = len(best) if top_p == 1 else np.searchsorted(shares.cumsum(), top_p) + 1
+        assert set(np.flatnonzero(found)) == set(best[:count])
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+def assert_same_completions(found, expected):
+    assert [c.ids for c in found] == [c.ids for c in expected]
+    np.testing.assert_allclose([c.log_probs for c in found], [c.log_probs for c in expected], atol=2e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "int8"),
+    [("gemma2", True), ("gpt_oss", False), ("mpt", False), *(slow(name, False) for name in ("t5", "gemma4"))],
+)
+def test_a_cache_read_in_blocks_gives_what_one_read_gives(monkeypatch, family, int8):
+    setup, weights = cases.random_model(cases.FAMILIES[family])
+    prompts, sampling = [list(range(3, 63)), [1, 5]], Sampling(15, int8_cache=int8)
+    expected = generate(setup, weights, prompts, sampling)
+    monkeypatch.setattr(kv_cache, "SLOTS_PER_READ", 24)
+    assert_same_completions(generate(replace(setup, dropout=False), weights, prompts, sampling), expected)
+
+
+def test_the_part_of_the_cache_that_is_not_filled_is_not_read():
+    slots = 4 * kv_cache.SLOTS_PER_READ
+    values = np.ones((1, 1, 1, slots, 4), np.float32)
+    values[..., slots // 2 :, :] = np.nan
+    position = np.full((1, 1), slots // 2 - 1)
+    tokens = Tokens(position, position, np.ones_like(position))
+    out = kv_cache.attend_to_cache(np.ones((1, 1, 2, 4), np.float32), {"k": values, "v": values}, 0, tokens, CAUSAL)
+    np.testing.assert_allclose(out, 1)
+
+
+@pytest.mark.parametrize("family", ["llama", slow("qwen3_5_moe"), slow("t5")])
+def test_weights_move_to_a_mesh_for_decoding_and_give_the_same_answers(family):
+    setup, weights = cases.random_model(cases.FAMILIES[family])
+    sampling = Sampling(8, temperature=1.0, top_k=20, top_p=0.9, group=2)
+    sharded = replace(setup, mesh=cases.mesh(fsdp=4, sp=2))
+    decoding = decoding_setup(sharded, weights, 3, 64).mesh.shape
+    assert decoding["fsdp"] == decoding["sp"] == 1 < decoding["tp"]
+    found = generate(sharded, cases.placed(sharded, weights), PROMPTS, sampling)
+    assert_same_completions(found, generate(setup, weights, PROMPTS, sampling))

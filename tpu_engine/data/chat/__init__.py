@@ -1,0 +1,1 @@
+"""A model's chat format: messages become tokens and labels, and sampled tokens become a message again."""

@@ -1,0 +1,1 @@
+"""Convert messages, tools and calls, as each provider writes them, into those that chat templates take."""

@@ -1,0 +1,1 @@
+"""Examples are chosen, held out and packed into the rows that training reads."""

@@ -1,0 +1,1 @@
+"""Direct preference optimisation trains on pairs of answers, against a reference model."""

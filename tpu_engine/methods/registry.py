@@ -1,0 +1,57 @@
+"""Finding a recipe's `Method`, and reading its scores and defaults from it. Nothing here loads JAX."""
+
+import importlib
+from collections.abc import Callable, Mapping
+
+from tpu_engine.methods.method import Method
+from tpu_engine.methods.user_method import user_method
+from tpu_engine.models.families import Config, architecture
+from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.defaults import Choice, DataSize, choose_training
+from tpu_engine.recipe.schema import METHODS
+from tpu_engine.recipe.user_code import is_users
+
+# Among the scores of harness tasks and of a user's functions, these are the ones in which less is better.
+LOWER_IS_BETTER = ("loss", "perplexity", "nll", "word_perplexity", "byte_perplexity", "bits_per_byte", "ter")
+
+
+def built_in(name: str) -> Method | Callable[[Recipe], Method]:
+    """Return a built-in method's record or, if its settings choose between several, the function that chooses."""
+    return importlib.import_module(f"tpu_engine.methods.{name}.method").METHOD
+
+
+def method_of(recipe: Recipe) -> Method:
+    if is_users(recipe.method):
+        return user_method(recipe)
+    found = built_in(recipe.method)
+    return found if isinstance(found, Method) else found(recipe)
+
+
+def suggested_methods() -> dict[str, Method]:
+    """Return the methods that `podtune init` chooses from, by name. Those that ask more of a row come first."""
+    records = {name: built_in(name) for name in METHODS}
+    suggested = [(name, each) for name, each in records.items() if isinstance(each, Method) and each.suggested_because]
+    suggested.sort(key=lambda pair: (pair[1].example_type.answers, pair[1].example_type.is_judged), reverse=True)
+    return dict(suggested)
+
+
+def training_choices(recipe: Recipe, config: Config, size: DataSize | None) -> list[Choice]:
+    """Choose the `train` keys that the recipe leaves to `auto`, for a model of this config and data of this size."""
+    return choose_training(recipe, method_of(recipe).learning_rate, architecture(config).hidden, size)
+
+
+def main_score(recipe: Recipe) -> str:
+    return method_of(recipe).scores(recipe)[0].name
+
+
+def training_figure(recipe: Recipe, row: Mapping[str, object]) -> str:
+    """Name the figure by which training is followed: the main score if a step's row has it, and otherwise the loss."""
+    name = main_score(recipe)
+    return name if name in row else "loss"
+
+
+def score_sign(recipe: Recipe, name: str) -> int:
+    """Return 1 if more of a score is better, and otherwise -1. A harness task's score is named TASK/METRIC."""
+    own = dict(method_of(recipe).scores(recipe))
+    lower_is_better = own.get(name, name.rpartition("/")[2] in LOWER_IS_BETTER)
+    return -1 if lower_is_better else 1

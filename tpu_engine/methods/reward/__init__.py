@@ -1,0 +1,1 @@
+"""A Bradley-Terry reward model learns to give a pair's chosen answer the higher score."""

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning lowers the negative log-likelihood of the supervised tokens."""

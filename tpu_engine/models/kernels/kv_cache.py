@@ -1,0 +1,98 @@
+"""Attention writes and reads its cache entry here. The arrays are [layers, batch, kv heads, slots, head_dim]."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from tpu_engine.models.inputs import AttentionOptions, CacheEntry, Tokens
+from tpu_engine.models.kernels.attention import group_heads, masked_scores, share_beside_sinks, ungroup_heads, vanilla
+
+SLOTS_PER_READ = 256
+
+
+def slot_count(entry: CacheEntry) -> int:
+    return entry["k"].shape[3]
+
+
+def every_slot(count: int) -> Tokens:
+    """Describe the cache's slots as keys, for all rows at once. Causality hides those that are not yet written."""
+    slots = jnp.arange(count)[None]
+    return Tokens(slots, slots, jnp.ones_like(slots))
+
+
+def write(entry: CacheEntry, layer: Array, slots: Array, k: Array, v: Array) -> CacheEntry:
+    """Write k and v, [batch, length, kv heads, head_dim], into `slots`. A slot past the last takes nothing."""
+    where = (layer, jnp.arange(len(k))[:, None], slice(None), slots)
+    new = {"k": k, "v": v}
+    if "k_scales" in entry:
+        new["k"], new["k_scales"] = _to_int8(k)
+        new["v"], new["v_scales"] = _to_int8(v)
+    return {name: entry[name].at[where].set(x) for name, x in new.items()}
+
+
+def attend_to_cache(q: Array, entry: CacheEntry, layer: Array, tokens: Tokens, options: AttentionOptions) -> Array:
+    """Attend from each row's new token. A long cache is read only as far as the longest row has filled it."""
+    slots = slot_count(entry)
+    if options.keys is None and slots > SLOTS_PER_READ:
+        return _attend_to_filled(q, entry, layer, tokens, options)
+    if options.keys is None:
+        options = options._replace(keys=every_slot(slots))
+    k = _read(entry, "k", layer, 0, slots, q.dtype)
+    v = _read(entry, "v", layer, 0, slots, q.dtype)
+    return vanilla(q, k, v, tokens, options)
+
+
+class _Softmax(NamedTuple):
+    """This is the running state of an online softmax over the keys so far."""
+
+    highest: Array  # This is the highest score.
+    total: Array  # This is the sum of exp(score - highest).
+    values: Array  # This is the sum of the values, weighted likewise.
+
+
+def _attend_to_filled(q: Array, entry: CacheEntry, layer: Array, tokens: Tokens, options: AttentionOptions) -> Array:
+    slots = slot_count(entry)
+
+    def add_block(index: Array, so_far: _Softmax) -> _Softmax:
+        start = jnp.minimum(index * SLOTS_PER_READ, slots - SLOTS_PER_READ)  # The last block overlaps the one before.
+        places = start + jnp.arange(SLOTS_PER_READ)[None]
+        is_new = places >= index * SLOTS_PER_READ
+        k = _read(entry, "k", layer, start, SLOTS_PER_READ, q.dtype)
+        v = _read(entry, "v", layer, start, SLOTS_PER_READ, q.dtype)
+        keys = Tokens(places, places, is_new.astype(jnp.int32))
+        scores = masked_scores(q, k, tokens, options._replace(keys=keys))
+        highest = jnp.maximum(so_far.highest, scores.max(-1, keepdims=True))
+        kept = jnp.exp(so_far.highest - highest)
+        weights = jnp.exp(scores - highest)
+        values = jnp.einsum("bkgts,bksd->bkgtd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
+        return _Softmax(highest, kept * so_far.total + weights.sum(-1, keepdims=True), kept * so_far.values + values)
+
+    zeros = jnp.zeros_like(group_heads(q, entry["k"].shape[2]), jnp.float32)
+    nothing = _Softmax(highest=zeros[..., :1] - jnp.inf, total=zeros[..., :1], values=zeros)
+    blocks = jnp.minimum(tokens.positions.max(), slots - 1) // SLOTS_PER_READ + 1
+    whole = jax.lax.fori_loop(0, blocks, add_block, nothing)
+    out = whole.values / whole.total
+    if options.sinks is not None:
+        out *= share_beside_sinks(whole.highest + jnp.log(whole.total), options.sinks)
+    return ungroup_heads(out.astype(q.dtype))
+
+
+def _to_int8(x: Array) -> tuple[Array, Array]:
+    """Return the values rounded to int8, and a scale for each vector."""
+    scales = jnp.maximum(jnp.abs(x).max(-1, keepdims=True).astype(jnp.float32), 1e-8) / 127
+    return jnp.round(x / scales).astype(jnp.int8), scales
+
+
+def _read(entry: CacheEntry, name: str, layer: Array, start: ArrayLike, count: int, dtype: DTypeLike) -> Array:
+    """Read `count` of one layer's slots from `start`, and undo any quantization."""
+
+    def part(x: Array) -> Array:
+        _, rows, heads, _, width = x.shape
+        return jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, rows, heads, count, width))[0]
+
+    if f"{name}_scales" in entry:
+        return (part(entry[name]) * part(entry[f"{name}_scales"])).astype(dtype)
+    return part(entry[name])

@@ -1,0 +1,34 @@
+"""These records describe weights, and what the sampler keeps between tokens, without making the arrays."""
+
+from typing import NamedTuple
+
+
+class Spec(NamedTuple):
+    """A spec holds a weight's shape, and for each dimension its logical axis in `sharding.AXES`."""
+
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...]
+
+    def stacked(self, count: int) -> "Spec":
+        """Describe `count` such weights, stacked along a new first axis."""
+        return Spec((count, *self.shape), (None, *self.axes))
+
+
+class StateSpec(NamedTuple):
+    """This describes an array of a layer's state while sampling.
+
+    Its first dimension is the rows, and it starts as zeros.
+    """
+
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...]
+    dtype: str
+
+
+class CacheSize(NamedTuple):
+    """A cache must have room for this much."""
+
+    rows: int
+    slots: int  # A row has at most this many tokens.
+    dtype: str  # The model computes in this type.
+    int8: bool = False  # If true, state that grows with the length is rounded to int8.

@@ -1,0 +1,1 @@
+"""The convert stage, which turns a Hugging Face checkpoint into Orbax arrays."""
