@@ -183,7 +183,7 @@ def _on_local_devices(recipe: Recipe, config: Config, dtype: str) -> ShardedMode
     if not chips.count():
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
     tp = math.gcd(jax.local_device_count(), architecture(config).heads)
-    mesh = make_mesh({"dp": jax.local_device_count() // tp, "fsdp": 1, "tp": tp, "sp": 1}, jax.local_devices())
+    mesh = make_mesh({"dp": 1, "fsdp": jax.local_device_count() // tp, "tp": tp, "sp": 1}, jax.local_devices())
     settings = recipe.model.model_copy(update={"dtype": dtype, "attention": "auto"})
     return ShardedModel.on(mesh, recipe.model_copy(update={"model": settings}), config)
 

@@ -1,4 +1,4 @@
-"""This module makes the mesh, and has the one table from logical axes to the mesh's axes."""
+"""This module makes the meshes, and has the tables from logical axes to a mesh's axes."""
 
 import math
 import os
@@ -21,6 +21,30 @@ AXES = {
     "mlp": ("tp",),
     "vocab": ("tp",),
     "kernel_heads": ("tp", "sp"),  # A fused kernel needs whole rows, so there sp splits the heads instead.
+    "experts": (),
+    "rows": ("dp", "fsdp"),  # These are the rows of a cache, and of what meets it.
+    "query_heads": (),  # These heads share a key head.
+}
+
+WEIGHT_AXES = ("tp", "fsdp", "sp")
+# In decoding only activations travel. So every axis that splits the weights acts as `tp` does, and none splits a batch.
+DECODING_AXES = AXES | {
+    "batch": ("dp",),
+    "length": (),
+    "tokens": ("dp",),
+    "heads": WEIGHT_AXES,
+    "mlp": WEIGHT_AXES,
+    "kernel_heads": WEIGHT_AXES,
+    "rows": ("dp", *WEIGHT_AXES),
+    "query_heads": WEIGHT_AXES,
+}
+LAST_SERVED = ("rows", "query_heads")  # In this order, these take the mesh axes that an array's heads have left.
+
+# In a matrix that rests, each mesh axis splits the first of these dimensions that it divides.
+RESTING_AXES = {
+    "tp": ("heads", "mlp", "vocab"),
+    "fsdp": ("experts", "heads", "mlp", "embed"),
+    "sp": ("experts", "heads", "mlp", "embed"),
 }
 
 
@@ -37,11 +61,39 @@ def absent_tpu_mesh(sizes: dict[str, int], chip: TpuChip) -> Any:
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types, abstract_device=device)
 
 
-def resized(mesh: Mesh, sizes: dict[str, int]) -> Any:
-    """Give a mesh's axes other sizes. The devices keep their order, which a program cannot change."""
+def decoding_mesh(mesh: Mesh) -> Any:
+    """Cut the axes that split the weights into their prime factors, such as `fsdp` of 4 into `fsdp.0` and `fsdp.1`.
+
+    A part of an axis can then split a few heads, and the rest of it the rows. Every device keeps its place.
+    """
+    sizes = {"dp": mesh.shape["dp"]}
+    for name, size in list(mesh.shape.items())[1:]:
+        sizes |= {f"{name}.{number}": factor for number, factor in enumerate(_prime_factors(size))}
+    axis_types = (jax.sharding.AxisType.Auto,) * len(sizes)
     if isinstance(mesh, AbstractMesh):
-        return mesh.update(axis_sizes=tuple(sizes.values()))
-    return Mesh(mesh.devices.reshape(tuple(sizes.values())), mesh.axis_names, axis_types=mesh.axis_types)
+        return AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types, abstract_device=mesh.abstract_device)
+    return Mesh(mesh.devices.reshape(tuple(sizes.values())), tuple(sizes), axis_types=axis_types)
+
+
+def _prime_factors(number: int) -> list[int]:
+    if number == 1:
+        return []
+    least = next(factor for factor in range(2, number + 1) if number % factor == 0)
+    return [least, *_prime_factors(number // least)]
+
+
+def is_for_decoding(mesh: Mesh) -> bool:
+    return "fsdp" not in mesh.shape
+
+
+def axis_parts(mesh: Mesh, names: Sequence[str]) -> tuple[str, ...]:
+    """Name the parts that these axes have on a mesh for decoding. On any other mesh, an axis is its only part."""
+    return tuple(part for name in names for part in mesh.axis_names if part.partition(".")[0] == name)
+
+
+def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """List the mesh axes in one entry of a `PartitionSpec`."""
+    return (entry,) if isinstance(entry, str) else entry or ()
 
 
 def _first_device(mesh: Mesh) -> Any:
@@ -85,22 +137,46 @@ def round_up(size: int, multiple: int) -> int:
     return math.ceil(size / multiple) * multiple
 
 
+def _mesh_axes(mesh: Mesh, axis: str) -> tuple[str, ...]:
+    return axis_parts(mesh, DECODING_AXES[axis]) if is_for_decoding(mesh) else AXES[axis]
+
+
 def shards(mesh: Mesh, axis: str) -> int:
     """Count the parts into which the mesh splits a logical axis."""
-    return math.prod(mesh.shape[name] for name in AXES[axis])
+    return math.prod(mesh.shape[name] for name in _mesh_axes(mesh, axis))
 
 
 def sharding(mesh: Mesh, shape: Sequence[int] = (), axes: Sequence[str | None] = ()) -> NamedSharding:
-    """Shard an array by its logical axes. A mesh axis that does not divide its dimension is left out."""
-    spec = []
-    for size, axis in zip(shape, axes, strict=False):
-        used = []
-        for name in AXES[axis] if axis else ():
-            if size % mesh.shape[name] == 0:
-                used.append(name)
+    """Shard an array by its logical axes. A mesh axis is left out where it does not divide, or is already taken."""
+    axes = axes[: len(shape)]
+    first_served = [axis for axis in axes if axis and axis not in LAST_SERVED]
+    splits: dict[str | None, tuple[str, ...]] = {}
+    for axis in [*first_served, *(axis for axis in LAST_SERVED if axis in axes)]:
+        size = shape[axes.index(axis)]
+        taken = {name for names in splits.values() for name in names}
+        splits[axis] = ()
+        for name in _mesh_axes(mesh, axis):
+            if name not in taken and size % mesh.shape[name] == 0:
+                splits[axis] += (name,)
                 size //= mesh.shape[name]
-        spec.append(tuple(used) or None)
-    return NamedSharding(mesh, PartitionSpec(*spec))
+    return NamedSharding(mesh, PartitionSpec(*(splits.get(axis) or None for axis in axes)))
+
+
+def resting_sharding(mesh: Mesh, shape: Sequence[int], axes: Sequence[str | None]) -> NamedSharding:
+    """Shard a matrix so that decoding can use it where it lies: by experts, heads or width, as far as they divide.
+
+    Each device has the same part on a mesh and on its `decoding_mesh`. Training gathers it as it does any other.
+    """
+    sizes = dict(zip(axes, shape, strict=True))
+    splits: dict[str | None, tuple[str, ...]] = dict.fromkeys(axes, ())
+    for name, wanted in RESTING_AXES.items():
+        parts = axis_parts(mesh, [name])
+        count = math.prod(mesh.shape[part] for part in parts)
+        axis = next((axis for axis in wanted if axis in sizes and sizes[axis] % count == 0), None)
+        if axis and count > 1:
+            splits[axis] += parts
+            sizes[axis] //= count
+    return NamedSharding(mesh, PartitionSpec(*(splits[axis] or None for axis in axes)))
 
 
 def constrain(x: jax.Array, mesh: Mesh, *axes: str | None) -> jax.Array:

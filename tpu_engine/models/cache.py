@@ -3,11 +3,16 @@
 Every array is [layers of the kind, rows, ...], and nothing here knows more about it than its kind's `state_specs`.
 """
 
+import math
+from functools import lru_cache, partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_engine.hardware.sharding import constrain
+from tpu_engine.hardware.sharding import axis_names, sharding
 from tpu_engine.models.inputs import Cache
 from tpu_engine.models.setup import Setup
 from tpu_engine.models.spec.architecture import Architecture
@@ -16,36 +21,97 @@ from tpu_engine.models.spec.shapes import CacheSize, StateSpec
 ENCODER_ENTRY = "encoder"
 """In a model with an encoder, this entry says which slots hold the source."""
 
-
-def empty_cache(setup: Setup, rows: int, slots: int, int8: bool = False) -> Cache:
-    def zeros(spec: StateSpec) -> Array:
-        return constrain(jnp.zeros(spec.shape, spec.dtype), setup.mesh, *spec.axes)
-
-    specs = cache_specs(setup.arch, CacheSize(rows, slots, setup.dtype, int8))
-    return jax.tree.map(zeros, specs, is_leaf=lambda node: isinstance(node, StateSpec))
+NO_ROW = -1
 
 
-def grow_cache(setup: Setup, cache: Cache, rows: int, slots: int, int8: bool = False) -> Cache:
-    """Return the cache's state, padded to this many rows and slots."""
+def abstract_cache(setup: Setup, size: CacheSize) -> Any:
+    """Return the shapes, types and shardings of a cache."""
 
-    def grown(x: Array, spec: StateSpec) -> Array:
-        return constrain(_pad_to(x, spec.shape), setup.mesh, *spec.axes)
+    def placed(spec: StateSpec) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding(setup.mesh, spec.shape, spec.axes))
 
-    return jax.tree.map(grown, cache, cache_specs(setup.arch, CacheSize(rows, slots, setup.dtype, int8)))
-
-
-def repeat_rows(cache: Cache, times: int) -> Cache:
-    return jax.tree.map(lambda x: jnp.repeat(x, times, axis=1), cache)
+    return jax.tree.map(placed, cache_specs(setup.arch, size), is_leaf=lambda node: isinstance(node, StateSpec))
 
 
-def replace_row(cache: Cache, row: Array, single: Cache) -> Cache:
-    """Put a cache of one row, which may have fewer slots, in the place of `row`. Nothing of the old row stays."""
+def row_multiple(setup: Setup) -> int:
+    """Return the number of rows at which every array of a cache is split over all the devices."""
+    mesh = setup.mesh
+    like = abstract_cache(setup, CacheSize(mesh.size, 1, setup.dtype))
+    return math.lcm(*(mesh.size // x.sharding.shard_shape(x.shape)[1] for x in jax.tree.leaves(like)))
 
-    def replaced(x: Array, new: Array) -> Array:
-        whole_row = _pad_to(new, (len(x), 1, *x.shape[2:]))
-        return jax.lax.dynamic_update_slice_in_dim(x, whole_row, row, axis=1)
 
-    return jax.tree.map(replaced, cache, single)
+def empty_cache(setup: Setup, size: CacheSize) -> Cache:
+    return _placing(_zeros, setup, size)(setup, size)
+
+
+def take_rows(setup: Setup, size: CacheSize, cache: Cache, rows: Array) -> Cache:
+    """Copy a row from each replica of a cache of this size, into a cache with one row for each replica.
+
+    A replica is a place along `dp`, and `rows` count from its first. `NO_ROW` gives an empty row.
+    """
+    return _placing(_take_rows, setup, size._replace(rows=len(rows)))(setup, size, cache, rows)
+
+
+def put_rows(setup: Setup, size: CacheSize, cache: Cache, rows: Array, taken: Cache) -> Cache:
+    """Undo `take_rows`, and use the cache up. The rows may have fewer slots. `NO_ROW` leaves a replica as it is."""
+    return _placing(_put_rows, setup, size, donated=(2,))(setup, size, cache, rows, taken)
+
+
+def shardings_of(like: Any) -> Any:
+    return jax.tree.map(lambda x: x.sharding, like)
+
+
+@lru_cache(256)
+def _placing(function: Any, setup: Setup, size: CacheSize, donated: tuple[int, ...] = ()) -> Any:
+    """Jit a function that makes a cache, so that every cache of a size has the very same shardings."""
+    shardings = shardings_of(abstract_cache(setup, size))
+    return jax.jit(function, static_argnums=(0, 1), donate_argnums=donated, out_shardings=shardings)
+
+
+def _zeros(setup: Setup, size: CacheSize) -> Cache:
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), abstract_cache(setup, size))
+
+
+def _take_rows(setup: Setup, size: CacheSize, cache: Cache, rows: Array) -> Cache:
+    def take(row_axes: tuple[str, ...], part: Array, row: Array) -> Array:
+        index, is_here = _place_in(part, row, row_axes)
+        found = jnp.where(is_here, jax.lax.dynamic_slice_in_dim(part, index, 1, axis=1), 0)
+        return (jax.lax.psum(found, row_axes) if row_axes else found).astype(part.dtype)
+
+    def on_mesh(x: Array, placed: NamedSharding) -> Array:
+        row_axes, taken_spec = _row_split(placed)
+        specs: dict[str, Any] = {"in_specs": (placed.spec, PartitionSpec("dp")), "out_specs": taken_spec}
+        return jax.shard_map(partial(take, row_axes), mesh=setup.mesh, check_vma=False, **specs)(x, rows)
+
+    return jax.tree.map(on_mesh, cache, shardings_of(abstract_cache(setup, size)))
+
+
+def _put_rows(setup: Setup, size: CacheSize, cache: Cache, rows: Array, taken: Cache) -> Cache:
+    def put(row_axes: tuple[str, ...], part: Array, row: Array, new: Array) -> Array:
+        index, is_here = _place_in(part, row, row_axes)
+        old = jax.lax.dynamic_slice_in_dim(part, index, 1, axis=1)
+        padded = jnp.pad(new, [(0, wanted - has) for has, wanted in zip(new.shape, old.shape, strict=True)])
+        return jax.lax.dynamic_update_slice_in_dim(part, jnp.where(is_here, padded, old), index, axis=1)
+
+    def on_mesh(x: Array, new: Array, placed: NamedSharding) -> Array:
+        row_axes, taken_spec = _row_split(placed)
+        specs: dict[str, Any] = {"in_specs": (placed.spec, PartitionSpec("dp"), taken_spec), "out_specs": placed.spec}
+        return jax.shard_map(partial(put, row_axes), mesh=setup.mesh, check_vma=False, **specs)(x, rows, new)
+
+    return jax.tree.map(on_mesh, cache, taken, shardings_of(abstract_cache(setup, size)))
+
+
+def _row_split(placed: NamedSharding) -> tuple[tuple[str, ...], PartitionSpec]:
+    """Return the mesh axes that split a replica's rows, and the spec of one row from each replica."""
+    layers, rows, *rest = placed.spec
+    return tuple(name for name in axis_names(rows) if name != "dp"), PartitionSpec(layers, "dp", *rest)
+
+
+def _place_in(part: Array, row: Array, row_axes: tuple[str, ...]) -> tuple[Array, Array]:
+    """Return the index of a replica's row in this device's part of an array, and whether the row is there at all."""
+    count = part.shape[1]
+    index = row[0] - count * jax.lax.axis_index(row_axes) if row_axes else row[0]
+    return index.clip(0, count - 1), (index >= 0) & (index < count)
 
 
 def cache_specs(arch: Architecture, size: CacheSize) -> dict[str, dict[str, StateSpec]]:
@@ -54,13 +120,9 @@ def cache_specs(arch: Architecture, size: CacheSize) -> dict[str, dict[str, Stat
         if state := kind.state_specs(size):
             specs[kind.name] = {name: _stacked(spec, len(depths)) for name, spec in state.items()}
     if arch.encoder:
-        specs[ENCODER_ENTRY] = {"is_source": _stacked(StateSpec((size.rows, size.slots), ("batch", None), "bool"), 1)}
+        specs[ENCODER_ENTRY] = {"is_source": _stacked(StateSpec((size.rows, size.slots), ("rows", None), "bool"), 1)}
     return specs
 
 
 def _stacked(spec: StateSpec, layers: int) -> StateSpec:
     return StateSpec((layers, *spec.shape), (None, *spec.axes), spec.dtype)
-
-
-def _pad_to(x: Array, shape: tuple[int, ...]) -> Array:
-    return jnp.pad(x, [(0, wanted - size) for size, wanted in zip(x.shape, shape, strict=True)])

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from tpu_engine.hardware.sharding import constrain
+from tpu_engine.hardware.sharding import constrain, is_for_decoding
 from tpu_engine.models.dropout import dropout, token_seeds
 from tpu_engine.models.inputs import Cache, Context, Tokens
 from tpu_engine.models.kernels import cpu
-from tpu_engine.models.modules import Embedding, Linear, Norm, dropout_rates, optional, soft_cap
+from tpu_engine.models.modules import Embedding, Linear, Norm, dropout_rates, optional, project_weight, soft_cap
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.models.spec.architecture import STACKED
 from tpu_engine.models.stack import Carry, LayerStack
@@ -24,7 +24,7 @@ class PerLayerEmbedder(nnx.Module):
     def __init__(self, setup: Setup, weights: Weights) -> None:
         self.setup = setup
         self.table = nnx.Param(weights["per_layer.embed.weight"])
-        self.project = Linear(setup, weights, "per_layer.project")
+        self.project = Linear(setup, weights, "per_layer.project", (None, "embed"))
         self.norm = Norm(setup.arch, weights, "per_layer.norm")
 
     def __call__(self, ids: Array, embedded: Array, seeds: Array | None) -> Array:
@@ -54,11 +54,14 @@ class Head(nnx.Module):
         self.cap = None if arch.scores else arch.logit_cap
 
     def __call__(self, hidden: Array) -> Array:
-        weight = constrain(self.weight[...].astype(self.setup.dtype), self.setup.mesh, "vocab", None)
-        if cpu.has_few_rows(hidden, self.setup.mesh):
+        mesh = self.setup.mesh
+        weight = self.weight[...].astype(self.setup.dtype)
+        if cpu.has_few_rows(hidden, mesh):
             product = cpu.project_few_rows(hidden, weight, jnp.float32)
+        elif is_for_decoding(mesh):
+            product = project_weight(hidden, weight, ("vocab", "embed"), mesh, jnp.float32)
         else:
-            product = head_product(hidden, weight)
+            product = head_product(hidden, constrain(weight, mesh, "vocab", None))
         return to_logits(product, None if self.bias is None else self.bias[...], self.cap)
 
 
@@ -83,25 +86,26 @@ class Decoder(nnx.Module):
         self.setup = setup
         self.embed = Embedding(setup, weights, "embed")
         self.positions = Embedding(setup, weights, "positions") if arch.max_positions else None
-        self.project_in = Linear(setup, weights, "project_in") if arch.embed_dim else None
+        self.project_in = Linear(setup, weights, "project_in", ("embed", None)) if arch.embed_dim else None
         self.tower = VisionTower(setup, weights, trained) if arch.vision else None
         self.encoder = SourceEncoder(setup, weights, trained) if arch.encoder else None
         self.per_layer = PerLayerEmbedder(setup, weights) if arch.per_layer else None
         self.layers = LayerStack(setup, weights, STACKED, trained)
         self.norm = Norm(arch, weights, "norm") if arch.final_norm else None
-        self.project_out = Linear(setup, weights, "project_out") if arch.embed_dim else None
+        self.project_out = Linear(setup, weights, "project_out", (None, "embed")) if arch.embed_dim else None
         self.head = Head(setup, weights)
 
     def __call__(self, tokens: Tokens, key: Array | None = None) -> Array:
         """Return the final hidden states, [batch, length, hidden]. A `key` turns dropout on."""
         return self._run(tokens, key).x
 
-    def with_cache(self, tokens: Tokens, cache: Cache) -> tuple[Array, Cache]:
-        """Return the hidden states, and the cache after them.
+    def with_cache(self, tokens: Tokens, cache: Cache, has_source: bool = False) -> tuple[Array, Cache]:
+        """Continue each row from its cache, and return the hidden states with the cache after them.
 
-        Rows of one token continue from the cache, and longer rows fill an empty one.
+        Padding follows a row's tokens, and changes no state. An encoder needs its whole source at once, in an empty
+        cache: `has_source` says that these rows begin with it.
         """
-        end = self._run(tokens, None, cache=cache)
+        end = self._run(tokens, None, cache=cache, has_source=has_source)
         assert end.cache is not None
         return end.x, end.cache
 
@@ -118,7 +122,12 @@ class Decoder(nnx.Module):
         return end.x, penalty
 
     def _run(
-        self, tokens: Tokens, key: Array | None, cache: Cache | None = None, statistics: dict[str, Array] | None = None
+        self,
+        tokens: Tokens,
+        key: Array | None,
+        cache: Cache | None = None,
+        statistics: dict[str, Array] | None = None,
+        has_source: bool = True,
     ) -> Carry:
         arch = self.setup.arch
         rates = dropout_rates(self.setup, arch)
@@ -130,8 +139,11 @@ class Decoder(nnx.Module):
         if self.per_layer is not None:
             context = context._replace(per_layer_inputs=self.per_layer(tokens.ids, x, context.seeds))
         x = dropout(x, rates.embedding, context.seeds, "embed")
-        if self.encoder is not None:
+        if self.encoder is not None and has_source:
             x, context, cache = self.encoder(x, context, cache)
+        elif self.encoder is not None:
+            assert cache is not None
+            context = self.encoder.context_from_cache(context, cache)
 
         end = self.layers(Carry(x, cache, statistics), context)
 

@@ -1,21 +1,23 @@
 """Models are built from these modules, which take their weights by name from a flat dictionary."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+from jax.typing import DTypeLike
 
-from tpu_engine.hardware.sharding import constrain, platform
+from tpu_engine.hardware.sharding import constrain, is_for_decoding, platform, resting_sharding, sharding
 from tpu_engine.models.dropout import dropout
 from tpu_engine.models.inputs import ModuleSettings
 from tpu_engine.models.kernels import cpu
 from tpu_engine.models.kernels.lookup import look_up
 from tpu_engine.models.remat import as_product, with_remat
 from tpu_engine.models.spec.block import BlockSettings, Dropout
-from tpu_engine.models.stacked import is_in_stack, value_of
+from tpu_engine.models.stacked import is_frozen, is_in_stack, value_of
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -39,6 +41,25 @@ def project(x: Array, weight: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, weight.astype(x.dtype))
 
 
+def project_weight(x: Array, weight: Array, axes: Sequence[str | None], mesh: Mesh, dtype: DTypeLike) -> Array:
+    """Multiply `x` by a weight, [out, in], with these logical axes. On a mesh for decoding the weight does not move.
+
+    There the input and the result are split as the weight is, so the compiler has nothing to gain by gathering it.
+    """
+    multiply = partial(jnp.einsum, "...i,oi->...o", preferred_element_type=dtype)
+    if not is_for_decoding(mesh):
+        return multiply(x, weight)
+    resting = resting_sharding(mesh, weight.shape, axes)
+    outputs, inputs = resting.spec
+
+    def split(activations: Array, features: tuple[str, ...] | None) -> Array:
+        (rows,) = sharding(mesh, activations.shape, ["batch"]).spec
+        spec = PartitionSpec(rows, *[None] * (activations.ndim - 2), features)
+        return jax.lax.with_sharding_constraint(activations, resting.update(spec=spec))
+
+    return split(multiply(split(x, inputs), jax.lax.with_sharding_constraint(weight, resting)), outputs)
+
+
 def soft_cap(x: Array, cap: float | None) -> Array:
     return cap * jnp.tanh(x / cap) if cap else x
 
@@ -56,9 +77,12 @@ def dropout_rates(setup: ModuleSettings, stack: BlockSettings) -> Dropout:
 class Linear(nnx.Module):
     """This linear layer adds a bias and a LoRA pair if the weights have them."""
 
-    def __init__(self, setup: ModuleSettings, weights: Mapping[str, Array], name: str) -> None:
+    def __init__(
+        self, setup: ModuleSettings, weights: Mapping[str, Array], name: str, axes: tuple[str | None, ...]
+    ) -> None:
         self.setup = setup
         self.name = name
+        self.axes = axes
         # It is cast when it is used, a layer at a time. Here, that would make a second copy of the whole stack.
         self.weight = nnx.Param(weights[f"{name}.weight"])
         self.bias = optional(weights, f"{name}.bias")
@@ -71,10 +95,15 @@ class Linear(nnx.Module):
         return self._project(x, seeds)
 
     def _project(self, x: Array, seeds: Array | None) -> Array:
+        mesh = self.setup.mesh
         weight = value_of(self.weight).astype(x.dtype)  # [out, in]
-        if cpu.has_few_rows(x, self.setup.mesh):
+        if is_frozen(self.weight) and not is_for_decoding(mesh):  # It may rest as decoding wants it.
+            weight = constrain(weight, mesh, *(None if axis == "embed" else axis for axis in self.axes))
+        if cpu.has_few_rows(x, mesh):
             y = cpu.project_few_rows(x, weight, x.dtype)
-        elif platform(self.setup.mesh) == "cpu" and len(weight) > x.shape[-1]:
+        elif is_for_decoding(mesh):
+            y = project_weight(x, weight, self.axes, mesh, x.dtype)
+        elif platform(mesh) == "cpu" and len(weight) > x.shape[-1]:
             y = cpu.widen(x, weight)
         else:
             y = project(x, weight)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from tpu_engine.hardware.sharding import constrain, sharding
+from tpu_engine.hardware.sharding import constrain, is_for_decoding, resting_sharding
 from tpu_engine.models.spec.integer_formats import INTEGER_FORMATS
 from tpu_engine.models.spec.shapes import Spec
 
@@ -33,8 +33,10 @@ class Quantized:
         *outer, rows, columns = spec.shape
         scales_shape = (*outer, rows // math.gcd(rows, INTEGER_FORMATS[integers].group), columns)
         return cls(
-            values=jax.ShapeDtypeStruct(spec.shape, integers, sharding=sharding(mesh, *spec)),
-            scales=jax.ShapeDtypeStruct(scales_shape, "bfloat16", sharding=sharding(mesh, scales_shape, spec.axes)),
+            values=jax.ShapeDtypeStruct(spec.shape, integers, sharding=resting_sharding(mesh, *spec)),
+            scales=jax.ShapeDtypeStruct(
+                scales_shape, "bfloat16", sharding=resting_sharding(mesh, scales_shape, spec.axes)
+            ),
             axes=spec.axes[1:],
             dtype=dtype,
         )
@@ -46,9 +48,11 @@ class Quantized:
 
     def expand(self, mesh: Mesh) -> Array:
         """Return one layer's matrix as floats. The barrier keeps the compiler from widening it before the gather."""
-        gathered = [None if axis == "embed" else axis for axis in self.axes]
-        parts = [constrain(x, mesh, *gathered) for x in (self.values, self.scales)]
-        values, scales = jax.lax.optimization_barrier(parts)
+        values = self.values
+        scales = self.scales
+        if not is_for_decoding(mesh):
+            gathered = [None if axis == "embed" else axis for axis in self.axes]
+            values, scales = jax.lax.optimization_barrier([constrain(x, mesh, *gathered) for x in (values, scales)])
         grouped = _in_groups(values, scales.shape[-2]).astype(self.dtype) * scales[..., None, :].astype(self.dtype)
         return grouped.reshape(values.shape)
 

@@ -19,3 +19,4 @@ class Setup(ModuleSettings):
     """
 
     arch: Architecture
+    draft_format: str | None = None  # Weights that lie on the hosts fit the devices as such integers.

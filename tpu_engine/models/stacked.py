@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from tpu_engine.models.offloaded import part_at
 from tpu_engine.models.quantized import Quantized
@@ -24,10 +25,16 @@ class InStack:
     stack: Any
     index: Any
     mesh: Mesh = field(metadata={"static": True})
+    is_trained: bool = field(metadata={"static": True})
 
 
 def is_in_stack(parameter: nnx.Param) -> bool:
     return isinstance(parameter.get_value(), InStack)
+
+
+def is_frozen(parameter: nnx.Param) -> bool:
+    """Tell whether a parameter is a layer's part of a stack whose gradient is not taken."""
+    return is_in_stack(parameter) and not parameter.get_value().is_trained
 
 
 def value_of(parameter: nnx.Param) -> Array:
@@ -37,3 +44,14 @@ def value_of(parameter: nnx.Param) -> Array:
         return value
     part = jax.tree.map(lambda stack: part_at(stack, (value.index,)), value.stack)
     return part.expand(value.mesh) if isinstance(part, Quantized) else part
+
+
+def move_stack(stack: Array, like: jax.ShapeDtypeStruct) -> Array:
+    """Give a stack the type and the sharding of `like`, a layer at a time. The compiler might gather all of it."""
+    of_layer = like.sharding.update(spec=PartitionSpec(*like.sharding.spec[1:]))
+
+    def moved(index: Array) -> Array:
+        cast = jax.lax.optimization_barrier(part_at(stack, (index,)).astype(like.dtype))
+        return jax.lax.with_sharding_constraint(cast, of_layer)
+
+    return jax.lax.map(moved, jnp.arange(len(stack)))

@@ -10,7 +10,7 @@ import jax
 import orbax.checkpoint as ocp
 import tensorstore
 from etils import epath
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from tpu_engine.errors import DamagedConversion
@@ -19,6 +19,7 @@ from tpu_engine.models.offloaded import in_memory, is_on_host, placed_like
 from tpu_engine.models.quantized import Quantized, quantize
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.spec.shapes import Spec
+from tpu_engine.models.stacked import move_stack
 from tpu_engine.protocol.progress import Progress
 from tpu_engine.weights.convert.converted_arrays import discard_conversion
 
@@ -63,6 +64,7 @@ def _bytes_moved(direction: Direction) -> int:
 
 AbstractWeights = dict[str, Any]
 """Each weight is described by a `jax.ShapeDtypeStruct`, or by a `Quantized` of them."""
+Shardings = dict[str, NamedSharding]
 
 
 def abstract(spec: Spec, mesh: Mesh, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
@@ -82,11 +84,11 @@ def restore(folder: str, like: Any) -> Any:
     )
 
 
-def restore_converted(folder: str, like: AbstractWeights) -> Weights:
-    """Read a converted model's weights onto the devices. Every process calls this."""
+def restore_converted(folder: str, like: AbstractWeights, read_as: Shardings | None = None) -> Weights:
+    """Read a converted model's weights onto the devices, as `read_and_place` does. Every process calls this."""
     size = share_in_bytes([as_read(x) for x in like.values()])
     with transfer_progress("loading the weights", size, "read"):
-        return read_and_place(partial(_restore_checked, folder), like)
+        return read_and_place(partial(_restore_checked, folder), like, read_as)
 
 
 def _restore_checked(folder: str, like: AbstractWeights) -> Weights:
@@ -101,15 +103,27 @@ def _restore_checked(folder: str, like: AbstractWeights) -> Weights:
         raise DamagedConversion(converted) from None
 
 
-def read_and_place(read: Callable[[AbstractWeights], Weights], like: AbstractWeights) -> Weights:
+def read_and_place(
+    read: Callable[[AbstractWeights], Weights], like: AbstractWeights, read_as: Shardings | None = None
+) -> Weights:
     """Read weights, and quantize them or move them to the hosts' memory as `like` says.
 
-    Such weights are read one at a time, largest first, so that the devices never hold two of them unquantized.
+    The stacks in `read_as` are read with those shardings, and then change to their own. All such weights are read one
+    at a time, largest first, so that the devices never hold two of them in passing.
     """
-    passing = [name for name, x in like.items() if isinstance(x, Quantized) or is_on_host(x)]
+    arriving = {name: as_read(x) for name, x in like.items()}
+    moving = {
+        name: arriving[name].update(sharding=first)
+        for name, first in (read_as or {}).items()
+        if not first.is_equivalent_to(arriving[name].sharding, arriving[name].ndim)
+    }
+    passing = [name for name, x in like.items() if isinstance(x, Quantized) or is_on_host(x) or name in moving]
     weights = {}
-    for name in sorted(passing, key=lambda name: -as_read(like[name]).size):
-        weights[name] = _placed(read({name: as_read(like[name])})[name], like[name])
+    for name in sorted(passing, key=lambda name: -arriving[name].size):
+        weights[name] = read({name: moving.get(name, arriving[name])})[name]
+        if name in moving:
+            weights[name] = _moved(weights[name], arriving[name]).block_until_ready()
+        weights[name] = _placed(weights[name], like[name])
     staying = {name: x for name, x in like.items() if name not in weights}
     if staying:
         weights |= read(staying)
@@ -121,6 +135,10 @@ def as_read(like: Any) -> jax.ShapeDtypeStruct:
     if isinstance(like, Quantized):
         return like.unquantized
     return in_memory(like, "device") if is_on_host(like) else like
+
+
+def _moved(stack: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.jit(move_stack, static_argnums=1, out_shardings=like.sharding)(stack, like)
 
 
 def _placed(stack: jax.Array, like: Any) -> Any:

@@ -14,7 +14,7 @@ from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.tokenizer import load_tokenizer, recipe_tokenizer
 from tpu_engine.data.model_facts import context_of
 from tpu_engine.data.rows import Rows
-from tpu_engine.hardware.sharding import chip_of, device_memory, host_memory, platform, shards
+from tpu_engine.hardware.sharding import chip_of, device_memory, host_memory, platform, resting_sharding, sharding, shards
 from tpu_engine.models.families import Config, architecture, tensor_table
 from tpu_engine.models.kernels.splash import SHORT_EXAMPLE
 from tpu_engine.models.offloaded import HOST_MEMORY, in_memory, is_on_host
@@ -66,7 +66,7 @@ class ShardedModel:
         if dtype == "auto":
             dtype = "float32" if platform(mesh) == "cpu" else "bfloat16"
         kernel = choose_kernel(arch, recipe.model.attention, platform(mesh), dtype, dropout, chip_of(mesh))
-        setup = Setup(arch, mesh=mesh, dtype=dtype, attention=kernel, dropout=dropout)
+        setup = Setup(arch, recipe.model.quantize, mesh=mesh, dtype=dtype, attention=kernel, dropout=dropout)
         if platform(mesh) == "tpu":
             setup = replace(setup, grouped="megablox")
         if lora := recipe.model.lora:
@@ -114,18 +114,22 @@ class ShardedModel:
         return {}
 
     def untrained(self) -> AbstractWeights:
-        """Describe the weights for inference, with matrices in the compute type and the small rest in float32."""
-        specs = weight_specs(self.setup.arch)
-        return self.abstract_weights(
-            {name: self.setup.dtype if "embed" in spec.axes else "float32" for name, spec in specs.items()}
-        )
+        """Describe the weights for inference, with matrices in the compute type and the small rest in float32.
 
-    def abstract_weights(self, dtypes: Mapping[str, Any]) -> AbstractWeights:
+        The layers' matrices rest where decoding uses them, so sampling never copies them.
+        """
+        specs = weight_specs(self.setup.arch)
+        dtypes = {name: self.setup.dtype if "embed" in spec.axes else "float32" for name, spec in specs.items()}
+        return self.abstract_weights(dtypes, resting=True)
+
+    def abstract_weights(self, dtypes: Mapping[str, Any], resting: bool = False) -> AbstractWeights:
         """Describe the named weights in these types, with the layers' matrices stored as `frozen_format` says."""
         specs = weight_specs(self.setup.arch)
         mesh = self.setup.mesh
         weights: AbstractWeights = {name: abstract(specs[name], mesh, dtype) for name, dtype in dtypes.items()}
         for name in layer_matrices(self.setup.arch).keys() & weights.keys():
+            if resting:
+                weights[name] = weights[name].update(sharding=resting_sharding(mesh, *specs[name]))
             if self.is_quantized:
                 weights[name] = Quantized.abstract(specs[name], mesh, self.frozen_format, dtypes[name])
             elif self.frozen_format == "host":
@@ -150,10 +154,9 @@ class ShardedModel:
             model = self._untrained_model(self.recipe, record["config"], frozen_format)
             return model, model.load_frozen(converted) | model.load_start(converted)
         model = self.alongside(record["config"], frozen_format)
-        folder = store.join(converted, "weights")
-        if not store.exists(folder):  # It is the start of a run from scratch.
+        if not store.exists(store.join(converted, "weights")):  # It is the start of a run from scratch.
             return model, model.load_start(converted)
-        return model, restore_converted(folder, model.untrained())
+        return model, model._restore(converted, model.untrained())
 
     def start_model(self, converted: str) -> tuple["ShardedModel", Weights]:
         """Load the model as it was before training, as a reference. It is quantized if this one is, to start equal."""
@@ -167,7 +170,7 @@ class ShardedModel:
 
     def load_frozen(self, converted: str) -> Weights:
         """Load the weights that do not train."""
-        return _restore_converted(converted, self.frozen())
+        return self._restore(converted, self.frozen())
 
     def load_start(self, converted: str) -> Weights:
         """Load or initialize the weights that train, as they are before the first step."""
@@ -178,7 +181,13 @@ class ShardedModel:
         new = {name: spec for name, spec in self.added_specs().items() if self._is_new(name)}
         stored = {name: x for name, x in trained.items() if name not in new}
         draw_new = jax.jit(partial(added_weights, new), out_shardings={name: trained[name].sharding for name in new})
-        return _restore_converted(converted, stored) | draw_new(self.recipe.seed)
+        return self._restore(converted, stored) | draw_new(self.recipe.seed)
+
+    def _restore(self, converted: str, like: AbstractWeights) -> Weights:
+        """Load converted weights. A device reads the chunks of its FSDP shard, wherever the weight is then to lie."""
+        matrices = layer_matrices(self.setup.arch)
+        chunked = {name: sharding(self.setup.mesh, *spec) for name, spec in matrices.items() if name in like}
+        return restore_converted(store.join(converted, "weights"), like, chunked)
 
     def _is_new(self, name: str) -> bool:
         """Tell whether a weight must be initialized, because the converted model lacks it."""
@@ -257,10 +266,6 @@ def chat_format_of(converted: str, recipe: Recipe) -> ChatFormat:
     """Load the format in which the recipe prompts its converted model, and reads that model's answers."""
     folder = pin_model(store.join(converted, "source")).side_folder()
     return ChatFormat(recipe_tokenizer(folder, recipe), recipe.data)
-
-
-def _restore_converted(converted: str, like: AbstractWeights) -> Weights:
-    return restore_converted(store.join(converted, "weights"), like)
 
 
 def bytes_per_device(weights: Any) -> int:

@@ -57,27 +57,37 @@ class _Chunk(NamedTuple):
     surviving: Array  # [outgoing state, incoming state]
 
 
-def step(inputs: DeltaInputs, state: Array) -> tuple[Array, Array]:
+def step(inputs: DeltaInputs, tokens: Tokens, state: Array) -> tuple[Array, Array]:
     """Return the output for one more token in each row, and the state after it, [batch, heads, key_dim, value_dim]."""
-    q, k, v, rate, log_decay = (x[:, 0].astype(jnp.float32) for x in inputs)
+    q, k, v, rate, log_decay = (x[:, 0].astype(jnp.float32) for x in _without_padding(inputs, tokens))
     state *= jnp.exp(log_decay)[..., None, None]
     move = rate[..., None] * (v - (state * k[..., None]).sum(-2))
     state += k[..., None] * move[..., None, :]
     return (state * q[..., None]).sum(-2)[:, None], state
 
 
-def in_chunks(inputs: DeltaInputs, tokens: Tokens) -> tuple[Array, Array]:
-    """Return the outputs for whole rows, and the state after each row's last token that is not padding."""
+def in_chunks(inputs: DeltaInputs, tokens: Tokens, state: Array | None = None) -> tuple[Array, Array]:
+    """Return the outputs for whole rows, and the state after each row's last token that is not padding.
+
+    A row's first example goes on from `state`, if that is given.
+    """
     batch, length, heads, key_dim = inputs.k.shape
-    is_real = tokens.segments[..., None] > 0  # Padding neither moves nor decays the state.
-    inputs = inputs._replace(rate=inputs.rate * is_real, log_decay=inputs.log_decay * is_real)
+    inputs = _without_padding(inputs, tokens)
     masks = _masks(tokens)
     chunks = _prepare(jax.tree.map(lambda x: _split(x).swapaxes(2, 3), inputs), masks)
 
-    empty = jnp.zeros((batch, heads, masks.state_from.shape[-1], key_dim, inputs.v.shape[-1]), jnp.float32)
+    start = jnp.zeros((batch, heads, masks.state_from.shape[-1], key_dim, inputs.v.shape[-1]), jnp.float32)
+    if state is not None:
+        start = start.at[:, :, 0].set(state)
     run_chunk = jax.checkpoint(_run_chunk, prevent_cse=False)  # The gradient keeps only each chunk's incoming states.
-    states, out = jax.lax.scan(run_chunk, empty, chunks)  # out: [chunks, batch, heads, token, value_dim]
+    states, out = jax.lax.scan(run_chunk, start, chunks)  # out: [chunks, batch, heads, token, value_dim]
     return out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, out.shape[-1])[:, :length], states[:, :, 0]
+
+
+def _without_padding(inputs: DeltaInputs, tokens: Tokens) -> DeltaInputs:
+    """Keep padding from moving or decaying the state."""
+    is_real = tokens.segments[..., None] > 0
+    return inputs._replace(rate=inputs.rate * is_real, log_decay=inputs.log_decay * is_real)
 
 
 def _split(x: Array, mode: str = "constant") -> Array:
@@ -98,9 +108,9 @@ def _masks(tokens: Tokens) -> _Masks:
     is_on_path = (branch[..., None, :] == 0) | (branch[..., :, None] == branch[..., None, :])
     sees = is_same_example & is_on_path & np.tri(CHUNK, dtype=bool)
 
-    # These labels are of the previous chunk's last token. The first chunk's states are zeros, so any will do.
-    segment_before = jnp.roll(segment[..., -1:], 1, axis=0)
-    branch_before = jnp.roll(branch[..., -1:], 1, axis=0)
+    # These labels are of the previous chunk's last token. The row's first token stands before the first chunk.
+    segment_before = jnp.concatenate([segment[:1, :, :1], segment[:-1, :, -1:]])
+    branch_before = jnp.concatenate([branch[:1, :, :1], branch[:-1, :, -1:]])
     goes_on = segment == segment_before
     token_from = [goes_on & (branch == branch_before)]
     state_has = [sees[..., -1, :]]

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
+from tpu_engine.hardware.sharding import constrain
 from tpu_engine.models.inputs import AttentionOptions, CacheEntry, Tokens
 from tpu_engine.models.kernels.attention import group_heads, masked_scores, share_beside_sinks, ungroup_heads, vanilla
 
@@ -23,26 +25,33 @@ def every_slot(count: int) -> Tokens:
     return Tokens(slots, slots, jnp.ones_like(slots))
 
 
-def write(entry: CacheEntry, layer: Array, slots: Array, k: Array, v: Array) -> CacheEntry:
-    """Write k and v, [batch, length, kv heads, head_dim], into `slots`. A slot past the last takes nothing."""
-    where = (layer, jnp.arange(len(k))[:, None], slice(None), slots)
+def write(entry: CacheEntry, layer: Array, tokens: Tokens, k: Array, v: Array, mesh: Mesh) -> CacheEntry:
+    """Write k and v, [batch, length, kv heads, head_dim], into the slots of their positions. Padding is not written."""
+    slots = jnp.where(tokens.segments > 0, tokens.positions, slot_count(entry))
     new = {"k": k, "v": v}
     if "k_scales" in entry:
         new["k"], new["k_scales"] = _to_int8(k)
         new["v"], new["v_scales"] = _to_int8(v)
-    return {name: entry[name].at[where].set(x) for name, x in new.items()}
+    where = (layer, jnp.arange(len(k))[:, None], slice(None), slots)
+    return {name: entry[name].at[where].set(constrain(x, mesh, "rows", None, "heads")) for name, x in new.items()}
 
 
-def attend_to_cache(q: Array, entry: CacheEntry, layer: Array, tokens: Tokens, options: AttentionOptions) -> Array:
-    """Attend from each row's new token. A long cache is read only as far as the longest row has filled it."""
-    slots = slot_count(entry)
+def attend_to_cache(
+    q: Array, entry: CacheEntry, layer: Array, tokens: Tokens, options: AttentionOptions, mesh: Mesh
+) -> Array:
+    """Attend from each row's new tokens. A long cache is read only as far as the longest row has filled it."""
+    _, _, kv_heads, slots, _ = entry["k"].shape
+
+    def beside_cache(x: Array) -> Array:
+        return ungroup_heads(constrain(group_heads(x, kv_heads), mesh, "rows", "heads", "query_heads"))
+
     if options.keys is None and slots > SLOTS_PER_READ:
-        return _attend_to_filled(q, entry, layer, tokens, options)
+        return beside_cache(_attend_to_filled(beside_cache(q), entry, layer, tokens, options))
     if options.keys is None:
         options = options._replace(keys=every_slot(slots))
     k = _read(entry, "k", layer, 0, slots, q.dtype)
     v = _read(entry, "v", layer, 0, slots, q.dtype)
-    return vanilla(q, k, v, tokens, options)
+    return beside_cache(vanilla(beside_cache(q), k, v, tokens, options))
 
 
 class _Softmax(NamedTuple):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from tpu_engine.hardware.sharding import constrain, sharding
+from tpu_engine.hardware.sharding import axis_names, constrain, sharding
 
 
 def look_up(table: Array, ids: Array, mesh: Mesh, dtype: str) -> Array:
@@ -21,10 +21,10 @@ def look_up(table: Array, ids: Array, mesh: Mesh, dtype: str) -> Array:
     vocab_axes, width_axes = table_spec
 
     # This maps each mesh axis to the dimension of `ids` that it splits.
-    splits = {axis: dimension for dimension, axes in enumerate(ids_spec) for axis in _names(axes)}
+    splits = {axis: dimension for dimension, axes in enumerate(ids_spec) for axis in axis_names(axes)}
 
     def on_device(part: Array, ids: Array) -> Array:
-        for axis in _names(width_axes):
+        for axis in axis_names(width_axes):
             if axis in splits:
                 ids = jax.lax.all_gather(ids, axis, axis=splits[axis], tiled=True)
         if vocab_axes:
@@ -32,7 +32,7 @@ def look_up(table: Array, ids: Array, mesh: Mesh, dtype: str) -> Array:
         is_here = (ids >= 0) & (ids < len(part))
         # Cast after the read, so that a common token's gradients are added in the table's type.
         rows = jnp.where(is_here[..., None], part[jnp.where(is_here, ids, 0)], 0).astype(dtype)
-        for axis in reversed(_names(width_axes)):
+        for axis in reversed(axis_names(width_axes)):
             if axis in splits:
                 rows = jax.lax.all_to_all(rows, axis, split_axis=splits[axis], concat_axis=2, tiled=True)
             else:
@@ -44,8 +44,3 @@ def look_up(table: Array, ids: Array, mesh: Mesh, dtype: str) -> Array:
         on_device, mesh=mesh, in_specs=(table_spec, ids_spec), out_specs=parts_spec, check_vma=False
     )
     return constrain(on_mesh(table, ids).sum(0), mesh, "batch", "length", None)
-
-
-def _names(axes: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """List the mesh axes in one entry of a `PartitionSpec`."""
-    return (axes,) if isinstance(axes, str) else axes or ()

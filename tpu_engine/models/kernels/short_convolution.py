@@ -21,16 +21,14 @@ def convolve(x: Array, kernel: Array, tokens: Tokens) -> Array:
     return total
 
 
-def last_inputs(x: Array, tokens: Tokens, count: int) -> Array:
-    """Return the last `count` inputs of rows of one example each, for `step`. Zeros stand before a short one."""
-    places = (tokens.segments > 0).sum(1, keepdims=True) + jnp.arange(-count, 0)
-    return jnp.where(places[..., None] >= 0, take(x, jnp.maximum(places, 0)), 0)
-
-
-def step(x: Array, kernel: Array, recent: Array) -> tuple[Array, Array]:
-    """Return the result for one more token in each row, and the inputs to keep for the next."""
+def resume(x: Array, kernel: Array, recent: Array, tokens: Tokens) -> tuple[Array, Array]:
+    """Convolve rows that follow their `recent` inputs, [batch, taps - 1, channels]. Return the inputs to keep too."""
     window = jnp.concatenate([recent, x], axis=1)
-    return (window.astype(jnp.float32) * kernel.T).sum(1, keepdims=True), window[:, 1:]
+    total = jnp.zeros(x.shape, jnp.float32)
+    for tap in range(kernel.shape[1]):
+        total += window[:, tap : tap + x.shape[1]].astype(jnp.float32) * kernel[:, tap]
+    kept = (tokens.segments > 0).sum(1, keepdims=True) + jnp.arange(recent.shape[1])
+    return total, take(window, kept)
 
 
 def _earlier(x: Array, tokens: Tokens, distance: int) -> Array:

@@ -83,7 +83,7 @@ class Attention(LayerKind):
         A token's slot is its position, so rows may be at different lengths. In int8, each vector has a scale.
         """
         slots = (size.rows, self.kv_heads, size.slots)
-        axes = ("batch", "heads", None, None)
+        axes = ("rows", "heads", None, None)
         vectors = StateSpec((*slots, self.head_dim), axes, "int8" if size.int8 else size.dtype)
         specs = {"k": vectors, "v": vectors}
         if size.int8:
@@ -136,10 +136,13 @@ class Attention(LayerKind):
         k = self._rotate(self._normed(module, "k_norm", k), inputs, options).astype(inputs.x.dtype)
 
         cache = inputs.cache
+        mesh = module.setup.mesh
+        source = inputs.context.source
+        is_source_new = source is not None and source.hidden is not None  # The whole target is then in these rows.
         if cache is not None:
-            cache = cache | {self.name: kv_cache.write(cache[self.name], inputs.kind_index, tokens.positions, k, v)}
-        if cache is not None and inputs.is_decoding:
-            out = kv_cache.attend_to_cache(q, cache[self.name], inputs.kind_index, tokens, options)
+            cache = cache | {self.name: kv_cache.write(cache[self.name], inputs.kind_index, tokens, k, v, mesh)}
+        if cache is not None and not is_source_new:
+            out = kv_cache.attend_to_cache(q, cache[self.name], inputs.kind_index, tokens, options, mesh)
         else:
             out = self._attend(module, q, k, v, tokens, options)
         if self.output_gate:

@@ -28,10 +28,11 @@ class ClampedExperts(Experts):
 
     def _expert_specs(self, hidden: int) -> dict[str, Spec]:
         """Describe the experts' weights. In the first matrix, the gate's columns and the up projection's alternate."""
+        inward = (self.number, hidden, 2 * self.width)
         return {
-            "experts.transposed_gate_up.weight": Spec((self.number, hidden, 2 * self.width), (None, "embed", "mlp")),
+            "experts.transposed_gate_up.weight": Spec(inward, ("experts", "embed", "mlp")),
             "experts.transposed_gate_up.bias": Spec((self.number, 2 * self.width), (None, "mlp")),
-            "experts.transposed_down.weight": Spec((self.number, self.width, hidden), (None, "mlp", "embed")),
+            "experts.transposed_down.weight": Spec((self.number, self.width, hidden), ("experts", "mlp", "embed")),
         }
 
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:

@@ -35,8 +35,6 @@ class CrossAttention(Attention):
         return LayerCost(count_weights(self.linears(hidden)), kept_values=kept)
 
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
-        import jax.numpy as jnp
-
         from tpu_engine.models.dropout import fold
         from tpu_engine.models.inputs import AttentionOptions
         from tpu_engine.models.kernels import kv_cache
@@ -45,6 +43,7 @@ class CrossAttention(Attention):
         assert source
         tokens = inputs.context.tokens
         cache = inputs.cache
+        mesh = module.setup.mesh
         entry = self.prefix + Attention.role
         options = AttentionOptions(
             causal=False, keys=source.tokens, dropout=module.rates.attention, seeds=inputs.seeds, key_seeds=source.seeds
@@ -52,14 +51,12 @@ class CrossAttention(Attention):
         q = self._project_heads(module, "cross_q", inputs.x, inputs.seeds)
         if source.hidden is None:
             assert cache is not None
-            out = kv_cache.attend_to_cache(q, cache[entry], inputs.kind_index, tokens, options)
+            out = kv_cache.attend_to_cache(q, cache[entry], inputs.kind_index, tokens, options, mesh)
         else:
             seeds = None if source.seeds is None else fold(source.seeds, inputs.depth)
             k = self._project_heads(module, "cross_k", source.hidden, seeds)
             v = self._project_heads(module, "cross_v", source.hidden, seeds)
             if cache is not None:
-                nowhere = kv_cache.slot_count(cache[entry])
-                slots = jnp.where(source.tokens.segments > 0, source.tokens.positions, nowhere)
-                cache = cache | {entry: kv_cache.write(cache[entry], inputs.kind_index, slots, k, v)}
+                cache = cache | {entry: kv_cache.write(cache[entry], inputs.kind_index, source.tokens, k, v, mesh)}
             out = self._attend(module, q, k, v, tokens, options)
         return LayerOutput(module.linear["cross_o"](merge_heads(out), inputs.seeds), cache)

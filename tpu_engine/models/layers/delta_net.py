@@ -60,8 +60,8 @@ class DeltaNet(LayerKind):
     def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
         matrices = (size.rows, self.heads, self.key_dim, self.value_dim)
         return {
-            "state": StateSpec(matrices, ("batch", "heads", None, None), "float32"),
-            "recent": StateSpec((size.rows, self.taps - 1, self.channels), ("batch", None, "heads"), size.dtype),
+            "state": StateSpec(matrices, ("rows", "heads", None, None), "float32"),
+            "recent": StateSpec((size.rows, self.taps - 1, self.channels), ("rows", None, "heads"), size.dtype),
         }
 
     def tp_heads(self) -> int:
@@ -85,15 +85,14 @@ class DeltaNet(LayerKind):
         projected = module.linear["delta_qkv"](inputs.x, inputs.seeds)  # [batch, length, channels]
         projected = module.constrain(projected, "batch", "length", "heads")
         kernel = module.parameter("delta_conv.weight")[:, 0].astype(projected.dtype)
-        if cache is not None and inputs.is_decoding:
-            before = {name: x[inputs.kind_index] for name, x in cache[self.name].items()}
-            convolved, recent = short_convolution.step(projected, kernel, before["recent"])
-            out, state = delta_rule.step(self._rule_inputs(module, inputs, convolved), before["state"])
-        else:
+        if cache is None:
             convolved = short_convolution.convolve(projected, kernel, tokens)
-            recent = short_convolution.last_inputs(projected, tokens, self.taps - 1)
-            out, state = delta_rule.in_chunks(self._rule_inputs(module, inputs, convolved), tokens)
-        if cache is not None:
+            out, _ = delta_rule.in_chunks(self._rule_inputs(module, inputs, convolved), tokens)
+        else:
+            before = {name: x[inputs.kind_index] for name, x in cache[self.name].items()}
+            convolved, recent = short_convolution.resume(projected, kernel, before["recent"], tokens)
+            rule = delta_rule.step if projected.shape[1] == 1 else delta_rule.in_chunks
+            out, state = rule(self._rule_inputs(module, inputs, convolved), tokens, before["state"])
             after = {"state": state, "recent": recent}
             entry = {name: x.at[inputs.kind_index].set(after[name]) for name, x in cache[self.name].items()}
             cache = cache | {self.name: entry}
@@ -127,7 +126,7 @@ class DeltaNet(LayerKind):
             log_decay=-decay_rates * jax.nn.softplus(decay + module.parameter("delta.dt_bias")),
         )
         # The rule needs whole rows, so there `sp` splits the heads.
-        return jax.tree.map(lambda x: module.constrain(x, "batch", None, "kernel_heads"), found)
+        return jax.tree.map(lambda x: module.constrain(x, "rows", None, "kernel_heads"), found)
 
     def _project_out(self, module: LayerModule, inputs: LayerInput, out: Array) -> Array:
         import jax

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tpu_engine.models.modules import LayerModule
 
 SORTED_COPIES = 4  # A token's row is copied for each chosen expert as it is sorted and tiled, going in and coming out.
+ROOM_OVER_MEAN = 2  # A device with some of the experts takes so many times its even share of the choices in one round.
 
 
 class ExpertStack(NamedTuple):
@@ -71,7 +72,7 @@ class Experts(LayerKind):
     def _expert_specs(self, hidden: int) -> dict[str, Spec]:
         """Describe the weights that each device gets a slice of. The `mlp` axis of each is the experts' width."""
         linears = Mlp(width=self.width).linears(hidden)
-        return {f"experts.{name}.weight": spec.stacked(self.number) for name, spec in linears.items()}
+        return {f"experts.{name}.weight": spec.stacked(self.number, "experts") for name, spec in linears.items()}
 
     def cost(self, hidden: int) -> LayerCost:
         """Return the cost of one MLP as wide as the chosen experts together."""
@@ -91,9 +92,11 @@ class Experts(LayerKind):
     def _router_logits(self, module: LayerModule, x: Array, seeds: Array | None) -> Array:
         import jax.numpy as jnp
 
+        from tpu_engine.models.modules import project_weight
+
         def logits_of(x: Array) -> Array:
             router = module.parameter("router.weight").astype(x.dtype)
-            logits = jnp.einsum("btd,ed->bte", x, router, preferred_element_type=jnp.float32)
+            logits = project_weight(x, router, (None, "embed"), module.setup.mesh, jnp.float32)
             return with_gate_lora(logits, module, expert_lora.ROUTER, x, seeds)
 
         return module.recomputed(logits_of)(x)
@@ -114,16 +117,20 @@ class Experts(LayerKind):
         return module.recomputed(partial(self._mix_by_device, module), "dots")(x, routing.chosen, routing.shares)
 
     def _mix_by_device(self, module: LayerModule, x: Array, chosen: Array, shares: Array) -> Array:
-        """Have each device sort its own tokens, and run them through its slice of every expert's width."""
+        """Have each device sort its own tokens, and run them through its part of the experts.
+
+        In training that is a slice of every expert's width. In decoding it is whatever part rests there.
+        """
         import jax
         from jax.sharding import PartitionSpec
 
-        from tpu_engine.hardware.sharding import sharding
+        from tpu_engine.hardware.sharding import axis_names, is_for_decoding, resting_sharding, sharding
         from tpu_engine.models.remat import as_product
 
         mesh = module.setup.mesh
         rows = sharding(mesh, x.shape, ("batch", "length")).spec
-        (width_axes,) = sharding(mesh, (self.width,), ("mlp",)).spec
+        split = resting_sharding if is_for_decoding(mesh) else sharding
+        number_axes, width_axes = split(mesh, (self.number, self.width), ("experts", "mlp")).spec
 
         def narrowed(weight: Array) -> Array:
             """A weight travels in the narrower of its own type and the compute type. The kernel widens it."""
@@ -134,25 +141,34 @@ class Experts(LayerKind):
         for name, spec in self._expert_specs(x.shape[-1]).items():
             axes = [width_axes if axis == "mlp" else None for axis in spec.axes]
             weights[name] = jax.tree.map(narrowed, self._with_pair(module, name))
-            slices[name] = ExpertStack(PartitionSpec(*axes))
+            slices[name] = ExpertStack(PartitionSpec(number_axes, *axes[1:]))
             if weights[name].left is not None:
-                left = PartitionSpec(None, axes[1])
-                right = PartitionSpec(None, None, axes[2])
+                left = PartitionSpec(number_axes, axes[1])
+                right = PartitionSpec(number_axes, None, axes[2])
                 slices[name] = slices[name]._replace(left=left, right=right)
 
         def on_device(x: Array, chosen: Array, shares: Array, weights: ExpertWeights) -> Array:
-            y = self._mix(x, chosen, shares, weights, module.setup.grouped)
-            return jax.lax.psum(y, width_axes) if width_axes else y
+            if number_axes:
+                y = self._mix_own(x, chosen, shares, weights, module.setup.grouped, jax.lax.axis_index(number_axes))
+            else:
+                y = self._mix(x, chosen, shares, weights, module.setup.grouped)
+            partial_axes = axis_names(number_axes) + axis_names(width_axes)
+            return jax.lax.psum(y, partial_axes) if partial_axes else y
 
         mix = jax.shard_map(on_device, mesh=mesh, in_specs=(rows, rows, rows, slices), out_specs=rows, check_vma=False)
         return as_product(mix(x, chosen, shares, weights))
 
     def _with_pair(self, module: LayerModule, name: str) -> ExpertStack:
+        from tpu_engine.hardware.sharding import is_for_decoding
+
         values = module.parameter(name)
         if name not in expert_lora.PLACES or not module.has(expert_lora.factor_names(name)[0]):
             return ExpertStack(values)
         lora_a, lora_b = map(module.parameter, expert_lora.factor_names(name))
-        right, left = expert_lora.by_expert(name, lora_a * module.setup.lora_scale, lora_b, self.number)
+        if not is_for_decoding(module.setup.mesh):  # There each expert has its own factors already.
+            lora_a = expert_lora.split_a(lora_a, self.number)
+            lora_b = expert_lora.split_b(lora_b, self.number)
+        right, left = expert_lora.for_kernels(name, lora_a * module.setup.lora_scale, lora_b)
         return ExpertStack(values, left, right)
 
     def _mix(self, x: Array, chosen: Array, shares: Array, weights: ExpertWeights, kernel: GroupedKernel) -> Array:
@@ -160,13 +176,46 @@ class Experts(LayerKind):
 
         by_expert = jnp.argsort(chosen.ravel())
         sizes = jnp.bincount(chosen.ravel(), length=self.number)
-        rows = x.reshape(-1, x.shape[-1])[by_expert // self.chosen]  # [tokens x chosen, hidden]
-        inner = self._activate(rows, RowGroups(sizes, kernel), weights)  # [tokens x chosen, width]
+        outputs = self._run_choices(x, by_expert, shares, RowGroups(sizes, kernel), weights)
+        return _sum_by_token(outputs, by_expert, chosen.shape)
+
+    def _mix_own(
+        self, x: Array, chosen: Array, shares: Array, weights: ExpertWeights, kernel: GroupedKernel, shard: Array
+    ) -> Array:
+        """Run the choices that fell on this shard of the experts, in as many rounds as they need."""
+        import jax
+        import jax.numpy as jnp
+
+        from tpu_engine.hardware.sharding import round_up
+
+        count = len(next(iter(weights.values())).values)
+        own_number = chosen - shard * count
+        is_own = (own_number >= 0) & (own_number < count)
+        own_number = jnp.where(is_own, own_number, count).ravel()  # The other choices go last.
+        by_expert = jnp.argsort(own_number)
+        ends = jnp.bincount(own_number, length=count).cumsum()
+        own_shares = jnp.where(is_own, shares, 0)
+        room = min(chosen.size, round_up(ROOM_OVER_MEAN * chosen.size * count // self.number or 1, 8))
+
+        def run_round(number: Array, outputs: Array) -> Array:
+            start = jnp.minimum(number * room, chosen.size - room)
+            choices = jax.lax.dynamic_slice_in_dim(by_expert, start, room)
+            ends_here = (ends - start).clip(0, room).at[-1].set(room)  # The last expert takes others, with no share.
+            groups = RowGroups(jnp.diff(ends_here, prepend=0), kernel)
+            found = self._run_choices(x, choices, own_shares, groups, weights)
+            return jax.lax.dynamic_update_slice_in_dim(outputs, found, start, axis=0)
+
+        nothing = jnp.zeros((chosen.size, x.shape[-1]), x.dtype)
+        outputs = jax.lax.fori_loop(0, (ends[-1] + room - 1) // room, run_round, nothing)
+        return _sum_by_token(outputs, by_expert, chosen.shape)
+
+    def _run_choices(self, x: Array, choices: Array, shares: Array, groups: RowGroups, weights: ExpertWeights) -> Array:
+        """Return the outputs for `choices`, which are sorted by expert, and index all the tokens' choices in turn."""
+        rows = x.reshape(-1, x.shape[-1])[choices // self.chosen]  # [choices, hidden]
+        inner = self._activate(rows, groups, weights)  # [choices, width]
         # The shares scale the narrow rows. On the wide outputs, their gradient would keep all of those.
-        inner = (inner * shares.ravel()[by_expert, None]).astype(x.dtype)
-        outputs = self._project_down(inner, RowGroups(sizes, kernel), weights)
-        by_token = outputs[jnp.argsort(by_expert)].reshape(*chosen.shape, -1)  # [batch, length, chosen, hidden]
-        return by_token.sum(-2, dtype=jnp.float32).astype(x.dtype)
+        inner = (inner * shares.ravel()[choices, None]).astype(x.dtype)
+        return self._project_down(inner, groups, weights)
 
     def _activate(self, rows: Array, groups: RowGroups, weights: ExpertWeights) -> Array:
         from tpu_engine.models.modules import ACTIVATIONS
@@ -195,6 +244,14 @@ class Experts(LayerKind):
         probabilities = totals[:, :, 1]
         length = jax.lax.stop_gradient(probabilities.sum(-1))  # A token's probabilities add up to 1.
         return self.balance * (self.number * (times_chosen * probabilities).sum(-1) / length**2)
+
+
+def _sum_by_token(outputs: Array, by_expert: Array, shape: tuple[int, ...]) -> Array:
+    """Put the outputs back in the order of the choices, which have this shape, and add up each token's."""
+    import jax.numpy as jnp
+
+    by_token = outputs[jnp.argsort(by_expert)].reshape(*shape, -1)  # [batch, length, chosen, hidden]
+    return by_token.sum(-2, dtype=jnp.float32).astype(outputs.dtype)
 
 
 def with_gate_lora(logits: Array, module: LayerModule, gate: str, x: Array, seeds: Array | None) -> Array:

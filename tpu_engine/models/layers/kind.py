@@ -64,17 +64,10 @@ class LayerInput(NamedTuple):
     depth: Array  # This is the layer's number in the model.
     # This is its number among the layers of its kind, and the first index into the kind's cache entry.
     kind_index: Array
-    cache: Cache | None  # It is none unless sampling.
+    # It is none unless sampling. Then each row goes on from its state there, and padding must leave that as it is.
+    cache: Cache | None
     # Each kind that shares keys and values has those of its last layer so far here, under its name.
     shared_kv: dict[str, KeysAndValues]
-
-    @property
-    def is_decoding(self) -> bool:
-        """Tell whether each row is one more token after those in the cache.
-
-        Longer rows fill the cache from its start.
-        """
-        return self.cache is not None and self.x.shape[1] == 1
 
 
 class LayerOutput(NamedTuple):

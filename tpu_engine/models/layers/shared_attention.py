@@ -71,10 +71,10 @@ class SharedKvAttention(Attention):
         options = self._options(module, inputs)
         tokens = inputs.context.tokens
         q = self._finish_queries(module, self._project_heads(module, "q", inputs.x, inputs.seeds), inputs, options)
-        if inputs.cache is not None and inputs.is_decoding:
-            out = kv_cache.attend_to_cache(
-                q, inputs.cache[self.kv_source], jnp.int32(self.kv_source_index), tokens, options
-            )
+        if inputs.cache is not None:
+            entry = inputs.cache[self.kv_source]
+            layer = jnp.int32(self.kv_source_index)
+            out = kv_cache.attend_to_cache(q, entry, layer, tokens, options, module.setup.mesh)
         else:
             k, v = inputs.shared_kv[self.kv_source]
             out = self._attend(module, q, k, v, tokens, options)

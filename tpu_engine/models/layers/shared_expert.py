@@ -38,9 +38,10 @@ class ExpertsWithShared(Experts):
     def apply(self, module: LayerModule, inputs: LayerInput) -> LayerOutput:
         import jax
 
-        from tpu_engine.models.modules import project
+        from tpu_engine.models.modules import project_weight
 
         routed = super().apply(module, inputs)
-        logits = project(inputs.x, module.parameter("shared_gate.weight"))
+        weight = module.parameter("shared_gate.weight").astype(inputs.x.dtype)
+        logits = project_weight(inputs.x, weight, (None, "embed"), module.setup.mesh, weight.dtype)
         gate = jax.nn.sigmoid(with_gate_lora(logits, module, SHARED_GATE, inputs.x, inputs.seeds))
         return routed._replace(y=routed.y + gate * self.shared.apply(module, inputs).y)

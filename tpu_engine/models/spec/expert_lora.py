@@ -58,10 +58,23 @@ def factor_names(kernels: str) -> list[str]:
 
 def by_expert(kernels: str, lora_a: Any, lora_b: Any, experts: int) -> list[Any]:
     """Return two arrays [..., experts, ., .], of which the second times the first is the update of these kernels."""
+    return for_kernels(kernels, split_a(lora_a, experts), split_b(lora_b, experts))
+
+
+def split_a(lora_a: Any, experts: int) -> Any:
+    """Rearrange A as [..., experts, rank, in]."""
+    return lora_a.reshape(*lora_a.shape[:-2], experts, -1, lora_a.shape[-1])
+
+
+def split_b(lora_b: Any, experts: int) -> Any:
+    """Rearrange B as [..., experts, out, rank]."""
+    return lora_b.reshape(*lora_b.shape[:-1], -1, experts).swapaxes(-1, -2).swapaxes(-2, -3)
+
+
+def for_kernels(kernels: str, lora_a: Any, lora_b: Any) -> list[Any]:
+    """Return what `by_expert` does, from factors that are already split."""
     place = PLACES[kernels]
     if place.half is not None:
         width = lora_b.shape[-2] // 2
         lora_b = lora_b[..., place.half * width : (place.half + 1) * width, :]
-    lora_a = lora_a.reshape(*lora_a.shape[:-2], experts, -1, lora_a.shape[-1])
-    lora_b = lora_b.reshape(*lora_b.shape[:-1], -1, experts).swapaxes(-1, -2).swapaxes(-2, -3)
     return [lora_b.swapaxes(-1, -2), lora_a.swapaxes(-1, -2)] if place.transposed else [lora_a, lora_b]

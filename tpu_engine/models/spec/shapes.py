@@ -9,15 +9,15 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
 
-    def stacked(self, count: int) -> "Spec":
+    def stacked(self, count: int, axis: str | None = None) -> "Spec":
         """Describe `count` such weights, stacked along a new first axis."""
-        return Spec((count, *self.shape), (None, *self.axes))
+        return Spec((count, *self.shape), (axis, *self.axes))
 
 
 class StateSpec(NamedTuple):
     """This describes an array of a layer's state while sampling.
 
-    Its first dimension is the rows, and it starts as zeros.
+    Its first dimension has the axis `rows`, and it starts as zeros.
     """
 
     shape: tuple[int, ...]

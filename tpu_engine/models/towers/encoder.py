@@ -33,8 +33,6 @@ class SourceEncoder(nnx.Module):
 
     def __call__(self, x: Array, context: Context, cache: Cache | None) -> tuple[Array, Context, Cache | None]:
         """Encode the source in whole rows. Return the decoder's input, its context with that source, and the cache."""
-        if cache is not None and x.shape[1] == 1:
-            return x, self._context_from_cache(context, cache), cache
         source_places, target_places = context.tokens.sides or self._sides_in_place(context.tokens)
         if cache is not None:
             is_source = cache[ENCODER_ENTRY]["is_source"].at[0, :, : x.shape[1]].set(source_places >= 0)
@@ -44,8 +42,8 @@ class SourceEncoder(nnx.Module):
         target = target._replace(attention=self._decoder_options(target.tokens), source=source)
         return take(x, target_places), target, cache
 
-    def _context_from_cache(self, context: Context, cache: Cache) -> Context:
-        """Return the context for one more token of the target."""
+    def context_from_cache(self, context: Context, cache: Cache) -> Context:
+        """Return the context for more tokens of the target."""
         is_source = cache[ENCODER_ENTRY]["is_source"][0]  # [batch, slots]
         slots = every_slot(is_source.shape[1])
         source = EncodedSource(slots._replace(segments=is_source))

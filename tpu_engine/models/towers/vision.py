@@ -24,8 +24,8 @@ class VisionTower(nnx.Module):
         self.embed = nnx.Param(weights["vision.embed.weight"])
         self.layers = LayerStack(setup, weights, TOWER, trained)
         self.norm = Norm(self.vision.tower, weights, "vision.norm")
-        self.up = Linear(setup, weights, "vision.up")
-        self.down = Linear(setup, weights, "vision.down")
+        self.up = Linear(setup, weights, "vision.up", ("mlp", "embed"))
+        self.down = Linear(setup, weights, "vision.down", ("embed", "mlp"))
 
     def insert_images(self, x: Array, tokens: Tokens, images: Images, key: Array | None) -> Array:
         """Return the embeddings `x`, with the encoded images in their tokens' places."""
