@@ -4,8 +4,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,7 +15,9 @@ from tpu_engine.data.chat.format import ChatFormat, Prompt
 from tpu_engine.data.chat.tokenizer import RAW_PROMPTS, load_tokenizer
 from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.errors import BadInput
-from tpu_engine.generation.sampler import Sampling, generate
+from tpu_engine.generation.sampler import Shape, engine_for, in_order, sequences_of
+from tpu_engine.generation.sequences import Sampling
+from tpu_engine.generation.weights import DecodingModel, for_decoding
 from tpu_engine.hardware import chips
 from tpu_engine.hardware.sharding import make_mesh
 from tpu_engine.methods.registry import method_of
@@ -44,6 +47,10 @@ class LoadedModel:
     weights: Weights
     chat: ChatFormat
     context: int
+
+    @cached_property
+    def decoding(self) -> DecodingModel:
+        return for_decoding(self.setup, self.weights)
 
     @property
     def tokenizer(self) -> Any:
@@ -85,20 +92,22 @@ class LoadedModel:
         """Return the answer to messages, or to a string.
 
         A string is a user's turn or raw text as in training, unless `chat` says otherwise. A list of strings or of
-        conversations gets a list of answers, made `batch_size` at a time.
+        conversations gets a list of answers, of which `batch_size` are written at once.
         """
         if batch_size < 1:
             raise BadInput(f"batch_size is at least 1, not {batch_size}")
+        if max_new_tokens < 1:
+            raise BadInput(f"max_new_tokens is at least 1, not {max_new_tokens}")
         is_single = isinstance(prompt, str) or any(isinstance(item, dict) for item in prompt)
         prompts: list[Any] = [prompt] if is_single else list(prompt)
         encoded = [self.encode(each, chat) for each in prompts]
         for ids in encoded:
             self.check_room(ids, max_new_tokens)
+        if not encoded:
+            return []
         sampling = Sampling(max_new_tokens, self.stop_ids, temperature, top_k, top_p)
-        rows = min(batch_size, len(encoded))
-        sampled = []
-        for first in range(0, len(encoded), batch_size):
-            sampled += self.sample(encoded[first : first + batch_size], sampling, seed, first, rows)
+        shape = Shape(min(batch_size, len(encoded)), max(map(len, encoded)))
+        sampled = self.sample(enumerate(encoded), sampling, seed, shape)
         answers = [
             self.chat.read(ids, written, raw=self.chat.is_raw(each, chat)).content
             for each, ids, written in zip(prompts, encoded, sampled, strict=True)
@@ -110,16 +119,17 @@ class LoadedModel:
             asked = f"{len(ids)} prompt tokens and {max_new_tokens} new ones"
             raise PromptTooLong(f"{asked} pass the context of {self.context}")
 
-    def sample(self, prompts: list[list[int]], sampling: Sampling, seed: int, first: int, rows: int) -> list[list[int]]:
-        """Sample an answer's ids for each prompt.
+    def sample(
+        self, numbered_prompts: Iterable[tuple[int, list[int]]], sampling: Sampling, seed: int, shape: Shape
+    ) -> Iterator[list[int]]:
+        """Yield the ids of each prompt's answer, in order. Its draws depend on the seed and its number alone.
 
-        The prompts are numbered from `first`, and their draws depend on those numbers alone. They are padded to `rows`,
-        and to a power of two in length, so that few programs are compiled.
+        The longest prompt is rounded up to a power of two, so that few programs are compiled.
         """
-        width = min(2 ** (max(map(len, prompts)) - 1).bit_length(), self.context - sampling.max_new_tokens)
-        numbers = range(first, first + len(prompts))
-        found = generate(self.setup, self.weights, prompts, sampling, jax.random.key(seed), (rows, width), numbers)
-        return [completion.ids for completion in found]
+        longest = min(2 ** (shape.longest - 1).bit_length(), self.context - sampling.max_new_tokens)
+        engine = engine_for(self.decoding, sampling, shape._replace(longest=longest))
+        for completion in in_order(engine, sequences_of(numbered_prompts, sampling, jax.random.key(seed))):
+            yield completion.ids
 
 
 def load(

@@ -31,8 +31,8 @@ def serve(
     Args:
         model: A Hub id, a model's folder, a run's folder, RUN/checkpoints/N, or STORE/runs/NAME for that name's
             champion or else its newest good run.
-        slots: Requests that are answered at once.
-        queue: Further requests that may wait.
+        slots: Answers that are written at once.
+        queue: Further answers that may wait.
         max_length: The most tokens of a prompt and its answer, if the model allows so many.
         adapter: A PEFT adapter to merge into the model: a Hub id, a folder or a run.
     """
@@ -58,9 +58,9 @@ def serve(
 
     loaded = load(model, dtype=dtype, adapter=adapter)
     name = model if not store.exists(model) else "/".join(store.absolute(model).split("/")[-2:])
-    running = batcher.Batcher(replace(loaded, context=min(loaded.context, max_length)), slots, queue)
-    app = api.make_api(running, name)
-    chat_page.mount_page(app, running, name)
+    loaded = replace(loaded, context=min(loaded.context, max_length))
+    app = api.make_api(loaded, batcher.Batcher(loaded.decoding, loaded.context, slots, queue), name)
+    chat_page.mount_page(app, loaded, name)
     print(f"Serving {name} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr)
     guarded = guard.Guard(app, os.environ.get("PODTUNE_API_KEY"))
     uvicorn.Server(uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=3)).run([listener])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.reply_reader import Reply
@@ -11,7 +12,9 @@ from tpu_engine.data.rows import PromptNote, Rows
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.intervals import Counts, ngram_counts
 from tpu_engine.generation.graders import functions
-from tpu_engine.generation.sampler import Sampling, generate
+from tpu_engine.generation.sampler import Shape, engine_for, in_order, sequences_of
+from tpu_engine.generation.sequences import Sampling, StopStrings
+from tpu_engine.generation.weights import for_decoding
 from tpu_engine.methods.registry import method_of
 from tpu_engine.models.setup import Weights
 from tpu_engine.protocol.job import RunJob
@@ -26,9 +29,8 @@ def prompts_at_once(recipe: Recipe) -> int:
     return max(PROMPTS_AT_ONCE, recipe.train.rows)
 
 
-def answer_shape(recipe: Recipe, prompts: list[list[int]]) -> tuple[int, int]:
-    """Return how many of these prompts are answered at once, and the longest one's length."""
-    return min(len(prompts), prompts_at_once(recipe)), max(map(len, prompts))
+def answer_shape(recipe: Recipe, prompts: list[list[int]]) -> Shape:
+    return Shape(min(len(prompts), prompts_at_once(recipe)), max(map(len, prompts)))
 
 
 def answer(
@@ -38,17 +40,17 @@ def answer(
     prompts: list[list[int]],
     most: int,
     raw: bool | None = None,
+    stops: tuple[str, ...] = (),
 ) -> list[Reply]:
-    """Answer prompts greedily, in batches that share one compiled program. `raw` is as for `ChatFormat.read`."""
-    count, longest = answer_shape(model.recipe, prompts)
-    sampling = Sampling(most, chat.stop_ids)
+    """Answer prompts greedily, each up to the token that completes any of `stops`. `raw` is as for `ChatFormat.read`."""
+    stop_strings = StopStrings(stops, partial(chat.tokenizer.decode, skip_special_tokens=True)) if stops else None
+    sampling = Sampling(most, chat.stop_ids, stop_strings=stop_strings)
     progress = Progress("writing answers", len(prompts))
+    engine = engine_for(for_decoding(model.setup, weights), sampling, answer_shape(model.recipe, prompts))
     replies = []
-    for start in range(0, len(prompts), count):
-        batch = prompts[start : start + count]
-        found = generate(model.setup, weights, batch, sampling, shape=(count, longest))
-        replies += [chat.read(prompt, each.ids, raw=raw) for prompt, each in zip(batch, found, strict=True)]
-        progress.advance(len(found))
+    for prompt, found in zip(prompts, in_order(engine, sequences_of(enumerate(prompts), sampling)), strict=True):
+        replies.append(chat.read(prompt, found.ids, raw=raw))
+        progress.advance()
     return replies
 
 

@@ -81,12 +81,13 @@ class HarnessModel(LM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         generations = [generation_of(request, self.max_length) for request in requests]
-        limits = [generation.max_new_tokens for generation in generations]
+        limits = [(generation.max_new_tokens, tuple(generation.stops)) for generation in generations]
+        chat = ChatFormat(self.tokenizer, Data())
         texts: dict[int, str] = {}
-        for most in sorted(set(limits)):
-            part = [i for i, limit in enumerate(limits) if limit == most]
+        for most, stops in sorted(set(limits)):
+            part = [i for i, limit in enumerate(limits) if limit == (most, stops)]
             prompts = [self.tokenizer.encode(requests[i].args[0])[most - self.max_length :] for i in part]
-            replies = answer(self.model, self.weights, ChatFormat(self.tokenizer, Data()), prompts, most, raw=True)
+            replies = answer(self.model, self.weights, chat, prompts, most, raw=True, stops=stops)
             texts |= {i: reply.content for i, reply in zip(part, replies, strict=True)}
         for i, generation in enumerate(generations):
             for stop in generation.stops:

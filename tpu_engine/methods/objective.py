@@ -12,7 +12,7 @@ from jax.stages import Traced
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
-from tpu_engine.generation.sampler import Sampling
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.hardware.sharding import constrain
 from tpu_engine.methods.batches import Batch, columns_and_models, load_batch, pass_shape, step_widths
 from tpu_engine.methods.registry import method_of

@@ -1,5 +1,7 @@
 """These batch sources serve the methods that train on the model's own answers."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +9,9 @@ import jax
 import numpy as np
 
 from tpu_engine.data.rows import Rows
-from tpu_engine.generation.sampler import Completion, Sampling, generate
+from tpu_engine.generation.sampler import Shape, as_finished, engine_for, sequences_of
+from tpu_engine.generation.sequences import Completion, Sampling
+from tpu_engine.generation.weights import for_decoding
 from tpu_engine.hardware.sharding import round_up
 from tpu_engine.methods.batches import Batch, RowTable, load_batch, row_width
 from tpu_engine.methods.objective import BatchSource, Means, Objective
@@ -26,6 +30,7 @@ class ChosenPrompts(NamedTuple):
 class AnsweredPrompt(NamedTuple):
     prompt: list[int]
     answers: list[Completion]
+    place: int = 0  # It is this one of the step's prompts.
 
 
 class SamplingSource(BatchSource):
@@ -40,19 +45,35 @@ class SamplingSource(BatchSource):
         sampling = objective.sampling(model.recipe, tuple(stop_ids))
         assert sampling
         self.sampling: Sampling = sampling
+        self.sampling_seconds = 0.0  # The latest answers took this long.
 
     def load(self, indices: np.ndarray, passes: int = 1) -> ChosenPrompts:
         return ChosenPrompts(indices, passes)
 
     def sample(self, chosen: ChosenPrompts, weights: Weights, step: int) -> list[AnsweredPrompt]:
-        """Sample answers to the prompts. The draws depend on the seed, the step and the rows alone."""
+        found = {each.place: each for answered in self.as_answered(chosen, weights, step) for each in answered}
+        return [found[place] for place in range(len(found))]
+
+    def as_answered(self, chosen: ChosenPrompts, weights: Weights, step: int) -> Iterator[list[AnsweredPrompt]]:
+        """Yield the prompts whose last answer ends in each of the engine's visits.
+
+        The draws depend on the seed, the step and the rows alone.
+        """
+        began = time.perf_counter()
         ids = self.rows.take(chosen.indices, self.rows.width)["ids"]
         prompts = [row[:length].tolist() for row, length in zip(ids, self.rows.lengths[chosen.indices], strict=True)]
         key = jax.random.fold_in(jax.random.key(self.model.recipe.seed), 2**31 + step)  # Dropout has another key.
-        shape = (chosen.passes * self.shape.rows, self.rows.width)
-        flat = generate(self.model.setup, weights, prompts, self.sampling, key, shape, names=chosen.indices)
+        sequences = list(sequences_of(zip(chosen.indices.tolist(), prompts, strict=True), self.sampling, key))
         size = self.sampling.group
-        return [AnsweredPrompt(prompt, flat[i * size : (i + 1) * size]) for i, prompt in enumerate(prompts)]
+        groups = [sequences[first : first + size] for first in range(0, len(sequences), size)]
+
+        shape = Shape(chosen.passes * self.shape.rows, self.rows.width)
+        engine = engine_for(for_decoding(self.model.setup, weights), self.sampling, shape)
+        for finished in as_finished(engine, sequences):
+            places = sorted({each.number // size for each in finished})
+            ended = [place for place in places if all(each.finish_reason for each in groups[place])]
+            yield [AnsweredPrompt(prompts[place], [each.answer for each in groups[place]], place) for place in ended]
+        self.sampling_seconds = time.perf_counter() - began
 
     def as_batch(self, chosen: ChosenPrompts, table: RowTable, longest: int) -> Batch:
         """Make the batch of a table that has a row for each chosen prompt, of up to `longest` tokens."""
@@ -74,6 +95,7 @@ class OwnAnswerSource(SamplingSource):
         longest = max(len(each.prompt) + length for each, length in zip(answered, lengths, strict=True))
         is_cut = [each.answers[0].ids[-1] not in self.sampling.stop_ids for each in answered]
         logged = {"completion_length": float(np.mean(lengths)), "truncated": float(np.mean(is_cut))}
+        logged["sampling_seconds"] = self.sampling_seconds
         return self.as_batch(loaded, _AnsweredRows(answered), longest), logged
 
     def measure(self, loaded: ChosenPrompts, weights: Weights) -> Means:
@@ -90,7 +112,7 @@ class _AnsweredRows:
         segments = np.zeros(ids.shape, np.int32)
         supervised = np.zeros(ids.shape, bool)
         for row in np.flatnonzero(indices >= 0):
-            prompt, (answer,) = self.answered[indices[row]]
+            prompt, (answer,), _ = self.answered[indices[row]]
             end = len(prompt) + len(answer.ids)
             ids[row, :end] = prompt + answer.ids
             segments[row, :end] = 1

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from tpu_engine.hardware.sharding import axis_names, sharding
 from tpu_engine.models.inputs import Cache
@@ -40,19 +41,23 @@ def row_multiple(setup: Setup) -> int:
     return math.lcm(*(mesh.size // x.sharding.shard_shape(x.shape)[1] for x in jax.tree.leaves(like)))
 
 
+def row_of_each_replica(setup: Setup, size: CacheSize) -> CacheSize:
+    return size._replace(rows=setup.mesh.shape["dp"])
+
+
 def empty_cache(setup: Setup, size: CacheSize) -> Cache:
     return _placing(_zeros, setup, size)(setup, size)
 
 
-def take_rows(setup: Setup, size: CacheSize, cache: Cache, rows: Array) -> Cache:
+def take_rows(setup: Setup, size: CacheSize, cache: Cache, rows: ArrayLike) -> Cache:
     """Copy a row from each replica of a cache of this size, into a cache with one row for each replica.
 
     A replica is a place along `dp`, and `rows` count from its first. `NO_ROW` gives an empty row.
     """
-    return _placing(_take_rows, setup, size._replace(rows=len(rows)))(setup, size, cache, rows)
+    return _placing(_take_rows, setup, row_of_each_replica(setup, size))(setup, size, cache, rows)
 
 
-def put_rows(setup: Setup, size: CacheSize, cache: Cache, rows: Array, taken: Cache) -> Cache:
+def put_rows(setup: Setup, size: CacheSize, cache: Cache, rows: ArrayLike, taken: Cache) -> Cache:
     """Undo `take_rows`, and use the cache up. The rows may have fewer slots. `NO_ROW` leaves a replica as it is."""
     return _placing(_put_rows, setup, size, donated=(2,))(setup, size, cache, rows, taken)
 

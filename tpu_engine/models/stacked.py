@@ -4,6 +4,7 @@ A slice that is taken earlier is a value like any other: the scan would keep one
 the model twice.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,12 +47,12 @@ def value_of(parameter: nnx.Param) -> Array:
     return part.expand(value.mesh) if isinstance(part, Quantized) else part
 
 
-def move_stack(stack: Array, like: jax.ShapeDtypeStruct) -> Array:
+def move_stack(stack: Array, like: jax.ShapeDtypeStruct, rearrange: Callable[[Array], Array] = jnp.asarray) -> Array:
     """Give a stack the type and the sharding of `like`, a layer at a time. The compiler might gather all of it."""
     of_layer = like.sharding.update(spec=PartitionSpec(*like.sharding.spec[1:]))
 
     def moved(index: Array) -> Array:
         cast = jax.lax.optimization_barrier(part_at(stack, (index,)).astype(like.dtype))
-        return jax.lax.with_sharding_constraint(cast, of_layer)
+        return jax.lax.with_sharding_constraint(rearrange(cast), of_layer)
 
     return jax.lax.map(moved, jnp.arange(len(stack)))

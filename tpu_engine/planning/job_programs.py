@@ -13,7 +13,7 @@ from tpu_engine.data.rows import Rows
 from tpu_engine.evaluation.generated import answer_shape, held_out_cases
 from tpu_engine.evaluation.likelihoods import endings_at_once, likelihoods
 from tpu_engine.evaluation.shown_answers import choose_questions, shown_length
-from tpu_engine.generation.sampler import Sampling
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.methods.batches import coarse_width, pass_shape, row_width
 from tpu_engine.methods.export_check import export_objective
 from tpu_engine.methods.objective import objective_for

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from tpu_engine.generation.sampler import Sampling
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.hardware.specs import PlannedChip
 from tpu_engine.methods.objective import objective_for
 from tpu_engine.methods.registry import method_of

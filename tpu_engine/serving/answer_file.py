@@ -1,4 +1,4 @@
-"""Answer a file of prompts in batches, into a JSON Lines file from which the work resumes."""
+"""Answer a file of prompts into a JSON Lines file from which the work resumes."""
 
 import base64
 import itertools
@@ -20,7 +20,8 @@ from tpu_engine.data.layouts.to_sample import RowParser
 from tpu_engine.data.record import BadRow, Row
 from tpu_engine.data.sources.locate import LocatedSource, SourceReader, locate
 from tpu_engine.errors import BadInput
-from tpu_engine.generation.sampler import Sampling
+from tpu_engine.generation.sampler import Shape
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.inference import LoadedModel, content_digest, load
 from tpu_engine.protocol.events import OnEvent, ProgressEvent
 from tpu_engine.recipe.data import DataSource
@@ -86,24 +87,25 @@ def _answer_rest(
     if content_digest(settings.model, settings.adapter) != model_digest:
         raise BadInput(f"{settings.model} changed while it was being loaded; run the same command again")
     as_chat = not model.chat.is_raw("", settings.chat)
-    for question in itertools.islice(_questions(rows, as_chat), before, None):
-        _encode(model, question, settings)
+
+    def unanswered() -> Iterator[tuple[_Question, list[int]]]:
+        for question in itertools.islice(_questions(rows, as_chat), before, None):
+            yield question, _encode(model, question, settings)
+
+    shape = Shape(min(batch_size, total), max(len(prompt) for _, prompt in unanswered()))
     store.write_json(str(_settings_file(output)), asdict(settings) | {"model_digest": model_digest})
 
     sampling = Sampling(settings.max_new_tokens, model.stop_ids, settings.temperature, settings.top_k, settings.top_p)
-    questions = itertools.islice(_questions(rows, as_chat), before, None)
-    done = before
+    to_ask, to_write = itertools.tee(unanswered())
+    answers = model.sample(enumerate((prompt for _, prompt in to_ask), before), sampling, settings.seed, shape)
     with output.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        while batch := list(itertools.islice(questions, batch_size)):
-            prompts = [_encode(model, question, settings) for question in batch]
-            sampled = model.sample(prompts, sampling, settings.seed, done, min(batch_size, total))
-            for question, prompt, ids in zip(batch, prompts, sampled, strict=True):
-                is_raw = model.chat.is_raw(question.sample.prompt, settings.chat)
-                reply = model.chat.read(prompt, ids, question.sample.tools, is_raw)
-                file.write(_as_json(question.row | _answer_columns(reply)) + "\n")
+        for done, ((question, prompt), ids) in enumerate(zip(to_write, answers, strict=True), before + 1):
+            is_raw = model.chat.is_raw(question.sample.prompt, settings.chat)
+            reply = model.chat.read(prompt, ids, question.sample.tools, is_raw)
+            file.write(_as_json(question.row | _answer_columns(reply)) + "\n")
             file.flush()
-            done += len(batch)
-            on_event(ProgressEvent(work="answering", done=done, total=total))
+            if (done - before) % batch_size == 0 or done == total:
+                on_event(ProgressEvent(work="answering", done=done, total=total))
     return AnswerCounts(total, before)
 
 

@@ -3,9 +3,9 @@
 import asyncio
 import inspect
 import json
+import secrets
 import time
-import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -16,60 +16,19 @@ from pydantic import ValidationError
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
-from tpu_engine.data.chat.call_formats import ToolCall
 from tpu_engine.data.chat.reply_reader import Delta
 from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.batcher import Batcher
+from tpu_engine.generation.sequences import Sampling, Seed, TokenSequence
 from tpu_engine.inference import LoadedModel, PromptTooLong
 from tpu_engine.serving.bodies import ChatBody, CompletionBody, Refusal, RequestBody
 from tpu_engine.serving.guard import error_response
+from tpu_engine.serving.replies import Choice, OpenAiJson, reply_head, usage
 from tpu_engine.serving.text import StreamedAnswer
 
-OpenAiJson = dict[str, Any]
-CALLED = "tool_calls"
-NOTHING = Delta("", "")
 
-
-class _ReplyFormat:
-    """This puts the text of one answer into OpenAI's JSON, which differs between the routes and when streamed."""
-
-    def __init__(self, body: RequestBody, model_name: str) -> None:
-        self.is_chat = isinstance(body, ChatBody)
-        self.max_calls = 1 if isinstance(body, ChatBody) and not body.parallel_tool_calls else None
-        self.message_key = "delta" if body.stream else "message"
-        object_type = "text_completion"
-        if self.is_chat:
-            object_type = "chat.completion.chunk" if body.stream else "chat.completion"
-        self.head = {
-            "id": f"cmpl-{uuid.uuid4().hex}",
-            "object": object_type,
-            "created": int(time.time()),
-            "model": model_name,
-        }
-
-    def reply(
-        self, delta: Delta = NOTHING, reason: str | None = None, is_first: bool = False, calls: Sequence[ToolCall] = ()
-    ) -> OpenAiJson:
-        message: OpenAiJson = {"role": "assistant"} if is_first else {}
-        message["content"] = delta.content
-        if delta.reasoning:
-            message["reasoning_content"] = delta.reasoning
-        if calls:
-            message["content"] = delta.content or None
-            message["tool_calls"] = [self._call(*entry) for entry in enumerate(calls)]
-        content = {self.message_key: message} if self.is_chat else {"text": delta.content}
-        return {**self.head, "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": reason}]}
-
-    def calls_of(self, answer: StreamedAnswer) -> list[ToolCall]:
-        return answer.reader.calls[: self.max_calls]
-
-    def _call(self, index: int, call: ToolCall) -> OpenAiJson:
-        place = {"index": index} if self.message_key == "delta" else {}
-        return place | call.as_json(uuid.uuid4().hex[:9])  # Mistral wants nine characters.
-
-
-def make_api(batcher: Batcher[LoadedModel], name: str) -> FastAPI:
+def make_api(model: LoadedModel, batcher: Batcher, name: str) -> FastAPI:
     app = FastAPI(title="podtune", docs_url=None, redoc_url=None)
     started = int(time.time())
     for kind in (Refusal, BadInput, RequestValidationError, ValidationError, HTTPException):
@@ -77,7 +36,7 @@ def make_api(batcher: Batcher[LoadedModel], name: str) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Any:
-        return {"status": "ok", "running": batcher.running, "waiting": len(batcher.waiting)}
+        return {"status": "ok", "running": len(batcher.running), "waiting": len(batcher.waiting)}
 
     @app.get("/v1/models")
     async def models() -> Any:
@@ -93,77 +52,127 @@ def make_api(batcher: Batcher[LoadedModel], name: str) -> FastAPI:
 
     def encode(body: RequestBody, prompt: Any, tools: list[FunctionJson]) -> list[int]:
         if not isinstance(body, ChatBody):
-            return batcher.model.encode(prompt, chat=False)
+            return model.encode(prompt, chat=False)
         # These include `chat_template`, with which a client could run a template of its own.
-        arguments = inspect.signature(batcher.model.tokenizer.apply_chat_template).parameters
+        arguments = inspect.signature(model.tokenizer.apply_chat_template).parameters
         if taken := body.chat_template_kwargs.keys() & {"self", *arguments}:
             raise Refusal(400, f"chat_template_kwargs: {min(taken)} is not a variable of the template.")
-        if tools and not batcher.model.chat.reads_calls:
+        if tools and not model.chat.reads_calls:
             raise Refusal(400, "tools: this model's chat template has no way to call them that podtune can read.")
-        return batcher.model.encode(prompt, True, tools or None, body.chat_template_kwargs)
+        return model.encode(prompt, True, tools or None, body.chat_template_kwargs)
 
-    async def respond(body: RequestBody, request: Request, prompt: Any, max_tokens: int | None) -> Any:
+    async def respond(body: ChatBody | CompletionBody, request: Request, prompt: Any, max_tokens: int | None) -> Any:
         tools = body.offered_tools() if isinstance(body, ChatBody) else []
         ids = await run_in_threadpool(encode, body, prompt, tools)
-        if max_tokens and body.fit_max_tokens:
-            max_tokens = max(1, min(max_tokens, batcher.model.context - len(ids)))
-        top_k = max(body.top_k, 0)
-        is_raw = not isinstance(body, ChatBody)
-        answer = StreamedAnswer(
-            batcher, ids, max_tokens, body.temperature, top_k, body.top_p, body.seed, body.stop, is_raw, tools
-        )
-        reply_format = _ReplyFormat(body, name)
+        choices = []
+        for index, sequence in enumerate(_sequences(model, body, ids, max_tokens)):
+            answer = StreamedAnswer(model, batcher, sequence, body.stop, isinstance(body, CompletionBody), tools)
+            choices.append(Choice(model, body, index, answer))
+        _submit(batcher, choices)  # A refusal precedes any byte of a stream.
+        head = reply_head(body, name)
         if not body.stream:
-            return await _whole_reply(answer, reply_format, request)
-        chunks = _chunks(answer, reply_format, with_usage=body.stream_options.get("include_usage", False))
-        return StreamingResponse(
-            _events(chunks, answer), media_type="text/event-stream", background=BackgroundTask(answer.cancel)
-        )
+            return head | {"choices": await _whole_choices(choices, request), "usage": usage(ids, choices)}
+        events = _events(head, ids, choices, with_usage=body.stream_options.get("include_usage", False))
+        return StreamingResponse(events, media_type="text/event-stream", background=BackgroundTask(_cancel, choices))
 
     return app
 
 
-async def _whole_reply(answer: StreamedAnswer, reply_format: _ReplyFormat, request: Request) -> OpenAiJson:
-    watcher = asyncio.create_task(_cancel_on_disconnect(request, answer))
+def _sequences(
+    model: LoadedModel, body: ChatBody | CompletionBody, prompt: list[int], max_tokens: int | None
+) -> list[TokenSequence]:
+    """Make a sequence for each choice. The first one is the same whatever `n` is."""
+    room = model.context - len(prompt)
+    if max_tokens and body.fit_max_tokens:
+        max_tokens = max(1, min(max_tokens, room))
+    if (max_tokens or 1) > room:
+        asked = f"the prompt has {len(prompt)} tokens and {max_tokens or 1} more are asked for"
+        raise Refusal(400, f"The context is {model.context} tokens; {asked}.", "context_length_exceeded")
+    sampling = Sampling(
+        max_new_tokens=max_tokens or room,
+        stop_ids=model.stop_ids,
+        temperature=body.temperature,
+        top_k=max(body.top_k, 0),
+        top_p=body.top_p,
+        scores=body.alternatives is not None,
+    )
+    seed = secrets.randbits(32) if body.seed is None else body.seed % 2**32
+    return [TokenSequence(list(prompt), sampling, Seed((0, seed), index)) for index in range(body.n)]
+
+
+def _submit(batcher: Batcher, choices: list[Choice]) -> None:
+    if len(choices) > batcher.capacity:
+        raise Refusal(400, f"n: this server's slots and queue hold {batcher.capacity} answers.")
+    if not batcher.submit([choice.answer.request for choice in choices]):
+        raise Refusal(429, "The server's queue is full. Try again shortly.", "rate_limit_exceeded")
+
+
+def _cancel(choices: list[Choice]) -> None:
+    for choice in choices:
+        choice.answer.cancel()
+
+
+async def _whole_choices(choices: list[Choice], request: Request) -> list[OpenAiJson]:
+    watcher = asyncio.create_task(_stop_on_disconnect(request, choices))
     try:
-        pieces = [piece async for piece in answer.pieces()]
+        return await asyncio.gather(*map(_whole_choice, choices))
     finally:
         watcher.cancel()
+        _cancel(choices)
+
+
+async def _whole_choice(choice: Choice) -> OpenAiJson:
+    pieces = [piece async for piece in choice.answer.pieces()]
     whole = Delta("".join(piece.reasoning for piece in pieces), "".join(piece.content for piece in pieces))
-    calls = reply_format.calls_of(answer)
-    reason = CALLED if calls else answer.finish_reason
-    return reply_format.reply(whole, reason, is_first=True, calls=calls) | {"usage": answer.usage()}
+    return choice.as_json(whole, choice.finish_reason, is_first=True, calls=choice.calls)
 
 
-async def _chunks(answer: StreamedAnswer, reply_format: _ReplyFormat, with_usage: bool) -> AsyncIterator[OpenAiJson]:
-    """Yield reasoning and text as they are written, and the calls together at the end, once they are complete."""
+async def _stream_choice(choice: Choice, outbox: asyncio.Queue[OpenAiJson | Refusal | None]) -> None:
+    """Send reasoning and text as they are written, and the calls once they are complete. None marks the end."""
     try:
-        yield reply_format.reply(is_first=True)
-        async for piece in answer.pieces():
-            yield reply_format.reply(piece)
-        if calls := reply_format.calls_of(answer):
-            yield reply_format.reply(calls=calls)
-        yield reply_format.reply(reason=CALLED if calls else answer.finish_reason)
-        if with_usage:
-            yield {**reply_format.head, "choices": [], "usage": answer.usage()}
+        outbox.put_nowait(choice.as_json(is_first=True))
+        async for piece in choice.answer.pieces():
+            outbox.put_nowait(choice.as_json(piece))
+        if choice.calls:
+            outbox.put_nowait(choice.as_json(calls=choice.calls))
+        outbox.put_nowait(choice.as_json(reason=choice.finish_reason))
     except Refusal as refusal:
-        yield refusal.body()
-
-
-async def _events(chunks: AsyncIterator[OpenAiJson], answer: StreamedAnswer) -> AsyncIterator[str]:
-    """Yield the chunks as server-sent events."""
-    try:
-        async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
-        yield "data: [DONE]\n\n"
+        outbox.put_nowait(refusal)
     finally:
-        answer.cancel()
+        outbox.put_nowait(None)
 
 
-async def _cancel_on_disconnect(request: Request, answer: StreamedAnswer) -> None:
+async def _events(head: OpenAiJson, prompt: list[int], choices: list[Choice], with_usage: bool) -> AsyncIterator[str]:
+    """Yield the choices' chunks as server-sent events, in the order in which they are written."""
+    outbox: asyncio.Queue[OpenAiJson | Refusal | None] = asyncio.Queue()
+    writers = [asyncio.create_task(_stream_choice(choice, outbox)) for choice in choices]
+    try:
+        for _ in choices:
+            while chunk := await outbox.get():
+                if isinstance(chunk, Refusal):
+                    raise chunk
+                yield _event(head | {"choices": [chunk]})
+        await asyncio.gather(*writers)
+        if with_usage:
+            yield _event(head | {"choices": [], "usage": usage(prompt, choices)})
+    except Refusal as refusal:
+        yield _event(refusal.body())
+    finally:
+        _cancel(choices)
+        for writer in writers:
+            writer.cancel()
+    yield "data: [DONE]\n\n"
+
+
+def _event(chunk: OpenAiJson) -> str:
+    return f"data: {json.dumps(chunk)}\n\n"
+
+
+async def _stop_on_disconnect(request: Request, choices: list[Choice]) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    answer.stop()
+    for choice in choices:
+        choice.answer.stop()
 
 
 def _as_refusal(error: Exception) -> Refusal:

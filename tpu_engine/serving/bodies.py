@@ -8,8 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
 
 from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.generation.sequences import LIKELIEST
 
 StopString = Annotated[str, Field(min_length=1, max_length=200)]
+Alternatives = Annotated[int, Field(ge=0, le=LIKELIEST)]
+MOST_CHOICES = 128
 
 NOT_ABOUT_THE_ANSWER = {
     *("safety_identifier", "metadata", "store", "service_tier", "prediction"),
@@ -28,10 +31,10 @@ def _only_item(prompt: Any) -> Any:
     return prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
 
 
-def _not_a_count(logprobs: Any) -> Any:
-    """Refuse 0 too, which equals false, and asks for the log-probabilities of the tokens that were chosen."""
-    if not isinstance(logprobs, bool):
-        raise ValueError("log-probabilities are not supported")
+def _as_count(logprobs: Any) -> Any:
+    """Take true and false too, which the chat route has. A count of 0 asks for the chosen tokens' alone."""
+    if isinstance(logprobs, bool):
+        return 0 if logprobs else None
     return logprobs
 
 
@@ -53,7 +56,7 @@ class RequestBody(BaseModel):
     stream: bool = False
     stream_options: dict[Literal["include_usage", "include_obfuscation"], bool] = {}
     user: str | None = None  # OpenAI files a request under it, so it changes no answer either.
-    n: Literal[1] = 1
+    n: int = Field(default=1, ge=1, le=MOST_CHOICES)
     logit_bias: dict[str, Literal[0]] = {}
     presence_penalty: float = Field(default=0, ge=0, le=0)
     frequency_penalty: float = Field(default=0, ge=0, le=0)
@@ -92,10 +95,21 @@ class ChatBody(RequestBody):
     response_format: dict[Literal["type"], Literal["text"]] = {}
     modalities: list[Literal["text"]] = []
     verbosity: Literal["medium"] = "medium"
-    logprobs: Literal[False] = False
-    top_logprobs: Literal[0] = 0
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
     functions: list[Any] = Field(default=[], max_length=0)  # `tools` has taken the place of these two.
     function_call: Literal["none"] = "none"
+
+    @model_validator(mode="after")
+    def _check_logprobs(self) -> "ChatBody":
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs: true")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        """Say how many of the likeliest tokens are listed at each place, or None if no log-probability is wanted."""
+        return self.top_logprobs if self.logprobs else None
 
     def offered_tools(self) -> list[FunctionJson]:
         return [] if self.tool_choice == "none" else [tool.model_dump(exclude_unset=True) for tool in self.tools]
@@ -107,7 +121,11 @@ class CompletionBody(RequestBody):
     echo: Literal[False] = False
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
-    logprobs: Annotated[Literal[False], BeforeValidator(_not_a_count)] = False
+    logprobs: Annotated[Alternatives | None, BeforeValidator(_as_count)] = None
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
 
 @dataclass

@@ -10,7 +10,6 @@ from string import Template
 
 from fastapi import FastAPI, Response
 
-from tpu_engine.generation.batcher import Batcher
 from tpu_engine.inference import LoadedModel
 
 FOLDER = Path(__file__).with_name("page")
@@ -18,8 +17,7 @@ MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript"}
 NEW_TOKENS = 1024
 
 
-def mount_page(app: FastAPI, batcher: Batcher[LoadedModel], name: str) -> None:
-    model = batcher.model
+def mount_page(app: FastAPI, model: LoadedModel, name: str) -> None:
     index = Template((FOLDER / "index.html").read_text(encoding="utf-8")).substitute(
         name=html.escape(name),
         has_chat="true" if model.tokenizer.chat_template else "false",

@@ -1,12 +1,12 @@
 """Stream a request's tokens as pieces of text that never split a character or a stop string."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
 
 from tpu_engine.data.chat.reply_reader import Delta, partial_match_length
 from tpu_engine.data.conversations.tools import FunctionJson
-from tpu_engine.generation.batcher import Batcher, FinishReason, GenerationRequest
+from tpu_engine.generation.batcher import Batcher, GenerationRequest, NewToken
+from tpu_engine.generation.sequences import FinishReason, TokenSequence
 from tpu_engine.inference import LoadedModel
 from tpu_engine.serving.bodies import Refusal
 
@@ -46,45 +46,33 @@ class Detokenizer:
 
 
 class StreamedAnswer:
-    """This is one request's answer. It joins the queue when it is made, so a refusal precedes any byte of a stream."""
+    """This is the answer to one sequence. It comes once its `request` has been submitted to the batcher."""
 
     def __init__(
         self,
-        batcher: Batcher[LoadedModel],
-        prompt: list[int],
-        max_tokens: int | None,
-        temperature: float,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | None = None,
+        model: LoadedModel,
+        batcher: Batcher,
+        sequence: TokenSequence,
         stops: Sequence[str] = (),
         is_raw: bool = False,
         tools: list[FunctionJson] | None = None,
     ) -> None:
-        context = batcher.model.context
-        if len(prompt) + (max_tokens or 1) > context:
-            asked = f"the prompt has {len(prompt)} tokens and {max_tokens or 1} more are asked for"
-            raise Refusal(400, f"The context is {context} tokens; {asked}.", "context_length_exceeded")
+        prompt = list(sequence.tokens)
         self.batcher = batcher
-        self.model = batcher.model
         self.stops = stops
         self.finish_reason: FinishReason | None = None
         # Some tokenizers drop the first token's space, which a continuation of the prompt needs.
-        self.lead = prompt[-4:] if is_raw and not batcher.model.setup.arch.encoder else []
-        self.reader = batcher.model.chat.reader(prompt, tools, is_raw)
-        self.ids: list[int] = []
-        self.inbox: asyncio.Queue[int | FinishReason] = asyncio.Queue()
+        self.lead = prompt[-4:] if is_raw and not model.setup.arch.encoder else []
+        self.reader = model.chat.reader(prompt, tools, is_raw)
+        self.tokens: list[NewToken] = []
+        self.inbox: asyncio.Queue[NewToken | FinishReason] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def emit(item: int | FinishReason) -> None:
+        def emit(item: NewToken | FinishReason) -> None:
             if not loop.is_closed():
                 loop.call_soon_threadsafe(self.inbox.put_nowait, item)
 
-        seed = secrets.randbits(32) if seed is None else seed % 2**32
-        max_tokens = max_tokens or context - len(prompt)
-        self.request = GenerationRequest(prompt, max_tokens, temperature, top_k, top_p, seed, emit)
-        if not batcher.submit(self.request):
-            raise Refusal(429, "The server's queue is full. Try again shortly.", "rate_limit_exceeded")
+        self.request = GenerationRequest(sequence, emit)
 
     def cancel(self) -> None:
         self.batcher.cancel(self.request)
@@ -107,8 +95,8 @@ class StreamedAnswer:
                     self.finish_reason = item
                     deltas = [self.reader.feed(detokenizer.rest()), self.reader.finish(item is FinishReason.LENGTH)]
                 else:
-                    self.ids.append(item)
-                    deltas = [self.reader.feed(detokenizer.add(item))]
+                    self.tokens.append(item)
+                    deltas = [self.reader.feed(detokenizer.add(item.id))]
                 reasoning = "".join(delta.reasoning for delta in deltas)
                 unsent += "".join(delta.content for delta in deltas)
                 content, is_stopped = stable_prefix(unsent, self.stops, is_final=self.finish_reason is not None)
@@ -122,8 +110,3 @@ class StreamedAnswer:
                     yield Delta(reasoning, content)
         finally:
             self.cancel()
-
-    def usage(self) -> dict[str, int]:
-        read = len(self.request.prompt)
-        written = len(self.ids)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}

@@ -7,7 +7,7 @@ from jax import Array
 
 from tpu_engine.data.chat.tokenizer import generation_stop_ids
 from tpu_engine.data.rows import Rows
-from tpu_engine.generation.sampler import Sampling
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.methods.batches import Batch, BatchModel
 from tpu_engine.methods.forward import by_example, run_model
 from tpu_engine.methods.objective import BatchSource, Mean, Means, Objective

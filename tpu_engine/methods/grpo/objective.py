@@ -11,7 +11,7 @@ from jax import Array
 from jax.stages import Traced
 
 from tpu_engine.data.rows import Rows
-from tpu_engine.generation.sampler import Sampling
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.hardware.sharding import constrain
 from tpu_engine.methods.batches import Batch, as_column
 from tpu_engine.methods.forward import by_example, run_model

@@ -35,7 +35,8 @@ class SourceEncoder(nnx.Module):
         """Encode the source in whole rows. Return the decoder's input, its context with that source, and the cache."""
         source_places, target_places = context.tokens.sides or self._sides_in_place(context.tokens)
         if cache is not None:
-            is_source = cache[ENCODER_ENTRY]["is_source"].at[0, :, : x.shape[1]].set(source_places >= 0)
+            in_source = (source_places >= 0) & (context.tokens.segments > 0)
+            is_source = cache[ENCODER_ENTRY]["is_source"].at[0, :, : x.shape[1]].set(in_source)
             cache = cache | {ENCODER_ENTRY: {"is_source": is_source}}
         source = self._encode(take(x, source_places), _side(context, source_places))
         target = _side(context, target_places)
