@@ -19,7 +19,8 @@ from tests.tpu_engine.models import cases
 from tests.tpu_engine.serving.test_serve import serving, user
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.tokenizer import load_tokenizer, stop_ids
-from tpu_engine.generation.sampler import Sampling, generate
+from tpu_engine.generation.sampler import generate
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage.model_files import pin_model
 from tpu_engine.training.row_order import step_rows

@@ -27,6 +27,16 @@ def llama(shape: str) -> Config:
 CONFIGS = {
     "Qwen/Qwen3.5-9B": {"model_type": "qwen3_5"},  # transformers' defaults are this model's, and the next one's.
     "Qwen/Qwen3.5-35B-A3B": {"model_type": "qwen3_5_moe"},
+    "Qwen/Qwen3.5-27B": {
+        "model_type": "qwen3_5_text",
+        **dict(zip(KEYS, (5120, 17408, 64, 24, 4), strict=True)),
+        "linear_num_value_heads": 48,
+    },
+    "Qwen/Qwen3.5-122B-A10B": {
+        "model_type": "qwen3_5_moe_text",
+        **{"hidden_size": 3072, "num_hidden_layers": 48, "num_attention_heads": 32, "linear_num_value_heads": 64},
+        **{"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
+    },
     "google/gemma-4-E4B-it": {
         "model_type": "gemma4_text",
         **dict(zip(KEYS, (2560, 10240, 42, 8, 2), strict=True)),

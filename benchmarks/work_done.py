@@ -1,6 +1,6 @@
 """The work in compiled programs, counted and not timed, for 16 simulated devices.
 
-python -m benchmarks.work_done sampler | embedding | attention gsm8k.train.jsonl | widths gsm8k.train.jsonl
+python -m benchmarks.work_done embedding | attention gsm8k.train.jsonl | widths gsm8k.train.jsonl
 """
 
 import json
@@ -8,27 +8,22 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.hlo_counts import Counts, a_trip, count
+from benchmarks.hlo_counts import count
 from benchmarks.shapes import recipe_for
 from tasks.checks.pinning import pin_recipe
 from tpu_engine.data.preparation import prepare
 from tpu_engine.data.rows import Rows
-from tpu_engine.generation import sampler
-from tpu_engine.generation.mesh import abstract_copy, resharding_program
 from tpu_engine.hardware.sharding import make_mesh, sharding
 from tpu_engine.hardware.specs import V6E
 from tpu_engine.methods.batches import row_width, step_widths
 from tpu_engine.methods.registry import method_of
 from tpu_engine.models.kernels import splash
 from tpu_engine.models.kernels.lookup import look_up
-from tpu_engine.models.setup import Setup
 from tpu_engine.models.spec.cost import ModelCost
-from tpu_engine.models.spec.mesh_sizes import DecodingWork, decoding_sizes
 from tpu_engine.planning.programs import Programs
 from tpu_engine.planning.workload import Workload
 from tpu_engine.recipe import load_recipe
@@ -36,7 +31,6 @@ from tpu_engine.training.row_order import step_rows
 from tpu_engine.weights.sharded_model import ShardedModel
 
 DEVICES = 16
-TRAINING_MESHES = ({"fsdp": 16}, {"fsdp": 4, "tp": 4}, {"fsdp": 2, "sp": 8}, {"dp": 2, "fsdp": 8})
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -45,40 +39,6 @@ def model_on(shape: str, axes: dict[str, int], overrides: dict[str, object], **c
     sizes = {"dp": 1, "fsdp": 1, "tp": 1, "sp": 1} | axes
     devices = jax.devices()[: np.prod(list(sizes.values()))]
     return ShardedModel.on(make_mesh(sizes, devices), recipe, config | changes)
-
-
-def sampler_token(setup: Setup, weights: Any, prompts: int, width: int, sampling: sampler.Sampling) -> Counts:
-    def replicated(shape: tuple[int, ...], dtype: str) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(setup.mesh))
-
-    ids = replicated((prompts, width), "int32")
-    lengths = replicated((prompts,), "int32")
-    streams = replicated((prompts * sampling.group,), "uint32")
-    lowered = sampler.sample.lower(setup, sampling, weights, ids, lengths, replicated((2,), "uint32"), streams)
-    return a_trip(lowered.compile().as_text())
-
-
-def count_sampler() -> None:
-    """Llama-3.1-8B with a v6e's memory: 16 prompts of 256 tokens, with 4 answers each."""
-    sampling = sampler.Sampling(768, (0,), temperature=1.0, top_k=50, top_p=0.95, group=4)
-    for axes in TRAINING_MESHES:
-        model = model_on("llama-3.1-8b", axes, {})
-        weights = model.trained()
-        work = DecodingWork(2 * ModelCost.of(model.setup.arch).weights, 16, 256, 2)
-        sizes = decoding_sizes(model.setup.arch, dict(model.setup.mesh.shape), work, V6E.usable_gib * 2**30)
-        decoding = replace(model.setup, mesh=make_mesh(sizes, jax.devices()))
-        token = sampler_token(decoding, abstract_copy(decoding, weights), 16, 256, sampling)
-        unmoved = sampler_token(model.setup, weights, 16, 256, sampling)
-        moving = resharding_program(decoding, weights).lower(model.setup, decoding, weights).compile()
-        move = count(moving.as_text())
-        found = {
-            "training": axes,
-            "decoding": sizes,
-            "sorted_values": token.sorted_values,
-            "mb_scratch_for_the_move": moving.memory_analysis().temp_size_in_bytes / 1e6,
-        }
-        megabytes = {"a_token": token, "a_token_without_the_move": unmoved, "the_move": move}
-        print(json.dumps(found | {f"mb_{name}": each.collective_bytes / 1e6 for name, each in megabytes.items()}))
 
 
 def count_embedding() -> None:
@@ -143,7 +103,6 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     commands = {
-        "sampler": count_sampler,
         "embedding": count_embedding,
         "attention": count_attention,
         "widths": count_widths,

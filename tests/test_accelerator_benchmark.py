@@ -44,7 +44,7 @@ def test_the_programs_lower_for_an_h100_with_cudnn(monkeypatch, name):
         return set(re.findall(r"__cudnn\$(\w+)", traced.lower(lowering_platforms=("cuda",)).as_text()))
 
     assert cudnn_calls(with_podtune.trace_step(case, model)) == {"fmhaScaleBiasSoftmax", "fmhaScaleBiasSoftmaxBackward"}
-    assert cudnn_calls(with_podtune.trace_sampler(case, model)) == {"fmhaScaleBiasSoftmax"}
+    assert [cudnn_calls(part.traced) for part in with_podtune.trace_sampler(case, model)] == [set(), set()]
     assert in_float32(model).setup.attention == "blockwise"
 
 

@@ -22,7 +22,8 @@ from benchmarks.peers.measuring import (
     report_work,
     timed,
 )
-from tpu_engine.generation import sampler
+from tpu_engine.generation.sampler import Shape, generate
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.hardware import gpu_memory
 from tpu_engine.hardware.sharding import make_mesh
 from tpu_engine.methods.batches import Batch
@@ -31,6 +32,8 @@ from tpu_engine.methods.placement import place_model
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.spec.config import with_defaults
 from tpu_engine.planning.kernel_check import check_attention, check_experts
+from tpu_engine.planning.part import Part
+from tpu_engine.planning.sampling_parts import SamplingParts
 from tpu_engine.planning.synthetic_inputs import random_like
 from tpu_engine.recipe import Recipe
 from tpu_engine.training import throughput
@@ -80,15 +83,9 @@ def full_rows(case: Case) -> Batch:
     }
 
 
-def full_prompts(case: Case) -> tuple[np.ndarray, ...]:
-    """Make the sampler's ids, lengths, seed and streams."""
-    ids = random_ids(case, case.prompts, case.prompt_length)
-    lengths = np.full(case.prompts, case.prompt_length, np.int32)
-    return ids, lengths, np.zeros(2, np.uint32), np.arange(case.prompts, dtype=np.uint32)
-
-
-def trace_sampler(case: Case, model: ShardedModel) -> jax.stages.Traced:
-    return sampler.sample.trace(model.setup, sampler.Sampling(case.new_tokens), model.frozen(), *full_prompts(case))
+def trace_sampler(case: Case, model: ShardedModel) -> list[Part]:
+    shape = Shape(case.prompts, case.prompt_length)
+    return SamplingParts(model.setup, model.frozen(), Sampling(case.new_tokens), shape).all()
 
 
 def trace_step(case: Case, model: ShardedModel) -> jax.stages.Traced:
@@ -97,11 +94,11 @@ def trace_step(case: Case, model: ShardedModel) -> jax.stages.Traced:
     return train_step(model, objective).trace(state, model.frozen(), full_rows(case), *RATE_SEED_AND_STEP)
 
 
-def sample(case: Case, model: ShardedModel, frozen: Weights, program: Any) -> Figures:
-    prompts = full_prompts(case)
+def sample(case: Case, model: ShardedModel, frozen: Weights) -> Figures:
+    prompts = random_ids(case, case.prompts, case.prompt_length).tolist()
 
     def count_new_tokens() -> int:
-        return int(jax.device_get(program(frozen, *prompts)).counts.sum())
+        return sum(len(answer.ids) for answer in generate(model.setup, frozen, prompts, Sampling(case.new_tokens)))
 
     count_new_tokens()
     tokens, seconds = timed(count_new_tokens)
@@ -147,9 +144,10 @@ def main(case: Case) -> None:
     # weights exist, and sampling goes before training, which takes more.
     with ThreadPoolExecutor() as pool:
         step = pool.submit(trace_step(case, model).lower().compile)
-        sampling = pool.submit(trace_sampler(case, model).lower().compile)
+        for part in trace_sampler(case, model):
+            pool.submit(part.lowered.compile)
     frozen = random_like(model.frozen())
-    report_work("sample", lambda: sample(case, model, frozen, sampling.result()))
+    report_work("sample", lambda: sample(case, model, frozen))
     report_work("train", lambda: train(case, model, frozen, step.result()))
 
 

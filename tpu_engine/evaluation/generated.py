@@ -42,7 +42,7 @@ def answer(
     raw: bool | None = None,
     stops: tuple[str, ...] = (),
 ) -> list[Reply]:
-    """Answer prompts greedily, each up to the token that completes any of `stops`. `raw` is as for `ChatFormat.read`."""
+    """Answer prompts greedily, up to the token that completes any of `stops`. `raw` is as for `ChatFormat.read`."""
     stop_strings = StopStrings(stops, partial(chat.tokenizer.decode, skip_special_tokens=True)) if stops else None
     sampling = Sampling(most, chat.stop_ids, stop_strings=stop_strings)
     progress = Progress("writing answers", len(prompts))

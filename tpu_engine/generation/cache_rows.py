@@ -49,7 +49,7 @@ class CacheRows:
             sequence.cached = 0
 
     def fill(self, waiting: deque[TokenSequence]) -> int:
-        """Give the free rows to waiting sequences, and prefill those and the resumed ones. Count the tokens computed."""
+        """Give free rows to waiting sequences, and prefill those and the resumed ones. Count the tokens computed."""
         resumed = [row for row, each in enumerate(self.sequences) if each and self._needs_prefill(each)]
         new = [row for row, each in enumerate(self.sequences) if each is None][: len(waiting)]
         for row in new:

@@ -12,7 +12,7 @@ from tpu_engine.generation.decoding import MOST_STEPS, Visit, decode
 from tpu_engine.generation.sequences import Completion, Sampling, TokenSequence
 from tpu_engine.generation.weights import DecodingModel
 from tpu_engine.hardware.sharding import round_up
-from tpu_engine.models.cache import row_multiple
+from tpu_engine.models.cache import row_multiple, row_of_each_replica
 from tpu_engine.models.setup import Setup
 from tpu_engine.models.spec.shapes import CacheSize
 
@@ -39,6 +39,21 @@ def cache_limit(setup: Setup, rows: int, tokens: int, int8: bool = False) -> Cac
     return CacheSize(round_up(rows, row_multiple(setup)), round_up(tokens, 64), setup.dtype, int8)
 
 
+def spare_caches(setup: Setup, limit: CacheSize) -> list[CacheSize]:
+    """List what may exist beside a cache of the full size: a prefilled prompt, and the one that it shrinks to."""
+    smaller = [limit._replace(rows=count) for count in _row_counts(setup, limit)[-2:-1]]
+    return [row_of_each_replica(setup, limit), *smaller]
+
+
+def _row_counts(setup: Setup, limit: CacheSize) -> list[int]:
+    """List the numbers of rows that the cache may have, from the least."""
+    multiple = row_multiple(setup)
+    counts = [limit.rows]
+    while counts[0] > multiple:
+        counts.insert(0, round_up(counts[0] // SIZE_FACTOR or 1, multiple))
+    return counts
+
+
 class Engine:
     """An engine runs as many sequences at once as `limit` has rows. Its cache grows to that size as they need it."""
 
@@ -47,7 +62,7 @@ class Engine:
         self.limit = limit
         # The last token is drawn, and never read. So it needs no slot and no position.
         self.most_tokens = min(limit.slots, model.setup.arch.position_limit or limit.slots) + 1
-        self.row_multiple = row_multiple(model.setup)
+        self.row_counts = _row_counts(model.setup, limit)
         self.waiting: deque[TokenSequence] = deque()
         self.rows: CacheRows | None = None
         self.steps = 0
@@ -131,8 +146,7 @@ class Engine:
         """Return the cache's rows, at the size that the next visit needs."""
         held = self._held()
         sequences = [*held, *self.waiting]
-        row_counts = self._row_counts()
-        count = next((count for count in row_counts if count >= len(sequences)), self.limit.rows)
+        count = next((count for count in self.row_counts if count >= len(sequences)), self.limit.rows)
         slots = self.rows.size.slots if self.rows else LEAST_SLOTS
         while slots < max(len(each.tokens) for each in sequences) + MOST_STEPS:
             slots *= SIZE_FACTOR
@@ -144,13 +158,6 @@ class Engine:
         if size != self.rows.size:
             self.rows = self.rows.resized(size)
         return self.rows
-
-    def _row_counts(self) -> list[int]:
-        """List the numbers of rows that the cache may have, from the least."""
-        counts = [self.limit.rows]
-        while counts[0] > self.row_multiple:
-            counts.insert(0, round_up(counts[0] // SIZE_FACTOR or 1, self.row_multiple))
-        return counts
 
     def _should_shrink(self, rows: CacheRows, count: int) -> bool:
         room = max((each.room(self.most_tokens) for each in self._held()), default=0)

@@ -22,7 +22,7 @@ class StopStrings:
     decode: Callable[[list[int]], str]
 
     def length_of(self, answer: list[int], checked: int) -> int | None:
-        """Return the length at which the answer ends, if it does. Its first `checked` tokens are known not to end it."""
+        """Return the length at which the answer ends, if it does. Its first `checked` tokens do not end it."""
         # A token has at least a byte. One more leads the tail, since some tokenizers drop a first token's space.
         reach = max((len(string.encode()) for string in self.strings), default=0)
         if not self._is_in(answer[max(0, checked - reach) :]):

@@ -33,7 +33,7 @@ class DecodingModel:
 
     setup: Setup
     weights: Weights
-    # If the layers lie on the hosts, this quantized model on the devices proposes tokens, and the exact one checks them.
+    # If the layers lie on the hosts, this quantized model on the devices proposes tokens for them to check.
     draft: Weights | None = None
 
 

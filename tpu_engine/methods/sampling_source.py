@@ -1,8 +1,11 @@
 """These batch sources serve the methods that train on the model's own answers."""
 
+import math
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import jax
@@ -20,6 +23,7 @@ from tpu_engine.storage.runs import MetricsRow
 from tpu_engine.weights.sharded_model import ShardedModel
 
 WIDTHS = 4  # A batch has one of so many, so that short answers cost little and few programs are compiled.
+PARTS = 4  # A step's answers are handed out in so many parts, since a grader may cost as much for one as for many.
 
 
 class ChosenPrompts(NamedTuple):
@@ -51,11 +55,22 @@ class SamplingSource(BatchSource):
         return ChosenPrompts(indices, passes)
 
     def sample(self, chosen: ChosenPrompts, weights: Weights, step: int) -> list[AnsweredPrompt]:
-        found = {each.place: each for answered in self.as_answered(chosen, weights, step) for each in answered}
-        return [found[place] for place in range(len(found))]
+        return sorted(self._as_answered(chosen, weights, step), key=lambda answered: answered.place)
 
-    def as_answered(self, chosen: ChosenPrompts, weights: Weights, step: int) -> Iterator[list[AnsweredPrompt]]:
-        """Yield the prompts whose last answer ends in each of the engine's visits.
+    def sample_in_parts(self, chosen: ChosenPrompts, weights: Weights, step: int) -> Iterator[list[AnsweredPrompt]]:
+        """Yield the prompts in the order that their answers end, while another thread samples the rest.
+
+        The parts do not depend on the clock, so a run that resumes has the same ones.
+        """
+        answered = self._as_answered(chosen, weights, step)
+        size = math.ceil(len(chosen.indices) / PARTS)
+        with ThreadPoolExecutor(1) as sampler:
+            sizes = [size] * (PARTS - 1) + [None]
+            parts = [sampler.submit(list, islice(answered, each)) for each in sizes]
+            yield from filter(None, (part.result() for part in parts))
+
+    def _as_answered(self, chosen: ChosenPrompts, weights: Weights, step: int) -> Iterator[AnsweredPrompt]:
+        """Yield each prompt when its last answer ends.
 
         The draws depend on the seed, the step and the rows alone.
         """
@@ -70,9 +85,9 @@ class SamplingSource(BatchSource):
         shape = Shape(chosen.passes * self.shape.rows, self.rows.width)
         engine = engine_for(for_decoding(self.model.setup, weights), self.sampling, shape)
         for finished in as_finished(engine, sequences):
-            places = sorted({each.number // size for each in finished})
-            ended = [place for place in places if all(each.finish_reason for each in groups[place])]
-            yield [AnsweredPrompt(prompts[place], [each.answer for each in groups[place]], place) for place in ended]
+            for place in sorted({each.number // size for each in finished}):
+                if all(each.finish_reason for each in groups[place]):
+                    yield AnsweredPrompt(prompts[place], [each.answer for each in groups[place]], place)
         self.sampling_seconds = time.perf_counter() - began
 
     def as_batch(self, chosen: ChosenPrompts, table: RowTable, longest: int) -> Batch:

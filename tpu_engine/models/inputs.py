@@ -11,7 +11,7 @@ from tpu_engine.models.kernels.grouped import GroupedKernel
 
 CacheEntry = dict[str, Array]
 Cache = dict[str, CacheEntry]
-"""A cache has an entry for each layer kind that keeps a state while sampling. `cache.py` makes it, and moves its rows."""
+"""A cache has an entry for each layer kind that keeps a state while sampling. `cache.py` makes and moves its rows."""
 
 
 @dataclass(frozen=True, kw_only=True)

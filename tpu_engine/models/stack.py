@@ -172,7 +172,9 @@ def _layer_module(setup: Setup, weights: Weights, stack_prefix: str, kind: Layer
     """Build the modules that a kind declares, from the stacked weights of all its layers."""
     stack = setup.arch.stacks[stack_prefix]
     prefix = stack_prefix + kind.prefix
-    linear = {name: Linear(setup, weights, prefix + name, spec.axes) for name, spec in kind.linears(stack.hidden).items()}
+    linear = {
+        name: Linear(setup, weights, prefix + name, spec.axes) for name, spec in kind.linears(stack.hidden).items()
+    }
     norm = {name: Norm(stack, weights, prefix + name, recomputed=setup.remat == "none") for name in stack.norms(kind)}
     factors = [name for name in kind.optional_factors(stack.hidden, rank=1) if prefix + name in weights]
     other = {name: nnx.Param(weights[prefix + name]) for name in [*kind.parameters(stack.hidden), *factors]}

@@ -19,7 +19,8 @@ from tpu_engine.hardware.sharding import make_mesh
 from tpu_engine.methods.placement import place_model
 from tpu_engine.planning.estimate import GIB
 from tpu_engine.planning.hardware import GpuHost, Hardware
-from tpu_engine.planning.programs import Part, Programs
+from tpu_engine.planning.part import Part
+from tpu_engine.planning.programs import Programs
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy
 from tpu_engine.planning.workload import Workload
@@ -96,17 +97,22 @@ class CompiledProgram(NamedTuple):
 def compile_program(
     work: Workload, hardware: Hardware, strategy: Strategy, rows: Rows | None, program: str
 ) -> CompiledProgram:
-    options: dict[str, Any] = {}
+    options = compiler_options(hardware)
     if isinstance(hardware, GpuHost):
         work = _without_cudnn(work)
-        options = {
-            "xla_gpu_cuda_data_dir": str(gpu_compiler.cuda_folder()),
-            "xla_gpu_autotune_level": 0,  # Tuning times kernels on a GPU.
-            "xla_backend_optimization_level": 0,  # The buffers are assigned before the machine code is optimized.
-        }
     model = model_for(work, strategy, compile_only_devices(hardware))
     parts = [_compile(part, options) for part in Programs(work, model, rows).parts(program)]
     return CompiledProgram(max(part.peak_gib for part in parts), "\n".join(part.text for part in parts if part.text))
+
+
+def compiler_options(hardware: Hardware) -> dict[str, Any]:
+    if not isinstance(hardware, GpuHost):
+        return {}
+    return {
+        "xla_gpu_cuda_data_dir": str(gpu_compiler.cuda_folder()),
+        "xla_gpu_autotune_level": 0,  # Tuning times kernels on a GPU.
+        "xla_backend_optimization_level": 0,  # The buffers are assigned before the machine code is optimized.
+    }
 
 
 def _without_cudnn(work: Workload) -> Workload:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from tpu_engine.models.spec.mesh_sizes import copy_bytes
 from tpu_engine.planning.hardware import Hardware
 from tpu_engine.planning.strategies import Strategy
 from tpu_engine.planning.workload import Workload
@@ -52,13 +51,15 @@ class Durations:
         prefill = self._computing(self._step_tokens(work.prepared_width) * flops_per_token)
 
         devices = self.hardware.devices
-        sizes = work.decoding_sizes(self.strategy.mesh, self.hardware.chip)
-        weight_bytes = copy_bytes(work.arch, work.decoding, sizes["tp"], fsdp=1)
-        cache_bytes = work.cache_bytes(work.rows * sampling.group, sampling.max_new_tokens) / devices
+        answers = work.rows * sampling.group
+        weight_bytes = (work.frozen_bytes + work.itemsize * work.trained) / self.strategy.weight_shards
+        cache_bytes = work.cache_bytes(answers, sampling.max_new_tokens) / devices
         reading = (weight_bytes + cache_bytes) / (self.hardware.chip.memory_gb * 1e9 * self.share_of_peak)
-        gathering = self._moving(weight_bytes) if sizes["fsdp"] * sizes["sp"] > 1 else 0
-        arithmetic = self._computing(work.rows * sampling.group * flops_per_token / devices)
-        per_token = max(reading, gathering, arithmetic) + LAYER_LATENCY * len(work.arch.layers)
+        arithmetic = self._computing(answers * flops_per_token / devices)
+        layers = len(work.arch.layers)
+        summed = 2 * layers * answers / self.strategy.dp * work.arch.hidden * work.itemsize  # A sum goes round twice.
+        exchanging = self._moving(2 * summed) if self.strategy.weight_shards > 1 else 0
+        per_token = max(reading, arithmetic) + exchanging + LAYER_LATENCY * layers
         return prefill + sampling.max_new_tokens * per_token
 
     def _step_tokens(self, width: int) -> float:

@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 
 from tpu_engine.evaluation.generated import prompts_at_once
 from tpu_engine.evaluation.shown_answers import LONGEST_PROMPT, shown_count, shown_length
+from tpu_engine.generation.engine import SIZE_FACTOR
+from tpu_engine.generation.prefill import WIDTHS
+from tpu_engine.hardware.sharding import round_up
 from tpu_engine.models.kernels.attention import QUERIES_PER_BLOCK
 from tpu_engine.models.kernels.grouped import MOST_COPIED_WEIGHTS
+from tpu_engine.models.kernels.kv_cache import SLOTS_PER_READ
 from tpu_engine.models.scoring.tiled_head import LOGITS_PER_CHUNK, WEIGHTS_PER_TILE
 from tpu_engine.models.spec.cost import ModelCost
 from tpu_engine.models.spec.frozen_formats import device_bytes
 from tpu_engine.models.spec.kernel_choice import choose_kernel
-from tpu_engine.models.spec.mesh_sizes import copy_bytes, largest_transfer
 from tpu_engine.planning.durations import BEST_SHARE_OF_PEAK, Durations
 from tpu_engine.planning.hardware import Hardware, platform_of
 from tpu_engine.planning.strategies import Strategy, allowed_strategies
@@ -56,7 +59,8 @@ class Estimate:
         """List the allowed strategies, fastest first. Between equal estimates, fewer passes are faster."""
 
         def preference(strategy: Strategy) -> tuple[float, int, float]:
-            seconds = Durations(self.work, self.hardware, strategy, BEST_SHARE_OF_PEAK).update()
+            durations = Durations(self.work, self.hardware, strategy, BEST_SHARE_OF_PEAK)
+            seconds = durations.update() + durations.sampling()
             return seconds, strategy.accumulation, self.memory(strategy).total
 
         return sorted(allowed_strategies(self.work, self.hardware.devices), key=preference)
@@ -161,23 +165,21 @@ class Estimate:
         return itemsize * (values + tiled_experts) / strategy.tp + GPU_WORKSPACE
 
     def _sampling(self, strategy: Strategy, prompts: int, group: int, new_tokens: int) -> float:
-        """Count the cache, the copy of the weights for decoding, and the larger of the prefill and a token's logits."""
+        """Count the caches, the copy of the weights that train, and the larger of a prefill and a token's logits."""
         work = self.work
-        sizes = work.decoding_sizes(strategy.mesh, self.hardware.chip)
-        if sizes == strategy.mesh:
-            copy = work.itemsize * work.trained / strategy.weight_shards
-        else:
-            copy = copy_bytes(work.arch, work.decoding, sizes["tp"], sizes["fsdp"])
-            copy += work.itemsize * largest_transfer(work.arch)
-        decoding = Strategy(**sizes, accumulation=1, remat="none")
-        prompt_tokens = decoding.tokens(prompts, min(work.prepared_width, work.recipe.data.max_length))
-        prefill = prompt_tokens * work.itemsize * work.cost.forward_values(decoding.tp)
-        prefill += prompt_tokens * FORWARD_COPIES * self._scores(work.cost, decoding)
-        logits = 4 * 4 * decoding.tokens(prompts * group, 1) * work.arch.vocab
-        # The prompts' own cache is still there while it is repeated for each of their answers.
-        cached_rows = prompts * (group + 1) if group > 1 else prompts
-        cache = work.cache_bytes(cached_rows, new_tokens) / self.hardware.devices
-        return copy + cache + max(prefill, logits) + self._weights_at_work(work.cost, decoding, work.itemsize)
+        decoding = strategy.for_decoding
+        copy = work.itemsize * work.trained / strategy.weight_shards
+        multiple = self.hardware.devices // math.gcd(strategy.weight_shards, *work.cached_heads)
+        rows = round_up(prompts * group, multiple)
+        shrunk = round_up(rows // SIZE_FACTOR, multiple) if rows > multiple else 0
+        caches = work.cache_bytes(rows + shrunk + multiple, new_tokens) / self.hardware.devices
+
+        longest = min(work.prepared_width, work.recipe.data.max_length)
+        chunk = longest if work.arch.encoder else min(longest, WIDTHS[-1])
+        prefill = chunk * work.itemsize * work.cost.forward_values(decoding.tp)
+        prefill += chunk * FORWARD_COPIES * 4 * SLOTS_PER_READ * work.cost.largest_layer.score_heads / decoding.tp
+        logits = 4 * 4 * decoding.tokens(rows, 1) * work.arch.vocab / strategy.tp
+        return copy + caches + max(prefill, logits) + self._weights_at_work(work.cost, decoding, work.itemsize)
 
     def _evaluating(self, strategy: Strategy) -> float:
         work = self.work

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +10,8 @@ import numpy as np
 from tpu_engine.data.rows import Rows, as_columns
 from tpu_engine.evaluation.generated import prompts_at_once
 from tpu_engine.evaluation.likelihoods import endings_at_once, likelihoods
-from tpu_engine.generation import sampler
-from tpu_engine.generation.mesh import abstract_copy, decoding_setup, resharding_program
+from tpu_engine.generation.sampler import Shape
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.hardware.sharding import round_up, sharding, shards
 from tpu_engine.methods.batches import AXES, Batch, BatchModel, coarse_width, pass_shape
 from tpu_engine.methods.export_check import export_objective
@@ -21,6 +21,8 @@ from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import tensor_table
 from tpu_engine.models.quantized import Quantized, quantize
 from tpu_engine.models.spec.weight_specs import weight_specs
+from tpu_engine.planning.part import Part
+from tpu_engine.planning.sampling_parts import SamplingParts
 from tpu_engine.planning.workload import Workload
 from tpu_engine.training.step import abstract_state, train_step
 from tpu_engine.weights.export import tensor_files, tensor_reads
@@ -30,17 +32,6 @@ from tpu_engine.weights.peft import merge
 from tpu_engine.weights.sharded_model import ShardedModel, bytes_per_device
 
 TASK_TOKENS = 2048  # A harness task's row is taken to have this many tokens.
-
-
-class Part(NamedTuple):
-    """A part is one compiled function. A program's parts run one after another."""
-
-    traced: jax.stages.Traced
-    other_bytes: int  # A device holds these bytes too, which are no argument of the function.
-
-    @property
-    def lowered(self) -> jax.stages.Lowered:
-        return self.traced.lower()
 
 
 class Programs:
@@ -134,7 +125,7 @@ class Programs:
             yield Part(traced, other_bytes - bytes_per_device(self.in_batch))
         if settings.metrics or settings.prompts or settings.tasks:
             prompts = prompts_at_once(recipe) if settings.metrics or settings.tasks else len(settings.prompts)
-            yield from self._sampler(sampler.Sampling(settings.answer_length, (0,)), prompts, other_bytes)
+            yield from self._sampler(Sampling(settings.answer_length, (0,)), prompts, other_bytes)
         if settings.tasks:
             shape = (endings_at_once(setup), coarse_width(min(TASK_TOKENS, self.model.context), setup))
             ids = self._replicated(shape, "int32")
@@ -189,21 +180,9 @@ class Programs:
             batch[name] = jax.ShapeDtypeStruct(shape, column.dtype, sharding=sharding(model.setup.mesh, shape, AXES))
         return batch
 
-    def _sampler(self, sampling: sampler.Sampling, prompts: int, other_bytes: int) -> Iterator[Part]:
-        """Lower the move to the mesh for decoding, if there is one, and then the sampler."""
-        longest = min(self.work.prepared_width, self.work.recipe.data.max_length)
-        setup = decoding_setup(self.model.setup, self.weights, prompts, longest)
-        weights = self.weights
-        if setup != self.model.setup:
-            yield Part(resharding_program(setup, weights).trace(self.model.setup, setup, weights), other_bytes)
-            other_bytes += bytes_per_device(weights)
-            weights = abstract_copy(setup, weights)
-        count = round_up(prompts, shards(setup.mesh, "batch"))
-        ids = self._replicated((count, sampler.prompt_width(longest, setup)), "int32")
-        lengths = self._replicated((count,), "int32")
-        seed = self._replicated((2,), "uint32")
-        streams = self._replicated((count * sampling.group,), "uint32")
-        yield Part(sampler.sample.trace(setup, sampling, weights, ids, lengths, seed, streams), other_bytes)
+    def _sampler(self, sampling: Sampling, prompts: int, other_bytes: int) -> Iterator[Part]:
+        shape = Shape(prompts, min(self.work.prepared_width, self.work.recipe.data.max_length))
+        yield from SamplingParts(self.model.setup, self.weights, sampling, shape, other_bytes).all()
 
     def _replicated(self, shape: tuple[int, ...], dtype: str) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.model.setup.mesh))

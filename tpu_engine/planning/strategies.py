@@ -31,6 +31,11 @@ class Strategy:
     def gathers_weights(self) -> bool:
         return self.fsdp * self.sp > 1
 
+    @property
+    def for_decoding(self) -> "Strategy":
+        """In decoding, every axis that splits the weights acts as `tp` does."""
+        return Strategy(dp=self.dp, fsdp=1, tp=self.weight_shards, sp=1, accumulation=1, remat="none")
+
     def tokens(self, rows: int, width: int) -> float:
         """Count the tokens that one device has in one pass of a step of these rows."""
         return math.ceil(rows / self.accumulation / self.dp / self.fsdp) * width / self.sp

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from tpu_engine.generation.sequences import Sampling
-from tpu_engine.hardware.specs import PlannedChip
 from tpu_engine.methods.objective import objective_for
 from tpu_engine.methods.registry import method_of
 from tpu_engine.models.cache import cache_specs
@@ -18,7 +17,6 @@ from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.cost import ModelCost
 from tpu_engine.models.spec.frozen_formats import FrozenFormat, device_bytes
 from tpu_engine.models.spec.lora import adapter_specs
-from tpu_engine.models.spec.mesh_sizes import DecodingWork, decoding_sizes
 from tpu_engine.models.spec.shapes import CacheSize
 from tpu_engine.models.spec.weight_specs import weight_specs
 from tpu_engine.recipe import Recipe
@@ -162,14 +160,12 @@ class Workload:
         """Say how each step samples, if it does."""
         return objective_for(self.recipe).sampling(self.recipe, (0,))
 
-    @property
-    def decoding(self) -> DecodingWork:
-        weight_bytes = self.frozen_bytes + self.itemsize * self.trained
-        return DecodingWork(weight_bytes, self.rows, self.prepared_width, self.itemsize)
-
-    def decoding_sizes(self, mesh: dict[str, int], chip: PlannedChip) -> dict[str, int]:
-        """Return the mesh that the sampler would choose on these chips, if they train on `mesh`."""
-        return decoding_sizes(self.arch, mesh, self.decoding, chip.usable_gib * 2**30)
+    @cached_property
+    def cached_heads(self) -> list[int]:
+        """List the numbers of heads in the cache's arrays. Devices that they leave over split its rows."""
+        entries = cache_specs(self.arch, CacheSize(1, 1, "float32", False)).values()
+        specs = [spec for entry in entries for spec in entry.values()]
+        return [dict(zip(spec.axes, spec.shape, strict=False)).get("heads", 1) for spec in specs]
 
     def cache_bytes(self, rows: int, new_tokens: int) -> int:
         """Count the bytes of the cache for so many answers to the longest prompt, on all devices together."""

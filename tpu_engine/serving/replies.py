@@ -89,7 +89,7 @@ class Choice:
         return {"token": text, "logprob": log_prob, "bytes": None if is_partial else list(text.encode())}
 
     def _as_columns(self, entries: list[OpenAiJson]) -> OpenAiJson:
-        """Arrange the log-probabilities as the completions route has them. Its offsets count from the answer's start."""
+        """Arrange the log-probabilities as the completions route has them. Offsets count from the answer's start."""
         offsets = []
         likeliest = []
         for entry in entries:

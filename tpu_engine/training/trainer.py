@@ -32,6 +32,7 @@ from tpu_engine.weights.sharded_model import ShardedModel
 class _QueuedStep(NamedTuple):
     step: int
     began: float
+    batch_seconds: float  # Its batch was ready so long after that.
     updates: list[dict[str, jax.Array]]  # The devices may still be computing these metrics of each update.
     logged: MetricsRow
 
@@ -86,6 +87,7 @@ class Trainer:
         rate = learning_rate(recipe.train, step, self.steps)
         number = self.earlier_steps + step
         batch, logged = self.source.complete(loaded, self.frozen | self.state.weights, self.state.reference, number)
+        batch_seconds = time.perf_counter() - began
         scalars = (np.float32(rate), np.int32(recipe.seed), np.int32(number))
         updates = []
         for _ in range(self.source.updates):
@@ -94,7 +96,7 @@ class Trainer:
         sync_every = self.objective.sync_reference_every
         if sync_every and number % sync_every == 0:
             self.state = with_synced_reference(self.state)
-        self.queued.append(_QueuedStep(step, began, updates, {"learning_rate": rate, **logged}))
+        self.queued.append(_QueuedStep(step, began, batch_seconds, updates, {"learning_rate": rate, **logged}))
         log_episodes(self.job.run_dir, step, self.steps, self.source.episodes)
 
     def steps_between_waits(self) -> int:
@@ -139,6 +141,8 @@ class Trainer:
         attended = row.pop("attended")
         flops = len(updates) * throughput.step_flops(self.model, row["tokens"], row["supervised_tokens"], attended)
         speed = throughput.speed(self.model, row["tokens"], flops, seconds)
+        if self.source.waits_for_devices:
+            speed["updating_seconds"] = seconds - queued.batch_seconds
         return {"step": queued.step, **row, **queued.logged, **speed}
 
 

@@ -14,7 +14,15 @@ from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.tokenizer import load_tokenizer, recipe_tokenizer
 from tpu_engine.data.model_facts import context_of
 from tpu_engine.data.rows import Rows
-from tpu_engine.hardware.sharding import chip_of, device_memory, host_memory, platform, resting_sharding, sharding, shards
+from tpu_engine.hardware.sharding import (
+    chip_of,
+    device_memory,
+    host_memory,
+    platform,
+    resting_sharding,
+    sharding,
+    shards,
+)
 from tpu_engine.models.families import Config, architecture, tensor_table
 from tpu_engine.models.kernels.splash import SHORT_EXAMPLE
 from tpu_engine.models.offloaded import HOST_MEMORY, in_memory, is_on_host

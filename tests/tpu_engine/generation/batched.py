@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import jax
 
 from tpu_engine.generation.batcher import Batcher, FinishReason, GenerationRequest
-from tpu_engine.generation.sampler import Sampling, generate
+from tpu_engine.generation.sampler import generate
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.inference import LoadedModel
 
 

@@ -3,13 +3,14 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from tpu_engine.generation.mesh import decoding_setup
 
 from tests import tiny
 from tests.engine import Engine
 from tests.tpu_engine.models import cases
 from tpu_engine.generation import sampler
-from tpu_engine.generation.mesh import decoding_setup
-from tpu_engine.generation.sampler import Sampling, generate, pick
+from tpu_engine.generation.sampler import generate
+from tpu_engine.generation.sequences import Sampling, pick
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import CAUSAL, Tokens
 from tpu_engine.models.kernels import kv_cache

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tpu_engine.generation.mesh import abstract_copy, decoding_setup, for_decoding, resharding_program
 
 from benchmarks.hlo_counts import Counts, count
 from benchmarks.shapes import recipe_for
@@ -14,7 +15,6 @@ from tests import tiny
 from tests.engine import Engine
 from tests.tpu_engine.models import cases
 from tpu_engine.data.rows import Rows
-from tpu_engine.generation.mesh import abstract_copy, decoding_setup, for_decoding, resharding_program
 from tpu_engine.generation.sampler import Sampling
 from tpu_engine.hardware.sharding import constrain, sharding
 from tpu_engine.methods import objective

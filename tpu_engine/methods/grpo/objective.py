@@ -15,12 +15,12 @@ from tpu_engine.generation.sequences import Sampling
 from tpu_engine.hardware.sharding import constrain
 from tpu_engine.methods.batches import Batch, as_column
 from tpu_engine.methods.forward import by_example, run_model
-from tpu_engine.methods.grpo.rewards import Rewards
+from tpu_engine.methods.grpo.rewards import RepliedGroup, Rewards
 from tpu_engine.methods.grpo.rollouts import Groups
 from tpu_engine.methods.grpo.warning_signs import WarningSigns
 from tpu_engine.methods.objective import BatchSource, Mean, Means, Objective
 from tpu_engine.methods.registry import method_of
-from tpu_engine.methods.sampling_source import ChosenPrompts, SamplingSource
+from tpu_engine.methods.sampling_source import AnsweredPrompt, ChosenPrompts, SamplingSource
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches
 from tpu_engine.models.modules import take
@@ -129,6 +129,7 @@ class RolloutSource(SamplingSource):
         self.chat = chat_format_of(job.converted, job.recipe)
         super().__init__(objective, model, rows, list(self.chat.stop_ids))
         self.rewards = Rewards(job, model)
+        self.grading_seconds = 0.0  # The latest answers' rewards took this long.
         self.updates = objective.updates(model.recipe)
         self.signs = WarningSigns(read_metrics(job.run_dir) if training else [])
         self.start_weights = None
@@ -150,6 +151,7 @@ class RolloutSource(SamplingSource):
             for sentence in self.signs.add(logged):
                 emit(LogEvent(level="warning", message=sentence))
         self.episodes = groups.episodes()
+        logged |= {"sampling_seconds": self.sampling_seconds, "grading_seconds": self.grading_seconds}
         return batch, {**logged, "sample": groups.first_group()}
 
     def measure(self, loaded: ChosenPrompts, weights: Weights) -> Means:
@@ -158,14 +160,23 @@ class RolloutSource(SamplingSource):
 
     def _groups(self, chosen: ChosenPrompts, weights: Weights, step: int) -> Groups:
         settings = self.model.recipe.grpo
-        size = settings.group_size
-        answered = self.sample(chosen, weights, step)
-        replies = [self.chat.read(group.prompt, answer.ids) for group in answered for answer in group.answers]
-        notes = [self.rows.note(index) for index in chosen.indices]
-        found = self.rewards([note for note in notes for _ in range(size)], replies)
-        rewards = {name: values.reshape(-1, size) for name, values in found.items()}
-        total = np.tensordot([source.weight for source in settings.rewards], list(rewards.values()), axes=1)
-        return Groups(answered, notes, replies, rewards, total, settings)
+
+        def read(answered: AnsweredPrompt) -> RepliedGroup:
+            replies = [self.chat.read(answered.prompt, answer.ids) for answer in answered.answers]
+            return RepliedGroup(answered, self.rows.note(chosen.indices[answered.place]), replies)
+
+        parts = (list(map(read, part)) for part in self.sample_in_parts(chosen, weights, step))
+        graded = self.rewards.grade(parts, (len(chosen.indices), settings.group_size))
+        self.grading_seconds = graded.seconds
+        weights_of_rewards = [source.weight for source in settings.rewards]
+        return Groups(
+            answered=[group.answered for group in graded.groups],
+            notes=[group.note for group in graded.groups],
+            replies=[reply for group in graded.groups for reply in group.replies],
+            rewards=graded.rewards,
+            total=np.tensordot(weights_of_rewards, list(graded.rewards.values()), axes=1),
+            settings=settings,
+        )
 
 
 @partial(jax.jit, static_argnums=(0, 1))

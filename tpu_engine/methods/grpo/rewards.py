@@ -1,6 +1,8 @@
 """GRPO's rewards: built-in checks, the user's functions, and reward models."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,10 +13,11 @@ from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.rows import PromptNote
 from tpu_engine.errors import PodtuneError
 from tpu_engine.generation.graders import functions
+from tpu_engine.hardware.agreement import first_finding
 from tpu_engine.hardware.sharding import round_up, shards
 from tpu_engine.methods.batches import coarse_width
-from tpu_engine.methods.grpo.settings import RewardSource
 from tpu_engine.methods.other_models import last_scores, load_other
+from tpu_engine.methods.sampling_source import AnsweredPrompt
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.weights.sharded_model import ShardedModel, tokenizer_of
 
@@ -22,43 +25,76 @@ Notes = list[PromptNote]
 """Each completion has the `Rows.note` of its row."""
 
 
+class RepliedGroup(NamedTuple):
+    answered: AnsweredPrompt
+    note: PromptNote
+    replies: list[Reply]
+
+
+class Graded(NamedTuple):
+    groups: list[RepliedGroup]  # They are in the order of the step's prompts.
+    rewards: dict[str, np.ndarray]  # Each array is [groups, answers].
+    seconds: float  # This leaves out the wait for the answers.
+
+
 class Rewards:
     def __init__(self, job: RunJob, model: ShardedModel) -> None:
-        self.sources: dict[str, Callable[[Notes, list[Reply]], np.ndarray]] = {}
+        self.names: list[str] = []
+        self.functions: dict[str, Callable[[Notes, list[Reply]], list[float]]] = {}
+        self.models: dict[str, RewardModel] = {}
         for number, source in enumerate(job.recipe.grpo.rewards, 1):
-            name = f"{source.name}_{number}" if source.name in self.sources else source.name
-            self.sources[name] = RewardModel(job, model, source.model) if source.model else _function(job, source)
+            name = f"{source.name}_{number}" if source.name in self.names else source.name
+            self.names.append(name)
+            if source.model:
+                self.models[name] = RewardModel(job, model, source.model)
+            else:
+                self.functions[name] = functions.load(source.builtin or source.function or "", job.code)
 
-    def __call__(self, notes: Notes, replies: list[Reply]) -> dict[str, np.ndarray]:
-        rewards = {name: source(notes, replies) for name, source in self.sources.items()}
+    def grade(self, parts: Iterable[list[RepliedGroup]], shape: tuple[int, int]) -> Graded:
+        """Give each part to the functions as it comes. The reward models wait for the devices, until the last one.
+
+        Each group goes to one host. So a slow function is spread out, and a random one cannot make hosts disagree.
+        """
+        rewards = {name: np.zeros(shape, np.float32) for name in self.functions}
+        groups: list[RepliedGroup] = []
+        problem = None
+        seconds = 0.0
+        for part in parts:
+            began = time.perf_counter()
+            numbered = enumerate(part, len(groups))
+            mine = [group for number, group in numbered if number % jax.process_count() == jax.process_index()]
+            groups += part
+            if mine and not problem:
+                problem = self._call_functions(mine, rewards)
+            seconds += time.perf_counter() - began
+
+        began = time.perf_counter()
+        if problem := first_finding(problem):
+            raise PodtuneError(f"reward {problem}")
+        if jax.process_count() > 1:
+            rewards = {name: found.sum(0) for name, found in multihost_utils.process_allgather(rewards).items()}
+        groups.sort(key=lambda group: group.answered.place)
+        notes, replies = _by_completion(groups)
+        rewards |= {name: model(notes, replies).reshape(shape) for name, model in self.models.items()}
         for name, values in rewards.items():
             if (bad := np.flatnonzero(~np.isfinite(values))).size:
-                raise PodtuneError(f"reward {name} gave {values[bad[0]]} for {replies[bad[0]].full_text[:200]!r}")
-        return rewards
+                raise PodtuneError(f"reward {name} gave {values.flat[bad[0]]} for {replies[bad[0]].full_text[:200]!r}")
+        return Graded(groups, {name: rewards[name] for name in self.names}, seconds + time.perf_counter() - began)
 
-
-def _function(job: RunJob, source: RewardSource) -> Callable[[Notes, list[Reply]], np.ndarray]:
-    grade = functions.load(source.builtin or source.function or "", job.code)
-
-    def on_all_hosts(notes: Notes, replies: list[Reply]) -> np.ndarray:
-        """Each host grades a part. So a slow function is spread out, and a random one cannot make hosts disagree."""
-        mine = np.array_split(np.arange(len(notes)), jax.process_count())[jax.process_index()]
-        values = np.zeros(len(notes), np.float32)
-        problem = ""
+    def _call_functions(self, groups: list[RepliedGroup], rewards: dict[str, np.ndarray]) -> str | None:
+        """Write these groups' rewards. A failure is returned, since the other hosts must still hear of it."""
+        places = [group.answered.place for group in groups]
         try:
-            values[mine] = grade([notes[i] for i in mine], [replies[i] for i in mine]) if len(mine) else []
+            for name, grade in self.functions.items():
+                rewards[name][places] = np.reshape(grade(*_by_completion(groups)), (len(groups), -1))
         except PodtuneError as error:
-            problem = str(error)
-        if jax.process_count() > 1:
-            text = np.frombuffer(problem.encode()[:1000].ljust(1000), np.uint8)
-            parts, texts = multihost_utils.process_allgather((values, text))
-            values = parts.sum(0)
-            problem = max(bytes(text).decode(errors="ignore").strip() for text in texts)
-        if problem:
-            raise PodtuneError(f"reward {problem}")
-        return values
+            return str(error)
+        return None
 
-    return on_all_hosts
+
+def _by_completion(groups: list[RepliedGroup]) -> tuple[Notes, list[Reply]]:
+    notes = [group.note for group in groups for _ in group.replies]
+    return notes, [reply for group in groups for reply in group.replies]
 
 
 class RewardModel:

@@ -46,7 +46,7 @@ class Groups:
 
     @property
     def width(self) -> int:
-        return max(len(prompt) - 1 + sum(len(each.ids) + 1 for each in answers) for prompt, answers in self.answered)
+        return max(len(each.prompt) - 1 + sum(len(answer.ids) + 1 for answer in each.answers) for each in self.answered)
 
     @property
     def is_trained(self) -> np.ndarray:

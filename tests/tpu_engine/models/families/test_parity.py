@@ -8,7 +8,8 @@ import pytest
 
 from tests.engine import Engine, tensors
 from tests.tpu_engine.models import cases
-from tpu_engine.generation.sampler import Sampling, generate
+from tpu_engine.generation.sampler import generate
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.models.families import architecture
 from tpu_engine.models.spec.config import read_config, with_defaults
 from tpu_engine.recipe import load_recipe

@@ -12,7 +12,8 @@ from tasks.checks.trained_weights import check_lora
 from tests import tiny
 from tests.tpu_engine.models import cases
 from tpu_engine.errors import BadInput
-from tpu_engine.generation.sampler import Sampling, generate
+from tpu_engine.generation.sampler import generate
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.methods.placement import place_model
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.dropout import dropout, token_seeds

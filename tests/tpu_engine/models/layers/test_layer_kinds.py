@@ -13,7 +13,8 @@ from tests.engine import Engine, tensors
 from tests.tpu_engine.generation.batched import batched_answers
 from tests.tpu_engine.models import cases
 from tests.tpu_engine.models.cases import placed, rows
-from tpu_engine.generation.sampler import Sampling, generate
+from tpu_engine.generation.sampler import generate
+from tpu_engine.generation.sequences import Sampling
 from tpu_engine.models import families
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.families import llama_like, presets

@@ -1,0 +1,84 @@
+"""The sampling engine's compiled functions are traced here from shapes alone, at the largest sizes that it uses."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpu_engine.generation.cache_rows import prefills_in_place
+from tpu_engine.generation.decoding import Visit, decoding_programs
+from tpu_engine.generation.engine import spare_caches
+from tpu_engine.generation.prefill import prefill_program, reads_source, widths_for
+from tpu_engine.generation.sampler import Shape
+from tpu_engine.generation.sequences import Sampling, Seed, TokenSequence
+from tpu_engine.generation.weights import abstract_for_decoding, copies, copying_program, drafts
+from tpu_engine.hardware.sharding import sharding
+from tpu_engine.models.cache import abstract_cache, row_of_each_replica
+from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.quantized import quantize
+from tpu_engine.models.setup import Setup
+from tpu_engine.planning.part import Part
+from tpu_engine.weights.loading import AbstractWeights
+from tpu_engine.weights.sharded_model import bytes_per_device
+
+
+class SamplingParts:
+    """These are the parts of sampling from `weights`, while each device holds `other_bytes` besides."""
+
+    def __init__(
+        self, setup: Setup, weights: AbstractWeights, sampling: Sampling, shape: Shape, other_bytes: int = 0
+    ) -> None:
+        self.setup = setup
+        self.weights = weights
+        self.other_bytes = other_bytes
+        self.model = abstract_for_decoding(setup, weights)
+        self.size = shape.cache_size(self.model.setup, sampling)
+        self.longest = TokenSequence([0] * max(shape.longest, 2), sampling, Seed((0, 0), 0))
+        self.to_copy = {name: weights[name] for name in copies(setup, weights)}
+        self.drafts = drafts(setup, weights)
+
+    def all(self) -> list[Part]:
+        return [*self.preparation(), self.prefill(), *self.visit()]
+
+    def preparation(self) -> list[Part]:
+        """Trace the copy of the weights that train, and the quantizing of a draft's largest stack."""
+        parts = []
+        if self.to_copy:
+            not_copied = bytes_per_device(self.weights) - bytes_per_device(self.to_copy)
+            traced = copying_program(self.setup, self.weights).trace(self.to_copy)
+            parts.append(Part(traced, self.other_bytes + not_copied))
+        if self.drafts:
+            largest = max(self.drafts.values(), key=bytes_per_device)
+            the_rest = bytes_per_device([self.to_copy, self.model.draft]) - bytes_per_device(largest)
+            parts.append(Part(quantize.trace(largest.unquantized, largest), self.other_bytes + the_rest))
+        return parts
+
+    def prefill(self) -> Part:
+        setup = self.model.setup
+        size = self.size
+        held = [self.to_copy, self.drafts]
+        if not prefills_in_place(self.model):
+            held.append(abstract_cache(setup, size))
+            size = row_of_each_replica(setup, size)
+        chunk: Any = np.zeros((size.rows, max(widths_for(setup, size, self.longest))), np.int32)
+        program = prefill_program(setup, size, reads_source(setup, self.longest))
+        traced = program.trace(self.model.weights, abstract_cache(setup, size), Tokens(chunk, chunk, chunk))
+        return Part(traced, self.other_bytes + bytes_per_device(held))
+
+    def visit(self) -> list[Part]:
+        """Trace the decoding loop or, where there is a draft, its loop and the check of its tokens."""
+        model = self.model
+        cache = abstract_cache(model.setup, self.size)
+        spares = [abstract_cache(model.setup, size) for size in spare_caches(model.setup, self.size)]
+        other_bytes = self.other_bytes + bytes_per_device([self.to_copy, spares])
+        first_token = TokenSequence([0], self.longest.sampling, self.longest.seed)
+        visit = Visit.of([first_token] * self.size.rows, self.size.slots, most_steps=1, patience=0)
+        programs = decoding_programs(model.setup, self.size, False)
+        if model.draft is None:
+            return [Part(programs.decode.trace(model.weights, cache, visit), other_bytes)]
+
+        drafting = programs.draft.trace(model.draft, cache, visit)
+        everywhere = sharding(model.setup.mesh)
+        drafted = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), drafting.out_info)
+        verifying = programs.verify.trace(model.weights, cache, visit, drafted)
+        return [Part(drafting, other_bytes), Part(verifying, other_bytes + bytes_per_device(self.drafts))]
