@@ -25,6 +25,7 @@ from tpu_engine import inference
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import generated
 from tpu_engine.generation.batcher import Batcher
+from tpu_engine.generation.sampler import in_order
 from tpu_engine.models.families.multimodal import TOWERS
 from tpu_engine.serving.api import make_api
 
@@ -155,37 +156,37 @@ def as_asked(row, drawn):
 def spy_on_sampler(monkeypatch, module):
     """A list that gains each prompt's ids with those of its answer."""
     seen = []
-    sample = module.generate
 
-    def spy(setup, weights, prompts, *arguments, **options):
-        completions = sample(setup, weights, prompts, *arguments, **options)
-        seen.extend((list(prompt), list(each.ids)) for prompt, each in zip(prompts, completions, strict=True))
-        return completions
+    def spy(engine, sequences):
+        sequences = list(sequences)
+        prompts = [list(each.tokens) for each in sequences]
+        for prompt, completion in zip(prompts, in_order(engine, sequences), strict=True):
+            seen.append((prompt, list(completion.ids)))
+            yield completion
 
-    monkeypatch.setattr(module, "generate", spy)
+    monkeypatch.setattr(module, "in_order", spy)
     return seen
 
 
 def served(model, prompt):
     """The prompt's ids with the answer's, and the message."""
-    batcher = Batcher(model, max_running=1, max_waiting=1)
-    seen = ([], [])
+    batcher = Batcher(model.decoding, model.context, max_running=1, max_waiting=1)
+    seen = []
     submit = batcher.submit
 
-    def spy(request):
-        emit = request.emit
-        seen[0].extend(request.prompt)
-        request.emit = lambda item: (seen[1].append(item) if isinstance(item, int) else None, emit(item))
-        return submit(request)
+    def spy(requests):
+        (request,) = requests
+        seen.extend([list(request.sequence.tokens), request.sequence.answer.ids])
+        return submit(requests)
 
     batcher.submit = spy
     body = {"temperature": 0, "max_tokens": NEW_TOKENS}
-    with TestClient(make_api(batcher, "model")) as client:
+    with TestClient(make_api(model, batcher, "model")) as client:
         if isinstance(prompt, str):
             (choice,) = client.post("/v1/completions", json=body | {"prompt": prompt}).json()["choices"]
-            return seen, {"content": choice["text"]}
+            return tuple(seen), {"content": choice["text"]}
         (choice,) = client.post("/v1/chat/completions", json=body | {"messages": prompt}).json()["choices"]
-        return seen, choice["message"]
+        return tuple(seen), choice["message"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -98,7 +98,7 @@ def deployments():
 
 def routes():
     """Every route of the server's API with its required fields, and every field of a request with its default."""
-    api = make_api(None, "model").openapi()
+    api = make_api(None, None, "model").openapi()
     table = {}
     for path, methods in api["paths"].items():
         for method, operation in methods.items():

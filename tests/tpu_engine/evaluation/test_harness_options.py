@@ -19,7 +19,7 @@ def request(**options):
 
 
 def test_every_spelling_of_the_limit_reaches_the_sampler(tmp_path, monkeypatch):
-    def answer(model, weights, chat, prompts, most, raw):
+    def answer(model, weights, chat, prompts, most, raw, stops):
         return [SimpleNamespace(content=f"{most} tokens") for _ in prompts]
 
     monkeypatch.setattr("tpu_engine.evaluation.harness.answer", answer)

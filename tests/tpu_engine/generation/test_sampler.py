@@ -3,14 +3,17 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from tpu_engine.generation.mesh import decoding_setup
 
 from tests import tiny
 from tests.engine import Engine
+from tests.tpu_engine.generation.whole_pass import assert_same_completions
 from tests.tpu_engine.models import cases
-from tpu_engine.generation import sampler
-from tpu_engine.generation.sampler import generate
-from tpu_engine.generation.sequences import Sampling, pick
+from tpu_engine.generation import draws
+from tpu_engine.generation.decoding import decoding_programs
+from tpu_engine.generation.draws import pick
+from tpu_engine.generation.sampler import Shape, engine_for, generate, in_order, sequences_of
+from tpu_engine.generation.sequences import Sampling
+from tpu_engine.generation.weights import for_decoding
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import CAUSAL, Tokens
 from tpu_engine.models.kernels import kv_cache
@@ -44,13 +47,14 @@ def test_cached_greedy_output_is_that_of_a_whole_pass(engine):
     assert 0 < max(gaps) < 0.05
 
 
-def test_a_prompts_draws_do_not_depend_on_its_company_and_lengths_compile_nothing(engine):
+def test_a_prompts_draws_depend_on_its_number_and_lengths_compile_nothing(engine):
     setup, weights, sampling = engine.model().setup, engine.start_weights(), Sampling(6, temperature=1.0, group=2)
-    together = generate(setup, weights, PROMPTS, sampling, shape=(3, 40))
-    compiled = sampler.sample._cache_size()
-    alone = generate(setup, weights, PROMPTS[1:2], sampling, shape=(3, 40), names=[1])
-    assert [c.ids for c in alone] == [c.ids for c in together[2:4]] and alone[0].ids != alone[1].ids
-    assert sampler.sample._cache_size() == compiled
+    together = generate(setup, weights, PROMPTS, sampling, shape=Shape(3, 40))
+    sampler = engine_for(for_decoding(setup, weights), sampling, Shape(3, 40))
+    decode = decoding_programs(sampler.model.setup, sampler.limit, False).decode
+    alone = list(in_order(sampler, sequences_of([(1, PROMPTS[1])], sampling)))
+    assert alone == together[2:4] and alone[0].ids != alone[1].ids
+    assert decode._cache_size() == 1
 
 
 @pytest.mark.parametrize(
@@ -75,7 +79,7 @@ def test_the_filters_keep_what_a_sort_would(seed):
     rng = np.random.default_rng(seed)
     log_probs = np.asarray(jax.nn.log_softmax(rng.normal(0, 3, (32, 500)).astype(np.float32)))
     top_ks, top_ps = rng.choice([0, 1, 7, 50, 9999], (32, 1)), rng.choice([0, 0.3, 0.9, 1], (32, 1))
-    kept = np.isfinite(jax.jit(sampler._keep_top)(log_probs, top_ks, top_ps))
+    kept = np.isfinite(jax.jit(draws._keep_top)(log_probs, top_ks, top_ps))
     for row, (top_k,), (top_p,), found in zip(log_probs, top_ks, top_ps, kept, strict=True):
         best = np.argsort(-row)[: top_k or None]
         shares = np.exp(row[best].astype(float)) / np.exp(row[best].astype(float)).sum()
@@ -85,11 +89,6 @@ def test_the_filters_keep_what_a_sort_would(seed):
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.full)
-
-
-def assert_same_completions(found, expected):
-    assert [c.ids for c in found] == [c.ids for c in expected]
-    np.testing.assert_allclose([c.log_probs for c in found], [c.log_probs for c in expected], atol=2e-4)
 
 
 @pytest.mark.full
@@ -111,16 +110,6 @@ def test_the_part_of_the_cache_that_is_not_filled_is_not_read():
     values[..., slots // 2 :, :] = np.nan
     position = np.full((1, 1), slots // 2 - 1)
     tokens = Tokens(position, position, np.ones_like(position))
-    out = kv_cache.attend_to_cache(np.ones((1, 1, 2, 4), np.float32), {"k": values, "v": values}, 0, tokens, CAUSAL)
+    q = np.ones((1, 1, 2, 4), np.float32)
+    out = kv_cache.attend_to_cache(q, {"k": values, "v": values}, 0, tokens, CAUSAL, cases.mesh())
     np.testing.assert_allclose(out, 1)
-
-
-@pytest.mark.parametrize("family", ["llama", slow("qwen3_5_moe"), slow("t5")])
-def test_weights_move_to_a_mesh_for_decoding_and_give_the_same_answers(family):
-    setup, weights = cases.random_model(cases.FAMILIES[family])
-    sampling = Sampling(8, temperature=1.0, top_k=20, top_p=0.9, group=2)
-    sharded = replace(setup, mesh=cases.mesh(fsdp=4, sp=2))
-    decoding = decoding_setup(sharded, weights, 3, 64).mesh.shape
-    assert decoding["fsdp"] == decoding["sp"] == 1 < decoding["tp"]
-    found = generate(sharded, cases.placed(sharded, weights), PROMPTS, sampling)
-    assert_same_completions(found, generate(setup, weights, PROMPTS, sampling))

@@ -68,7 +68,8 @@ def answers(folder, model, name, **options):
 def chat(model, **body):
     """The whole message, and the deltas of the same request streamed."""
     body |= {"messages": [{"role": "user", "content": "When?"}], "temperature": 0, "max_tokens": 8}
-    with TestClient(make_api(Batcher(inference.load(model), 1, 1), "model")) as client:
+    loaded = inference.load(model)
+    with TestClient(make_api(loaded, Batcher(loaded.decoding, loaded.context, 1, 1), "model")) as client:
         (choice,) = client.post("/v1/chat/completions", json=body).json()["choices"]
         events = client.post("/v1/chat/completions", json=body | {"stream": True}).text.split("data: ")[1:-1]
     return choice["message"], [json.loads(event)["choices"][0]["delta"] for event in events]

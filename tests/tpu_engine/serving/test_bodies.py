@@ -9,18 +9,17 @@ from tpu_engine.serving.bodies import ChatBody, CompletionBody
 
 REQUIRED = {ChatBody: {"messages": [{"role": "user", "content": "Hi"}]}, CompletionBody: {"prompt": "Hi"}}
 FOLLOWED = {"model", "messages", "prompt", "max_tokens", "max_completion_tokens", "temperature", "top_p", "seed"}
-FOLLOWED |= {"stop", "tools", "tool_choice", "parallel_tool_calls"}
+FOLLOWED |= {"stop", "tools", "tool_choice", "parallel_tool_calls", "n", "logprobs", "top_logprobs"}
 # A value that changes nothing, and one that would change the answer if there is any.
 SHARED = {
     "user": ("me", None),
     "stream_options": ({"include_obfuscation": False}, None),
-    "n": (1, 2),
     "presence_penalty": (0, 0.5),
     "frequency_penalty": (0, -0.5),
     "logit_bias": ({}, {"7": 100}),
 }
 VALUES = {
-    CompletionBody: SHARED | {"echo": (False, True), "best_of": (1, 2), "suffix": ("", "!"), "logprobs": (None, 0)},
+    CompletionBody: SHARED | {"echo": (False, True), "best_of": (1, 2), "suffix": ("", "!")},
     ChatBody: SHARED
     | {
         "store": (True, None),
@@ -34,8 +33,6 @@ VALUES = {
         "response_format": ({"type": "text"}, {"type": "json_object"}),
         "modalities": (["text"], ["text", "audio"]),
         "verbosity": ("medium", "low"),
-        "logprobs": (False, True),
-        "top_logprobs": (0, 1),
         "functions": ([], [{"name": "f"}]),
         "function_call": ("none", {"name": "f"}),
         "audio": (None, {"voice": "alloy", "format": "wav"}),

@@ -69,7 +69,9 @@ class ScriptedServer:
         request = self.requests.get(timeout=120)
         if turns:
             messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
-            assert request.prompt == self.model.encode(messages), self.model.tokenizer.decode(request.prompt)
+            assert request.sequence.tokens == self.model.encode(messages), self.model.tokenizer.decode(
+                request.sequence.tokens
+            )
         return request
 
     def write(self, request, text, end=None):
@@ -193,7 +195,7 @@ def check_a_refusal_keeps_the_question_and_spoils_no_later_one(chat, server):
     server.is_full = False
     chat.button("Retry").dblclick()
     request = server.next_request("short")
-    assert request.max_tokens == 512 - len(request.prompt)
+    assert request.max_tokens == 512 - len(request.sequence.tokens)
     server.write(request, "So", FinishReason.ERROR)
     expect(chat.last).to_contain_text("Failed: Generation failed")
     expect(chat.questions).to_have_text(["x" * 600, "short"])
@@ -223,7 +225,7 @@ def check_a_network_cut_and_a_reload(chat, server):
     expect(chat.questions).to_have_text(["one", "two"])
     expect(chat.last).to_contain_text("Cut off")
     chat.button("Send").click()
-    assert server.next_request("one", "Begun", "two", "Again", "  not sent\nyet").temperature == 0.25
+    assert server.next_request("one", "Begun", "two", "Again", "  not sent\nyet").sequence.sampling.temperature == 0.25
     chat.page.reload()
     expect(chat.questions).to_have_count(3)
     expect(chat.box).to_have_value("")
@@ -250,7 +252,7 @@ def check_a_plain_prompt(chat, server):
     page.get_by_label("Prompt", exact=True).fill("if x:")
     chat.button("Continue").dblclick()
     request = server.next_request()
-    assert server.model.tokenizer.decode(request.prompt) == "if x:"
+    assert server.model.tokenizer.decode(request.sequence.tokens) == "if x:"
     server.write(request, "\n    y = <b>", FinishReason.LENGTH)
     expect(page.get_by_role("status")).to_contain_text("Cut off: it reached New tokens")
     page.reload()

@@ -16,6 +16,7 @@ from tests.browser import page_at
 from tests.command import PODTUNE
 from tests.engine import Engine
 from tests.tpu_engine.data.workshop import make_tokenizer
+from tests.tpu_engine.generation.whole_pass import log_probs_after
 from tests.waiting import free_port, kill_tree, wait_for
 from tpu_engine.inference import load
 from tpu_engine.serving.text import Detokenizer, stable_prefix
@@ -68,6 +69,7 @@ def test_the_api_and_the_chat_page(client, model):
     """One test, so that one server serves it all."""
     loaded = load(model)
     check_requests_get_what_they_would_get_alone(client, loaded)
+    check_choices_and_log_probabilities(client, loaded)
     check_refusals(client)
     check_a_full_queue_and_disconnects(client)
     check_the_chat_page_with_the_key(client, loaded)
@@ -100,11 +102,34 @@ def check_requests_get_what_they_would_get_alone(client, loaded):
     assert len(client.models.list().data) == 1
 
 
+def check_choices_and_log_probabilities(client, loaded):
+    options = {"model": "any", "max_tokens": 6, "seed": 3, "temperature": 1.5}
+    chat = options | {"messages": user("?"), "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**chat, n=6)
+    assert [choice.index for choice in whole.choices] == list(range(6))
+    assert len({choice.logprobs.content[-1].logprob for choice in whole.choices}) == 6
+    assert whole.choices[0].message == client.chat.completions.create(**chat).choices[0].message
+    chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**chat, n=6, stream=True)]
+    for choice in whole.choices:
+        own = [chunk for chunk in chunks if chunk.index == choice.index]
+        assert "".join(chunk.delta.content for chunk in own) == choice.message.content
+        streamed = [entry.logprob for chunk in own for entry in chunk.logprobs.content]
+        assert streamed == pytest.approx([entry.logprob for entry in choice.logprobs.content], abs=1e-4)
+
+    expected = log_probs_after(loaded.setup, loaded.weights, loaded.encode(user("?")))[-1]
+    likeliest = whole.choices[0].logprobs.content[0].top_logprobs
+    assert [each.logprob for each in likeliest] == pytest.approx(sorted(expected)[:-3:-1], abs=1e-4)
+    (text,) = client.completions.create(**options | {"temperature": 0}, prompt="abc", logprobs=1).choices
+    assert ("".join(text.logprobs.tokens), text.logprobs.text_offset) == (text.text, list(range(6)))
+    assert text.logprobs.token_logprobs == [max(each.values()) for each in text.logprobs.top_logprobs]
+
+
 def check_refusals(client):
     for body, key, status, cause in [
         ({"prompt": "x" * 9000}, KEY, 400, "8192"),
         ({"prompt": "x" * 2**22}, KEY, 413, "bytes"),
-        ({"prompt": "x", "n": 2}, KEY, 400, "n:"),
+        ({"prompt": "x", "n": 9}, KEY, 400, "n: this server's slots and queue hold 8"),
+        ({"messages": user("x"), "top_logprobs": 2}, KEY, 400, "needs logprobs"),
         ({"prompt": "x", "logit_bias": {"1": 2}}, KEY, 400, "logit_bias"),
         ({"prompt": "x" * 2**21}, KEY, 400, "characters, and the context is 8192"),
         ({"prompt": "\ud83d"}, KEY, 400, "half of a character"),

@@ -1,28 +1,19 @@
 """Guards on the work that programs do, counted at a small size."""
 
-from dataclasses import replace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tpu_engine.generation.mesh import abstract_copy, decoding_setup, for_decoding, resharding_program
 
 from benchmarks.hlo_counts import Counts, count
-from benchmarks.shapes import recipe_for
-from benchmarks.work_done import sampler_token
 from tests import tiny
 from tests.engine import Engine
 from tests.tpu_engine.models import cases
 from tpu_engine.data.rows import Rows
-from tpu_engine.generation.sampler import Sampling
 from tpu_engine.hardware.sharding import constrain, sharding
 from tpu_engine.methods import objective
 from tpu_engine.methods.batches import MOST_STEP_WIDTHS, row_width, step_widths
-from tpu_engine.models.families import architecture
 from tpu_engine.models.kernels.lookup import look_up
-from tpu_engine.models.spec.cost import ModelCost
-from tpu_engine.models.spec.mesh_sizes import DecodingWork, decoding_sizes
 
 SETUP = cases.random_model(cases.FAMILIES["llama"])[0]
 
@@ -37,42 +28,6 @@ def test_the_counter_multiplies_by_loops():
     x = jax.ShapeDtypeStruct((3, 64), "float32", sharding=sharding(mesh))
     found = count(jax.jit(program).lower(x, stack).compile().as_text())
     assert found == Counts(flops=5 * 2 * 3 * 64 * 64, collective_bytes=5 * 4 * 64 * 64, sorted_values=3 * 64)
-
-
-@pytest.mark.parametrize("axes", [{"fsdp": 8}, {"fsdp": 2, "tp": 2, "sp": 2}])
-def test_a_sampled_token_moves_no_weights_and_sorts_nothing(axes):
-    setup, weights = cases.random_model(cases.FAMILIES["llama"] | {"hidden_size": 256, "intermediate_size": 512})
-    decoding = decoding_setup(replace(setup, mesh=cases.mesh(**axes)), weights, 8, 64)
-    sampling = Sampling(300, (0,), temperature=1.0, top_k=5, top_p=0.9)
-    token = sampler_token(decoding, abstract_copy(decoding, weights), 8, 64, sampling)
-    assert 0 < token.collective_bytes < sum(x.nbytes for x in weights.values()) / 100
-    assert token.sorted_values == 0
-
-
-def test_the_move_gathers_each_weight_about_once_and_leaves_it_split():
-    setup, weights = cases.random_model(cases.FAMILIES["llama"] | {"num_key_value_heads": 4})
-    setup = replace(setup, mesh=cases.mesh(fsdp=4, tp=2))
-    weights = cases.placed(setup, weights)
-    decoding, copy = for_decoding(setup, weights, 8, 64)
-    assert copy["layers.up.weight"].addressable_shards[0].data.shape == (2, 48 // 4, 32)
-    move = resharding_program(decoding, weights)
-    assert move._cache_size() == resharding_program(decoding, weights)._cache_size() > 0
-    moved = count(move.lower(setup, decoding, weights).compile().as_text()).collective_bytes
-    assert moved <= 1.5 * sum(x.nbytes for x in weights.values())
-
-
-@pytest.mark.parametrize(
-    ("shape", "devices", "gib", "expected"),
-    [
-        ("llama-3.1-8b", 16, 31.25, {"dp": 2, "tp": 8}),
-        ("llama-3.1-70b", 64, 31.25, {"dp": 2, "fsdp": 4, "tp": 8}),
-        ("llama-3.1-70b", 16, 15.75, {"fsdp": 16}),
-    ],
-)
-def test_the_layout_for_decoding_is_as_far_split_as_memory_demands(shape, devices, gib, expected):
-    arch, ones = architecture(recipe_for(shape, {})[1]), {"dp": 1, "fsdp": 1, "tp": 1, "sp": 1}
-    work = DecodingWork(2 * ModelCost.of(arch).weights, prompts=16, width=256, itemsize=2)
-    assert decoding_sizes(arch, ones | {"fsdp": devices}, work, gib * 2**30) == ones | expected
 
 
 def test_a_lookup_is_no_product_and_sums_a_common_tokens_gradient_exactly():

@@ -50,7 +50,7 @@ class Recurrence(LayerKind):
         return {"decay.weight": Spec((self.width,), (None,))}
 
     def state_specs(self, size):
-        return {"sum": StateSpec((size.rows, self.width), ("batch", "mlp"), "float32")}
+        return {"sum": StateSpec((size.rows, self.width), ("rows", "mlp"), "float32")}
 
     def cost(self, hidden):
         return LayerCost(count_weights(self.linears(hidden)), token_flops=2 * self.width, inner_width=self.width)
@@ -66,7 +66,7 @@ class Recurrence(LayerKind):
             state = jnp.where(segment[:, None] > 0, updated, state)
             return state, state
 
-        start = cache[self.name]["sum"][inputs.kind_index] if inputs.is_decoding else jnp.zeros_like(written[:, 0])
+        start = cache[self.name]["sum"][inputs.kind_index] if cache is not None else jnp.zeros_like(written[:, 0])
         last, sums = jax.lax.scan(step, start, (written.swapaxes(0, 1), tokens.positions.T, tokens.segments.T))
         if cache is not None:
             cache = cache | {self.name: {"sum": cache[self.name]["sum"].at[inputs.kind_index].set(last)}}
