@@ -1,6 +1,7 @@
 """What one device does in a compiled program, with its loops: the FLOPs of its products, and its collectives' bytes.
 
-It reads the text of a program that was compiled for simulated CPU devices.
+It reads the text of a program that was compiled for simulated CPU devices. Of a GPU's program, it can count
+the collectives alone.
 """
 
 import math
@@ -72,7 +73,7 @@ def _own_counts(instruction: Instruction, shapes: dict[str, str]) -> Counts:
         contracted = re.findall(r"lhs_contracting_dims=\{([\d,]*)\}", instruction.rest)
         depth = math.prod(left[axis] for axis in _numbers("".join(contracted)))
         return Counts(flops=2 * depth * math.prod(_dimensions(instruction.shape)))
-    if instruction.opcode in COLLECTIVES:
+    if instruction.opcode.removesuffix("-done") in COLLECTIVES:  # On a GPU each has a start, and then its result.
         arrays = ARRAY.findall(instruction.shape)
         return Counts(
             collective_bytes=sum(int(bits or 8) * math.prod(_numbers(sizes)) // 8 for _, bits, sizes in arrays)

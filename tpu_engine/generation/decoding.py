@@ -144,9 +144,8 @@ def _decode(model: Decoder, cache: Cache, visit: Visit, scores: bool) -> tuple[D
     def read_token(state: _LoopState) -> tuple[Array, Cache]:
         step = state.decoded.steps
         positions = jnp.where(state.running, visit.positions + step, 0)
-        tokens = Tokens(
-            state.decoded.tokens[:, step, None], positions[:, None], state.running[:, None].astype(jnp.int32)
-        )
+        columns = (state.decoded.tokens[:, step], positions, state.running.astype(jnp.int32))
+        tokens = Tokens(*(constrain(x[:, None], model.setup.mesh, "batch") for x in columns))
         hidden, cache = model.with_cache(tokens, state.cache)
         return hidden[:, 0], cache
 

@@ -57,6 +57,8 @@ def project_weight(x: Array, weight: Array, axes: Sequence[str | None], mesh: Me
         spec = PartitionSpec(rows, *[None] * (activations.ndim - 2), features)
         return jax.lax.with_sharding_constraint(activations, resting.update(spec=spec))
 
+    if axes[1] == "embed":  # Otherwise the split would spread back to the residual stream, and every layer gather it.
+        x = split(x, None)
     return split(multiply(split(x, inputs), jax.lax.with_sharding_constraint(weight, resting)), outputs)
 
 

@@ -1,5 +1,6 @@
 """Attention writes and reads its cache entry here. The arrays are [layers, batch, kv heads, slots, head_dim]."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -32,8 +33,17 @@ def write(entry: CacheEntry, layer: Array, tokens: Tokens, k: Array, v: Array, m
     if "k_scales" in entry:
         new["k"], new["k_scales"] = _to_int8(k)
         new["v"], new["v_scales"] = _to_int8(v)
-    where = (layer, jnp.arange(len(k))[:, None], slice(None), slots)
-    return {name: entry[name].at[where].set(constrain(x, mesh, "rows", None, "heads")) for name, x in new.items()}
+
+    @partial(jax.vmap, in_axes=(1, 0, 0), out_axes=1)  # The compiler then knows that no row writes to another's device.
+    def write_row(cached: Array, slots: Array, x: Array) -> Array:
+        return cached.at[layer, :, slots].set(x)
+
+    return {name: write_row(entry[name], slots, _split_by_heads(x, mesh)) for name, x in new.items()}
+
+
+def _split_by_heads(x: Array, mesh: Mesh) -> Array:
+    """Keep the cache's split by rows from spreading to the projections, whose weights would then be gathered."""
+    return constrain(x, mesh, "batch", None, "heads")
 
 
 def attend_to_cache(
@@ -45,13 +55,14 @@ def attend_to_cache(
     def beside_cache(x: Array) -> Array:
         return ungroup_heads(constrain(group_heads(x, kv_heads), mesh, "rows", "heads", "query_heads"))
 
+    q = beside_cache(_split_by_heads(q, mesh))
     if options.keys is None and slots > SLOTS_PER_READ:
-        return beside_cache(_attend_to_filled(beside_cache(q), entry, layer, tokens, options))
-    if options.keys is None:
-        options = options._replace(keys=every_slot(slots))
-    k = _read(entry, "k", layer, 0, slots, q.dtype)
-    v = _read(entry, "v", layer, 0, slots, q.dtype)
-    return beside_cache(vanilla(beside_cache(q), k, v, tokens, options))
+        out = _attend_to_filled(q, entry, layer, tokens, options)
+    else:
+        k = _read(entry, "k", layer, 0, slots, q.dtype)
+        v = _read(entry, "v", layer, 0, slots, q.dtype)
+        out = vanilla(q, k, v, tokens, options._replace(keys=options.keys or every_slot(slots)))
+    return _split_by_heads(beside_cache(out), mesh)
 
 
 class _Softmax(NamedTuple):
