@@ -144,8 +144,9 @@ def _decode(model: Decoder, cache: Cache, visit: Visit, scores: bool) -> tuple[D
     def read_token(state: _LoopState) -> tuple[Array, Cache]:
         step = state.decoded.steps
         positions = jnp.where(state.running, visit.positions + step, 0)
-        columns = (state.decoded.tokens[:, step], positions, state.running.astype(jnp.int32))
-        tokens = Tokens(*(constrain(x[:, None], model.setup.mesh, "batch") for x in columns))
+        columns = jnp.stack([state.decoded.tokens[:, step], positions, state.running])
+        ids, positions, segments = constrain(columns[..., None], model.setup.mesh, None, "batch")
+        tokens = Tokens(ids, positions, segments)
         hidden, cache = model.with_cache(tokens, state.cache)
         return hidden[:, 0], cache
 

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
+from tests.waiting import wait_for
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 from tpu_engine.generation.graders import functions
 from tpu_engine.methods.grpo.warning_signs import WarningSigns
+from tpu_engine.methods.sampling_source import SamplingSource
 from tpu_engine.protocol.events import StepEvent, parse_event
 from tpu_engine.storage import rollouts, runs
 from tpu_engine.training.episode_log import log_episodes
@@ -30,6 +32,34 @@ def test_the_reward_at_least_doubles(tmp_path):
     assert rows[0]["kl"] < 1e-8 < rows[-1]["kl"] and max(engine.metrics("clipped")) > 0
     assert rows[0]["reward"] == pytest.approx(rows[0]["reward_capitals"] + 2 * rows[0]["reward_xml_format"])
     assert len(rows[0]["sample"]["completions"]) == 4
+
+
+@pytest.mark.full
+def test_groups_are_graded_while_the_rest_are_sampled(tmp_path, monkeypatch):
+    """The sampler holds its last prompt back until a grader has been called."""
+    recipe = tiny.write_alignment(tmp_path, "grpo", train={"steps": 1, "batch_size": 8})
+    calls = []
+    as_answered = SamplingSource._as_answered
+
+    def held_back(*arguments):
+        *first, last = as_answered(*arguments)
+        yield from first
+        wait_for(lambda: calls)
+        yield last
+
+    def grade(notes, replies):
+        calls.append(notes)
+        return [len(note["prompt"]) for note in notes]
+
+    monkeypatch.setattr(SamplingSource, "_as_answered", held_back)
+    monkeypatch.setattr(functions, "load", lambda *_: grade)
+    (engine := Engine(recipe)).run("train")
+    assert [len(notes) for notes in calls] == [8] * 4
+    assert all(notes == notes[:1] * 4 + notes[-1:] * 4 for notes in calls)
+    (row,) = runs.read_metrics(engine.dir)
+    assert row["no_signal"] == 1  # Each group got the reward of its own prompt.
+    assert min(row["sampling_seconds"], row["grading_seconds"], row["updating_seconds"]) > 0
+    assert row["sampling_seconds"] + row["updating_seconds"] < row["seconds"]
 
 
 @pytest.mark.full
