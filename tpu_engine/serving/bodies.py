@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, StrictBool, model_validator
 
 from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.generation.sequences import LIKELIEST
@@ -29,13 +29,6 @@ def _as_list(stop: Any) -> Any:
 
 def _only_item(prompt: Any) -> Any:
     return prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
-
-
-def _as_count(logprobs: Any) -> Any:
-    """Take true and false too, which the chat route has. A count of 0 asks for the chosen tokens' alone."""
-    if isinstance(logprobs, bool):
-        return 0 if logprobs else None
-    return logprobs
 
 
 class RequestBody(BaseModel):
@@ -121,11 +114,11 @@ class CompletionBody(RequestBody):
     echo: Literal[False] = False
     best_of: Literal[1] = 1
     suffix: Literal[""] = ""
-    logprobs: Annotated[Alternatives | None, BeforeValidator(_as_count)] = None
+    logprobs: StrictBool | Alternatives = False  # A count of 0 asks for those of the chosen tokens alone.
 
     @property
     def alternatives(self) -> int | None:
-        return self.logprobs
+        return None if self.logprobs is False else int(self.logprobs)
 
 
 @dataclass

@@ -11,7 +11,7 @@ from tests.waiting import wait_for
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 from tpu_engine.generation.graders import functions
 from tpu_engine.methods.grpo.warning_signs import WarningSigns
-from tpu_engine.methods.sampling_source import SamplingSource
+from tpu_engine.methods.sampling_source import PARTS, SamplingSource
 from tpu_engine.protocol.events import StepEvent, parse_event
 from tpu_engine.storage import rollouts, runs
 from tpu_engine.training.episode_log import log_episodes
@@ -118,7 +118,7 @@ def test_a_failing_reward_is_named_and_the_checkpoint_is_kept(tmp_path, fault, c
         "    assert all(answers)",
     ]
     (tmp_path / "mine.py").write_text(
-        "\n".join([*lines, f"    return [{fault} if len(calls) > 2 else len(c) for c in completions]"])
+        "\n".join([*lines, f"    return [{fault} if len(calls) > 2 * {PARTS} else len(c) for c in completions]"])
     )
     engine = Engine(recipe)
     with pytest.raises(PodtuneError, match=cause):

@@ -121,8 +121,8 @@ def test_a_resumed_run_steps_down_as_before_and_its_reference_too(tmp_path, monk
 @pytest.mark.parametrize(
     ("method", "stages", "functions"),
     [
-        ("dpo", STAGES, {"step", "score_examples", "measure_batch", "sample"}),
-        ("grpo", STAGES[:1], {"step", "sample", "_reference_log_probs"}),
+        ("dpo", STAGES, {"step", "score_examples", "measure_batch", "prefill_chunk", "decode_tokens"}),
+        ("grpo", STAGES[:1], {"step", "prefill_chunk", "decode_tokens", "_reference_log_probs"}),
     ],
     ids=["dpo", "grpo"],
 )
@@ -155,14 +155,14 @@ def test_what_is_compiled_beforehand_is_what_runs(tmp_path, monkeypatch, on_an_a
     jax.clear_caches()
     engine.run(*stages)
     assert {name for name in functions if set() < keys["fitting"][name] <= keys["running"][name]} == functions
-    assert len(keys["fitting"]["sample"]) == (2 if method == "dpo" else 1)  # One is of the report's answers.
+    assert len(keys["fitting"]["decode_tokens"]) == (2 if method == "dpo" else 1)  # One is of the report's answers.
 
 
 @pytest.mark.parametrize("error", [NO_HBM, "INTERNAL: no setting mends this"])
 def test_answers_for_the_report_that_do_not_compile_are_left_out(
     tmp_path, monkeypatch, on_an_accelerator, capsys, error
 ):
-    accelerator.refuse(monkeypatch, {"sample": [error]})
+    accelerator.refuse(monkeypatch, {"decode_tokens": [error]})
     scores = Engine(tiny.write_project(tmp_path, shows_answers=True, data={"train": []})).run("evaluate")["base"]
     assert scores["loss"] > 0 and "shown_answers" not in scores
     said = capsys.readouterr().out

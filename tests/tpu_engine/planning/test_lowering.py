@@ -46,7 +46,7 @@ def test_a_step_saves_no_weights_for_its_gradient(name):
 
 
 def test_a_layer_that_is_handed_its_slices_is_seen_to_save_them(monkeypatch):
-    def sliced_early(stack, index, mesh):
+    def sliced_early(stack, index, mesh, is_trained):
         return stack[index]
 
     monkeypatch.setattr("tpu_engine.models.stack.InStack", sliced_early)

@@ -20,6 +20,7 @@ from tpu_engine.models.kernels import attention
 from tpu_engine.models.offloaded import HOST_MEMORY
 from tpu_engine.models.quantized import Quantized, quantize
 from tpu_engine.models.spec.frozen_formats import layer_matrices
+from tpu_engine.models.spec.shapes import CacheSize
 
 close = functools.partial(np.testing.assert_allclose, rtol=0, atol=3e-5)
 compiled = functools.partial(jax.jit, static_argnums=0)
@@ -35,7 +36,7 @@ def with_cache(setup, weights, prompts, columns):
     """The hidden state at each of `columns`' tokens, which follow the prompts one at a time."""
     model, lengths = Decoder(setup, weights), (prompts.segments > 0).sum(1, keepdims=True)
     prompts = prompts._replace(positions=jnp.broadcast_to(jnp.arange(prompts.ids.shape[1]), prompts.ids.shape))
-    _, cache = model.with_cache(prompts, empty_cache(setup, len(lengths), 32))
+    _, cache = model.with_cache(prompts, empty_cache(setup, CacheSize(len(lengths), 32, setup.dtype)), True)
 
     def step(cache, inputs):
         hidden, cache = model.with_cache(Tokens(inputs[0], lengths + inputs[1], jnp.ones_like(lengths)), cache)
