@@ -19,10 +19,11 @@ from tpu_engine.models.inputs import Cache, Tokens
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.models.spec.shapes import CacheSize
 
-WIDTHS = (MOST_STEPS, 128, 512)  # A visit can be given the tokens that do not fill the narrowest chunk.
+WIDTHS = (MOST_STEPS, 64, 128, 512)  # A visit can be given the tokens that do not fill the narrowest chunk.
 # Padding may add these shares to a prompt, and to all the turns of a sequence that pauses.
 PROMPT_PADDING = 0.25
 TURNS_PADDING = 0.1
+FREE_PADDING = 64  # So many more tokens in a chunk cost less than another pass over the weights.
 
 
 def chunk_widths(tokens: int, most_padding: int) -> list[int]:
@@ -45,7 +46,7 @@ def widths_for(setup: Setup, size: CacheSize, sequence: TokenSequence) -> list[i
         return [min(size.slots, max(WIDTHS[0], 2 ** (tokens - 1).bit_length()))]
     if sequence.pauses:
         return chunk_widths(tokens, int(TURNS_PADDING * len(sequence.tokens)) - sequence.padding)
-    return chunk_widths(tokens, max(WIDTHS[0], int(PROMPT_PADDING * tokens)))
+    return chunk_widths(tokens, max(FREE_PADDING, int(PROMPT_PADDING * tokens)))
 
 
 def reads_source(setup: Setup, sequence: TokenSequence) -> bool:

@@ -8,11 +8,13 @@ import pytest
 from tests.tpu_engine.generation.whole_pass import assert_same_completions, log_probs_after
 from tests.tpu_engine.models import cases
 from tpu_engine.generation import engine as engine_module
+from tpu_engine.generation.decoding import Visit, decoding_programs
 from tpu_engine.generation.engine import Engine, cache_limit
 from tpu_engine.generation.prefill import WIDTHS, chunk_widths
 from tpu_engine.generation.sampler import as_finished, in_order
 from tpu_engine.generation.sequences import FinishReason, Sampling, Seed, StopStrings, TokenSequence
 from tpu_engine.generation.weights import for_decoding
+from tpu_engine.models.cache import abstract_cache
 
 RANDOM = Sampling(20, temperature=1.0)
 
@@ -178,3 +180,13 @@ def test_scores_are_the_models_own_whatever_the_temperature(llama):
         assert scores.log_prob == pytest.approx(expected[token], abs=1e-5)
         assert list(scores.likeliest) == np.argsort(-expected)[:20].tolist()
         assert list(scores.likeliest.values()) == pytest.approx(-np.sort(-expected)[:20], abs=1e-5)
+
+
+def test_decoding_writes_the_cache_in_place():
+    model = cases.random_model(cases.FAMILIES["llama"] | {"num_hidden_layers": 8})
+    engine = engine_of(model, 8, tokens=4096)
+    cache = abstract_cache(engine.model.setup, engine.limit)
+    visit = Visit.of([None] * 8, 4096, most_steps=1, patience=0)
+    program = decoding_programs(engine.model.setup, engine.limit, False).decode
+    memory = program.lower(engine.model.weights, cache, visit).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 4

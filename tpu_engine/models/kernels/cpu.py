@@ -12,9 +12,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from tpu_engine.hardware.sharding import platform
+from tpu_engine.hardware.sharding import is_for_decoding, platform
 
-FEW_ROWS = 64
+FEW_ROWS = 128
 MIN_QUERIES = 64
 MAX_STEPS = 4
 
@@ -24,9 +24,9 @@ def _transposed_product(formula: str, small: Array, large: Array) -> Array:
 
 
 def has_few_rows(x: Array, mesh: Mesh) -> bool:
-    """Tell whether `x` has one token for each of a few rows, as in decoding, on one CPU device."""
+    """Tell whether `x` has few tokens, in decoding or a prefill on one CPU device."""
     is_alone = platform(mesh) == "cpu" and mesh.size == 1
-    return is_alone and math.prod(x.shape[:-1]) == len(x) and 1 < len(x) <= FEW_ROWS
+    return is_alone and is_for_decoding(mesh) and 1 < math.prod(x.shape[:-1]) <= FEW_ROWS
 
 
 def project_few_rows(x: Array, weight: Array, dtype: DTypeLike) -> Array:
@@ -34,7 +34,7 @@ def project_few_rows(x: Array, weight: Array, dtype: DTypeLike) -> Array:
 
     XLA repacks a product's right side, so that is the small one.
     """
-    columns = jax.lax.optimization_barrier(x.reshape(len(x), -1).T)
+    columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
     product = jax.lax.optimization_barrier(jnp.matmul(weight, columns, preferred_element_type=dtype))
     return product.T.reshape(*x.shape[:-1], -1)
 

@@ -1,6 +1,5 @@
 """Attention writes and reads its cache entry here. The arrays are [layers, batch, kv heads, slots, head_dim]."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from tpu_engine.hardware.sharding import constrain
 from tpu_engine.models.inputs import AttentionOptions, CacheEntry, Tokens
 from tpu_engine.models.kernels.attention import group_heads, masked_scores, share_beside_sinks, ungroup_heads, vanilla
 
-SLOTS_PER_READ = 256
+SLOTS_PER_READ = 128
 
 
 def slot_count(entry: CacheEntry) -> int:
@@ -33,12 +32,8 @@ def write(entry: CacheEntry, layer: Array, tokens: Tokens, k: Array, v: Array, m
     if "k_scales" in entry:
         new["k"], new["k_scales"] = _to_int8(k)
         new["v"], new["v_scales"] = _to_int8(v)
-
-    @partial(jax.vmap, in_axes=(1, 0, 0), out_axes=1)  # The compiler then knows that no row writes to another's device.
-    def write_row(cached: Array, slots: Array, x: Array) -> Array:
-        return cached.at[layer, :, slots].set(x)
-
-    return {name: write_row(entry[name], slots, _split_by_heads(x, mesh)) for name, x in new.items()}
+    where = (layer, jnp.arange(len(k))[:, None], slice(None), slots)  # A `vmap` over the rows would copy the cache.
+    return {name: entry[name].at[where].set(_split_by_heads(x, mesh)) for name, x in new.items()}
 
 
 def _split_by_heads(x: Array, mesh: Mesh) -> Array:
