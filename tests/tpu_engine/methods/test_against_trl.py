@@ -139,7 +139,7 @@ def test_rloo(tmp_path, reference):
     grpo = {"baseline": "leave_one_out", "scale_rewards": False, "loss": "dr_grpo", "rewards": ["rewards.py:squares"]}
     recipe = tiny.write_alignment(tmp_path, "grpo", 3, grpo=grpo)
     (tmp_path / "rewards.py").write_text(
-        "def squares(completions): return [i * i / 50 for i in range(len(completions))]"
+        "def squares(completions): return [(i % 4) ** 2 / 50 for i in range(len(completions))]"
     )
     engine, answers = Engine(recipe), []
 
@@ -148,7 +148,7 @@ def test_rloo(tmp_path, reference):
         return batch
 
     _, grads = whole_gradient(engine, noise=0, alter=keep)
-    rewarded = [answer | {"reward": i * i / 50} for i, answer in enumerate(answers)]
+    rewarded = [answer | {"reward": (i % 4) ** 2 / 50} for i, answer in enumerate(answers)]
     groups = [rewarded[start : start + 4] for start in (0, 4, 8)]
     advantages, expected = reference(
         "alignment.rloo", folder=str(tmp_path / "model"), groups=groups, settings={"beta": 0}
