@@ -3,7 +3,7 @@
 from flows.pipeline import Overrides, pipeline
 from tasks.checks.run_warnings import warn_of_export, warn_of_regression
 from tasks.checks.store_access import check_room
-from tasks.checks.trained_weights import check_stop_is_learnable
+from tasks.prepare import check_training
 from tasks.dispatch import Workers
 from tasks.evaluate import evaluate
 from tasks.export import export, install_export
@@ -29,7 +29,7 @@ def finetune(recipe: str, overrides: Overrides = None) -> RunResult:
     pinned = pin(read_recipe(recipe, overrides), "convert", "prepare", "train", "publish")
     with open_run(pinned) as run:
         compare_with_champion(run, pinned)
-        check_stop_is_learnable(run.train_job, pinned.model)
+        check_training(run.train_job, pinned.model)
         check_room(run.train_job, pinned)
         fit_to_slice(run, pinned)
         with lease_for(run, run.train_job, run.export_job, run.evaluate_job) as workers:

@@ -10,7 +10,7 @@ from flows.pipeline import Overrides, pipeline
 from tasks.bench import bench
 from tasks.checks.run_warnings import warn_of_export
 from tasks.checks.store_access import check_room
-from tasks.checks.trained_weights import check_stop_is_learnable
+from tasks.prepare import check_training
 from tasks.convert import convert
 from tasks.dispatch import check_target
 from tasks.evaluate import evaluate
@@ -131,7 +131,7 @@ def train_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Train to the last checkpoint, without evaluating or exporting."""
     pinned = pin(read_recipe(recipe, overrides), "convert", "prepare", "train")
     with open_run(pinned) as run:
-        check_stop_is_learnable(run.train_job, pinned.model)
+        check_training(run.train_job, pinned.model)
         check_room(run.train_job, pinned)
         fit_to_slice(run, pinned)
         with lease_for(run, run.train_job) as workers:

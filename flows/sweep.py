@@ -13,7 +13,7 @@ from flows.pipeline import Overrides, pipeline
 from tasks.checks.ranking import HeldOut, ranking_score
 from tasks.checks.run_warnings import warn_of_export
 from tasks.checks.store_access import check_room
-from tasks.checks.trained_weights import check_stop_is_learnable
+from tasks.prepare import check_training
 from tasks.dispatch import lending
 from tasks.dispatch.leases.lease import Lease
 from tasks.dispatch.leases.usage import stored_cost
@@ -88,7 +88,7 @@ def sweep_run(recipe: str, overrides: Overrides = None, label: str = "") -> RunR
     with open_run(pinned) as run:
         if not run.data.eval:
             raise BadInput("data.eval: a sweep ranks its runs on held-out rows, and there are none")
-        check_stop_is_learnable(run.train_job, pinned.model)
+        check_training(run.train_job, pinned.model)
         check_room(run.train_job, pinned)
         fit_to_slice(run, pinned)
         with lease_for(run, run.train_job, run.export_job, run.evaluate_job) as workers:

@@ -5,6 +5,10 @@ from prefect import get_run_logger
 from tasks.checks.cut_rows import check_cut_rows
 from tasks.checks.grading import check_graders
 from tasks.checks.pinning import Pinned
+from tasks.checks.trained_weights import check_stop_is_learnable
+from tasks.checks.user_trial import try_user_code
+from tpu_engine.protocol.stages.train import TrainJob
+from tpu_engine.storage.model_files import PinnedModel
 from tasks.reporting.artifacts import show_markdown
 from tasks.reporting.audit_report import markdown
 from tasks.reporting.warnings import warn
@@ -32,3 +36,10 @@ def prepare(pinned: Pinned) -> Prepared:
             warn(sentence, get_run_logger())
     show_markdown(markdown(prepared.audit), key="data-audit")
     return prepared
+
+
+def check_training(job: TrainJob, model: PinnedModel) -> None:
+    """Refuse, before any lease, a run that could not learn to stop, or whose rewards or environment fail."""
+    check_stop_is_learnable(job, model)
+    for sentence in try_user_code(job, model):
+        warn(sentence, get_run_logger())

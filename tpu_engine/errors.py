@@ -55,6 +55,10 @@ class Stopped(PodtuneError):
         self.reason = reason
 
 
+class UserCodeFailure(PodtuneError):
+    """A reward or an environment has failed for good. Every host raises this at once, so they can still save."""
+
+
 class DiskFull(PodtuneError):
     """A write failed for want of space."""
 

@@ -31,7 +31,7 @@ def check_graders(recipe: Recipe, code: dict[str, str], data: Prepared) -> None:
             if name == "gsm8k":
                 _check_numbers(Rows(folder).notes(), side)
             elif is_users(name):
-                check_arguments(name, _written_arguments(name, code), side, folder)
+                check_arguments(recipe, name, _written_arguments(name, code), side, folder)
 
 
 def _written_arguments(function: str, code: dict[str, str]) -> list[str]:
@@ -39,9 +39,10 @@ def _written_arguments(function: str, code: dict[str, str]) -> list[str]:
     path, _, name = function.rpartition(":")
     tree = ast.parse(code[path])
     bindings = [node for node in ast.walk(tree) if _binds(node, name)]
-    if len(bindings) != 1 or not isinstance(bindings[0], ast.FunctionDef) or bindings[0].decorator_list:
+    definitions = [node for node in bindings if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    if len(bindings) != 1 or not definitions or definitions[0].decorator_list:
         return []
-    arguments = bindings[0].args
+    arguments = definitions[0].args
     usual = [argument.arg for argument in arguments.args]
     defaults = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
     by_name_only = [argument.arg for argument, default in defaults if default is None]

@@ -21,6 +21,8 @@ def pin_start(recipe: Recipe, model: PinnedModel) -> KeptCheckpoint | None:
     It must be of the same model, trained in the same way.
     """
     named = recipe.train.start_from
+    if named is None and recipe.train.keep_schedule:
+        raise BadInput("train.keep_schedule needs train.start_from")
     if named is None:
         return None
     with _naming_the_key():

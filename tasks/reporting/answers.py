@@ -37,14 +37,15 @@ def sampled_answers(run_dir: str, metrics: list[MetricsRow]) -> Iterator[Section
     by_step = {row["step"]: row for row in metrics}
     steps = [step for step in rollouts.logged_steps(run_dir) if step <= max(by_step, default=0)]
     for step in sorted({*steps[:1], *steps[-1:]}):
-        episodes = rollouts.read_episodes(run_dir, step)
+        episodes = [each for each in rollouts.read_episodes(run_dir, step) if each["reward"] is not None]
         if not episodes:
             continue
         group = _most_telling_group(episodes)
         note = f"Prompt: {shortened(_last_question(group[0]))}"
         if (share := by_step.get(step, {}).get("truncated")) is not None:
             note = f"{share:.0%} of this step's answers were cut off at their length limit.\n{note}"
-        rows = [[f"{episode['reward']:.4g}", _answer_text(episode)] for episode in _best_and_worst(group)]
+        asked = _last_question(group[0])
+        rows = [[f"{episode['reward']:.4g}", _answer_text(episode, asked)] for episode in _best_and_worst(group)]
         yield Section(f"Sampled answers at step {step}", TextTable(["reward", "answer"], rows), note, stacks=False)
 
 
@@ -55,14 +56,14 @@ def _most_telling_group(episodes: list[Episode]) -> list[Episode]:
         groups.setdefault(episode["group"], []).append(episode)
 
     def spread(group: list[Episode]) -> float:
-        rewards = [episode["reward"] for episode in group]
+        rewards = [episode["reward"] or 0 for episode in group]
         return max(rewards) - min(rewards)
 
     return max(groups.values(), key=spread)
 
 
 def _best_and_worst(group: list[Episode]) -> list[Episode]:
-    ranked = sorted(group, key=lambda episode: -episode["reward"])
+    ranked = sorted(group, key=lambda episode: -(episode["reward"] or 0))
     half = EPISODES_SHOWN // 2
     return ranked if len(ranked) <= EPISODES_SHOWN else ranked[:half] + ranked[-half:]
 
@@ -72,8 +73,14 @@ def _last_question(episode: Episode) -> str:
     return asked[-1] if asked else ""
 
 
-def _answer_text(episode: Episode) -> str:
-    message = episode["messages"][-1]
+def _answer_text(episode: Episode, asked: str) -> str:
+    """Write out what followed the question. An episode with calls, or with another question, is a conversation."""
+    messages = episode["messages"]
+    question = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=0)
+    turns = messages[question + 1 :] if _last_question(episode) == asked else messages[question:]
+    message = messages[-1]
+    if len(turns) > 1 or "tool_calls" in message:
+        return _with_cut_mark(rollouts.transcript(turns, shortened), episode["finish_reason"] == "length")
     text = shortened(message["content"])
     if reasoning := message.get("reasoning_content"):
         text = f"[reasoning] {shortened(reasoning)}\n[answer] {text}"

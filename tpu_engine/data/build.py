@@ -246,6 +246,10 @@ def _write(
         writer.write(name, values)
     if has_notes:
         notes_writer.write("note_starts", note_starts)
+    if pool.example_type.prompts_only:  # The prompts and their answers stand for these in the digest.
+        cell_starts = _starts(column("cells"))
+        ArrayWriter(folder).write_chunks("cells", "|u1", (int(cell_starts[-1]),), map(pool.cell_bytes, chunks))
+        ArrayWriter(folder).write("cell_starts", cell_starts)
     extras = pool.encoder.write_extras(column, starts["rows"], writer)
 
     widest = int(np.diff(starts["examples"][starts["rows"]]).max())

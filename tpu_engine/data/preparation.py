@@ -27,7 +27,7 @@ from tpu_engine.storage import store
 from tpu_engine.storage.model_files import PinnedModel
 
 # Raise this when the same input would give other tokens or another audit, so that kept data is made again.
-REVISION = 6
+REVISION = 7
 KEY_VERSION = 4
 
 

@@ -32,7 +32,7 @@ class PromptNote(TypedDict):
     prompt: str | list[Message]
     answer: str | None
     columns: Row
-    """These are the row's other columns."""
+    """These are the row's other columns. A prepared prompt has all of them."""
 
 
 class PixelSettings(TypedDict):
@@ -111,7 +111,11 @@ class Rows:
     def note(self, index: int) -> PromptNote:
         """Return an example's note. Prompts are never packed, so theirs is also that of the row with this index."""
         start, end = self._arrays["note_starts"][index : index + 2]
-        return json.loads(self._arrays["notes"][start:end].tobytes())
+        note: PromptNote = json.loads(self._arrays["notes"][start:end].tobytes())
+        if "cells" in self._arrays:
+            start, end = self._arrays["cell_starts"][index : index + 2]
+            note["columns"] |= json.loads(self._arrays["cells"][start:end].tobytes() or "{}")
+        return note
 
     def take(self, indices: Sequence[int] | np.ndarray, width: int) -> dict[str, np.ndarray]:
         """Return these rows as `[len(indices), width]` arrays, padded on the right. Index -1 is a row of padding."""

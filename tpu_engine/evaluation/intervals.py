@@ -37,7 +37,8 @@ def _scores(name: str, sums: np.ndarray) -> np.ndarray:
     if sums.shape[1] > 2:
         metric = _corpus_metric(name)
         return np.array([metric._compute_score_from_stats(row).score for row in sums.astype(int).tolist()])
-    means = sums[:, 0] / sums[:, 1]
+    # A resample may have none of the few examples that a reward applies to.
+    means = np.divide(sums[:, 0], sums[:, 1], out=np.full(len(sums), np.nan), where=sums[:, 1] != 0)
     return np.exp(np.minimum(means, 700)) if name == "perplexity" else means
 
 
@@ -57,7 +58,7 @@ def _resampled(name: str, rows: list[list[float]]) -> np.ndarray:
 
 
 def _middle(values: np.ndarray) -> list[float]:
-    return np.quantile(values, [0.025, 0.975]).tolist()
+    return np.nanquantile(values, [0.025, 0.975]).tolist()
 
 
 def intervals(counts: Counts) -> dict[str, list[float]]:

@@ -15,7 +15,7 @@ from tpu_engine.data.packed.holdout import spread_evenly
 from tpu_engine.data.rows import Rows
 from tpu_engine.evaluation.generated import answer
 from tpu_engine.hardware.agreement import first_finding
-from tpu_engine.methods.registry import method_of
+from tpu_engine.methods.registry import agent_of, method_of
 from tpu_engine.models.setup import Weights
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.stages.evaluate import ShownAnswer
@@ -42,8 +42,8 @@ def shown_length(recipe: Recipe) -> int:
 
 
 def shown_count(recipe: Recipe) -> int:
-    """Return how many answers the recipe asks for. A classifier writes none."""
-    return 0 if method_of(recipe).trains_classifier else recipe.evaluate.shown_answers
+    """Return how many answers the recipe asks for. A classifier writes none, and an agent's would lack its tools."""
+    return 0 if method_of(recipe).trains_classifier or agent_of(recipe) else recipe.evaluate.shown_answers
 
 
 def choose_questions(recipe: Recipe, rows: Rows) -> list[Question]:

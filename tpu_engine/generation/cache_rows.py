@@ -5,6 +5,7 @@ A replica is a place along `dp`, with a whole model and an equal run of the rows
 
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
 from itertools import groupby, zip_longest
 from typing import NamedTuple
 
@@ -19,10 +20,10 @@ from tpu_engine.models.spec.shapes import CacheSize
 
 
 class _Prefilled(NamedTuple):
-    """This is a prompt for each replica, with the cache that holds the first `cached` tokens of each."""
+    """This is a prompt for each replica, with the cache that holds it, and its sequence as it was then."""
 
     prompts: list[list[int] | None]
-    cached: list[int]
+    sequences: list[TokenSequence | None]
     cache: Cache
 
 
@@ -91,12 +92,13 @@ class CacheRows:
         if self.last_prefilled is None or self.last_prefilled.prompts != prompts:
             self.last_prefilled = None
             staged, width = prefill(self.model, self.staging, empty_cache(self.model.setup, self.staging), firsts)
-            self.last_prefilled = _Prefilled(prompts, [each.cached if each else 0 for each in firsts], staged)
+            self.last_prefilled = _Prefilled(prompts, list(map(copy, firsts)), staged)
         for rows in zip_longest(*groups):
             self._put(rows, self.last_prefilled.cache)
-            for row, cached in zip(rows, self.last_prefilled.cached, strict=True):
-                if sequence := self._sequence(row):
-                    sequence.cached = cached
+            for row, first in zip(rows, self.last_prefilled.sequences, strict=True):
+                if first and (sequence := self._sequence(row)):
+                    sequence.cached = first.cached
+                    sequence.padding = first.padding
         return width * len(groups)
 
     def _prefill_in_place(self, new: list[int], resumed: list[int]) -> int:

@@ -69,6 +69,18 @@ class Visit(NamedTuple):
         )
 
 
+class Extras(NamedTuple):
+    """This says what a visit notes beside each token and its log-probability, as the fields of `Sampling` do."""
+
+    scores: bool = False
+    candidates: int = 0
+
+    @classmethod
+    def of(cls, rows: Sequence[TokenSequence | None]) -> "Extras":
+        asked = [each.sampling for each in rows if each]
+        return cls(any(each.scores for each in asked), max((each.candidates for each in asked), default=0))
+
+
 class _Scores(NamedTuple):
     """These arrays hold the `TokenScores` of a visit's tokens."""
 
@@ -83,12 +95,15 @@ class Decoded(NamedTuple):
     tokens: Any
     log_probs: Any
     scores: _Scores | None
+    candidates: Any
     read: Any  # [rows]. The model has read this many of a row's tokens.
     steps: Any
 
     def new_tokens(self, row: int, given: int) -> Completion:
         columns = slice(given, self.read[row] + 1)
         found = Completion(self.tokens[row, columns].tolist(), self.log_probs[row, columns].tolist())
+        if self.candidates.size:
+            found.candidates.extend(self.candidates[row, columns].tolist())
         if self.scores:
             for log_prob, ids, values in zip(*(x[row, columns].tolist() for x in self.scores), strict=True):
                 found.scores.append(TokenScores(log_prob, dict(zip(ids, values, strict=True))))
@@ -102,9 +117,9 @@ class _LoopState(NamedTuple):
     cache: Any
 
 
-def decode(model: DecodingModel, size: CacheSize, cache: Cache, visit: Visit, scores: bool) -> tuple[Decoded, Cache]:
+def decode(model: DecodingModel, size: CacheSize, cache: Cache, visit: Visit, extras: Extras) -> tuple[Decoded, Cache]:
     """Run a visit, and use the cache up. Every host gets all of the tokens."""
-    programs = decoding_programs(model.setup, size, scores)
+    programs = decoding_programs(model.setup, size, extras)
     if model.draft is None:
         decoded, cache = programs.decode(model.weights, cache, visit)
     else:
@@ -119,17 +134,17 @@ class DecodingPrograms(NamedTuple):
 
 
 @lru_cache(256)
-def decoding_programs(setup: Setup, size: CacheSize, scores: bool) -> DecodingPrograms:
+def decoding_programs(setup: Setup, size: CacheSize, extras: Extras) -> DecodingPrograms:
     """Jit the functions for a cache of this size, so that it keeps its shardings from visit to visit."""
 
     def decode_tokens(weights: Weights, cache: Cache, visit: Visit) -> tuple[Decoded, Cache]:
-        return _decode(Decoder(setup, weights), cache, visit, scores)
+        return _decode(Decoder(setup, weights), cache, visit, extras)
 
     def draft_tokens(weights: Weights, cache: Cache, visit: Visit) -> Decoded:
-        return _decode(Decoder(setup, weights), cache, visit._replace(patience=size.rows * MOST_STEPS), False)[0]
+        return _decode(Decoder(setup, weights), cache, visit._replace(patience=size.rows * MOST_STEPS), Extras())[0]
 
     def verify_tokens(weights: Weights, cache: Cache, visit: Visit, drafted: Decoded) -> tuple[Decoded, Cache]:
-        return _verify(Decoder(setup, weights), cache, visit, drafted, scores)
+        return _verify(Decoder(setup, weights), cache, visit, drafted, extras)
 
     everywhere = sharding(setup.mesh)
     with_cache = (everywhere, shardings_of(abstract_cache(setup, size)))
@@ -140,7 +155,7 @@ def decoding_programs(setup: Setup, size: CacheSize, scores: bool) -> DecodingPr
     )
 
 
-def _decode(model: Decoder, cache: Cache, visit: Visit, scores: bool) -> tuple[Decoded, Cache]:
+def _decode(model: Decoder, cache: Cache, visit: Visit, extras: Extras) -> tuple[Decoded, Cache]:
     def read_token(state: _LoopState) -> tuple[Array, Cache]:
         step = state.decoded.steps
         positions = jnp.where(state.running, visit.positions + step, 0)
@@ -150,11 +165,11 @@ def _decode(model: Decoder, cache: Cache, visit: Visit, scores: bool) -> tuple[D
         hidden, cache = model.with_cache(tokens, state.cache)
         return hidden[:, 0], cache
 
-    end = _draw_tokens(model, visit, read_token, cache, scores)
+    end = _draw_tokens(model, visit, read_token, cache, extras)
     return end.decoded, end.cache
 
 
-def _verify(model: Decoder, cache: Cache, visit: Visit, drafted: Decoded, scores: bool) -> tuple[Decoded, Cache]:
+def _verify(model: Decoder, cache: Cache, visit: Visit, drafted: Decoded, extras: Extras) -> tuple[Decoded, Cache]:
     """Keep a draft's tokens up to the first that this model draws otherwise, with the same keys.
 
     So the tokens are this model's own, for two passes over its weights. The second is needed since a recurrent state
@@ -168,7 +183,7 @@ def _verify(model: Decoder, cache: Cache, visit: Visit, drafted: Decoded, scores
 
     hidden, _ = model.with_cache(first_tokens(drafted.read), cache)
     visit = visit._replace(patience=drafted.tokens.size)
-    end = _draw_tokens(model, visit, lambda state: (hidden[:, state.decoded.steps], None), None, scores, drafted)
+    end = _draw_tokens(model, visit, lambda state: (hidden[:, state.decoded.steps], None), None, extras, drafted)
     _, cache = model.with_cache(first_tokens(end.decoded.read), cache)
     return end.decoded._replace(steps=drafted.steps), cache
 
@@ -178,7 +193,7 @@ def _draw_tokens(
     visit: Visit,
     read_token: Callable[[_LoopState], tuple[Array, Any]],
     cache: Cache | None,
-    scores: bool,
+    extras: Extras,
     drafted: Decoded | None = None,
 ) -> _LoopState:
     """Run the loop of a visit. `read_token` gives the hidden states of a step's tokens, and the cache after them."""
@@ -196,8 +211,8 @@ def _draw_tokens(
         logits = constrain(model.head(hidden), mesh, "rows")
         number = column - visit.given  # It is negative while the next token is given.
         step_keys = jax.vmap(jax.random.fold_in)(keys, visit.draws + jnp.maximum(number, 0))
-        drawn, log_probs = pick(logits, step_keys, visit.temperature, visit.top_k, visit.top_p)
-        token = jnp.where(number >= 0, constrain(drawn, mesh), so_far.tokens[:, column])
+        drawn = pick(logits, step_keys, visit.temperature, visit.top_k, visit.top_p, extras.candidates)
+        token = jnp.where(number >= 0, constrain(drawn.token, mesh), so_far.tokens[:, column])
 
         has_ended = (number >= 0) & ((token[:, None] == visit.stop_ids).any(-1) | (number + 1 >= visit.room))
         if drafted:
@@ -206,8 +221,9 @@ def _draw_tokens(
         write = partial(_with_column, column)
         decoded = Decoded(
             tokens=write(so_far.tokens, token),
-            log_probs=write(so_far.log_probs, log_probs),
-            scores=jax.tree.map(write, so_far.scores, _scores_of(logits, token)) if scores else None,
+            log_probs=write(so_far.log_probs, drawn.log_prob),
+            candidates=write(so_far.candidates, drawn.candidates),
+            scores=jax.tree.map(write, so_far.scores, _scores_of(logits, token)) if extras.scores else None,
             read=so_far.read + state.running,
             steps=column,
         )
@@ -215,8 +231,9 @@ def _draw_tokens(
 
     no_log_probs = jnp.zeros(visit.tokens.shape)
     no_likeliest = jnp.zeros((*visit.tokens.shape, min(LIKELIEST, model.setup.arch.vocab)))
-    no_scores = _Scores(no_log_probs, no_likeliest.astype(jnp.int32), no_likeliest) if scores else None
-    nothing = Decoded(visit.tokens, no_log_probs, no_scores, jnp.zeros_like(visit.room), jnp.int32(0))
+    no_scores = _Scores(no_log_probs, no_likeliest.astype(jnp.int32), no_likeliest) if extras.scores else None
+    no_candidates = jnp.zeros((*visit.tokens.shape, extras.candidates), jnp.int32)
+    nothing = Decoded(visit.tokens, no_log_probs, no_scores, no_candidates, jnp.zeros_like(visit.room), jnp.int32(0))
     return jax.lax.while_loop(goes_on, next_token, _LoopState(nothing, is_active, jnp.int32(0), cache))
 
 

@@ -1,32 +1,54 @@
 """A row's next token is drawn from its logits here, by temperature, top-k and top-p."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 
-def pick(logits: Array, keys: Array, temperature: ArrayLike, top_k: ArrayLike, top_p: ArrayLike) -> tuple[Array, Array]:
-    """Draw each row's next token, and return it with its log-probability.
+class Drawn(NamedTuple):
+    token: Array
+    log_prob: Array
+    candidates: Array  # [rows, count]
 
-    A setting is one number, or one for each row. A `top_k` of 0 is off.
-    """
+
+def pick(
+    logits: Array, keys: Array, temperature: ArrayLike, top_k: ArrayLike, top_p: ArrayLike, candidates: int = 0
+) -> Drawn:
+    """Draw each row's next token. A setting is one number, or one for each row. A `top_k` of 0 is off."""
     temperatures = jnp.reshape(temperature, (-1, 1))
     top_ks = jnp.reshape(top_k, (-1, 1))
     top_ps = jnp.reshape(top_p, (-1, 1))
     is_random = temperatures > 0
     log_probs = jax.nn.log_softmax(logits / jnp.where(is_random, jnp.maximum(temperatures, 1e-6), 1))
+    any_filter = (is_random & ((top_ks > 0) | (top_ps < 1))).any()
+    allowed = jax.lax.cond(any_filter, lambda: _keep_top(log_probs, top_ks, top_ps), lambda: log_probs)
 
     def greedy() -> Array:
         return logits.argmax(-1)
 
     def draw() -> Array:
-        any_filter = ((top_ks > 0) | (top_ps < 1)).any()
-        allowed = jax.lax.cond(any_filter, lambda: _keep_top(log_probs, top_ks, top_ps), lambda: log_probs)
         return jnp.where(is_random[:, 0], jax.vmap(jax.random.categorical)(keys, allowed), greedy())
 
     token = jax.lax.cond(is_random.any(), draw, greedy)
-    return token, jnp.take_along_axis(log_probs, token[:, None], axis=-1)[:, 0]
+    drawn = Drawn(token, jnp.take_along_axis(log_probs, token[:, None], axis=-1)[:, 0], token[:, None][:, :0])
+    return among_candidates(drawn, allowed, candidates) if candidates else drawn
+
+
+def among_candidates(drawn: Drawn, allowed: Array, count: int) -> Drawn:
+    """List the ids that the filters left, padded with -1, and take the log-probability over those alone.
+
+    Where more than `count` are left, none is listed, and the log-probability stays that over all tokens.
+    """
+    so_far = jnp.cumsum(allowed > -jnp.inf, axis=-1)
+    left = so_far[:, -1:]
+    numbers = jnp.arange(1, count + 1)
+    ids = jax.vmap(jnp.searchsorted, in_axes=(0, None))(so_far, numbers)
+    is_listed = left <= count
+    log_prob = drawn.log_prob - jnp.where(is_listed[:, 0], jax.nn.logsumexp(allowed, axis=-1), 0)
+    return Drawn(drawn.token, log_prob, jnp.where(is_listed & (numbers <= left), ids, -1))
 
 
 def _keep_top(log_probs: Array, top_k: Array, top_p: Array) -> Array:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.cache_rows import CacheRows
-from tpu_engine.generation.decoding import MOST_STEPS, Visit, decode
+from tpu_engine.generation.decoding import MOST_STEPS, Extras, Visit, decode
 from tpu_engine.generation.sequences import Completion, Sampling, TokenSequence
 from tpu_engine.generation.weights import DecodingModel
 from tpu_engine.hardware.sharding import round_up
@@ -66,6 +66,7 @@ class Engine:
         self.waiting: deque[TokenSequence] = deque()
         self.rows: CacheRows | None = None
         self.steps = 0
+        self.may_shrink = True
         self.work = WorkDone()
 
     def allocate(self) -> None:
@@ -114,9 +115,8 @@ class Engine:
         running = [each if each and each.finish_reason is None else None for each in rows.sequences]
         patience = PATIENCE if self.waiting else MOST_STEPS
         visit = Visit.of(running, self.most_tokens, most_steps, int(patience * len(running)))
-        wants_scores = any(each.sampling.scores for each in running if each)
 
-        decoded, rows.cache = decode(self.model, rows.size, rows.cache, visit, wants_scores)
+        decoded, rows.cache = decode(self.model, rows.size, rows.cache, visit, Extras.of(running))
 
         self.steps += int(decoded.steps)
         self.work.visits += 1
@@ -161,4 +161,5 @@ class Engine:
 
     def _should_shrink(self, rows: CacheRows, count: int) -> bool:
         room = max((each.room(self.most_tokens) for each in self._held()), default=0)
-        return self.steps >= STEPS_BEFORE_SHRINKING and room >= ROOM_FOR_SHRINKING and rows.would_fit(count)
+        is_worth_it = self.steps >= STEPS_BEFORE_SHRINKING and room >= ROOM_FOR_SHRINKING
+        return self.may_shrink and is_worth_it and rows.would_fit(count)

@@ -57,14 +57,17 @@ def prefill(
     model: DecodingModel, size: CacheSize, cache: Cache, rows: Sequence[TokenSequence | None]
 ) -> tuple[Cache, int]:
     """Read each row's sequence into the cache, which is used up. Return the new one, and the chunks' total width."""
-    longest = max(filter(None, rows), key=lambda sequence: sequence.pending)
-    program = prefill_program(model.setup, size, reads_source(model.setup, longest))
-    widths = widths_for(model.setup, size, longest)
-    for width in widths:
+    has_source = any(reads_source(model.setup, each) for each in rows if each)
+    program = prefill_program(model.setup, size, has_source)
+    # A row gets its own chunks whatever its neighbours are, since other widths would round otherwise.
+    plans = [widths_for(model.setup, size, each) if each else [] for each in rows]
+    total = 0
+    while width := max(plan[0] if plan else 0 for plan in plans):
         chunk = np.zeros((3, len(rows), width), np.int32)
         ids, positions, segments = chunk
-        for row, sequence in enumerate(rows):
-            if sequence:
+        for row, (sequence, plan) in enumerate(zip(rows, plans, strict=True)):
+            if sequence and plan and (plan[0] == width or has_source):
+                del plan[0]
                 count = min(width, sequence.pending - 1)
                 ids[row, :count] = sequence.tokens[sequence.cached : sequence.cached + count]
                 positions[row, :count] = range(sequence.cached, sequence.cached + count)
@@ -72,7 +75,8 @@ def prefill(
                 sequence.cached += count
                 sequence.padding += width - count
         cache = program(model.weights, cache, Tokens(*chunk))
-    return cache, sum(widths)
+        total += width
+    return cache, total
 
 
 @lru_cache(256)

@@ -45,6 +45,7 @@ class Sampling:
     int8_cache: bool = False
     stop_strings: StopStrings | None = None
     scores: bool = False  # If true, each token comes with its `TokenScores`.
+    candidates: int = 0  # If above 0, each token comes with a list of this length: see `draws.among_candidates`.
 
 
 class TokenScores(NamedTuple):
@@ -57,8 +58,9 @@ class TokenScores(NamedTuple):
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]  # They include the stop token, if one came.
-    log_probs: list[float]  # They are taken at the sampling temperature, before top-k and top-p.
+    log_probs: list[float]  # They are taken at the sampling temperature, over any candidates.
     scores: list[TokenScores] = field(default_factory=list)
+    candidates: list[list[int]] = field(default_factory=list)
 
 
 class Seed(NamedTuple):
@@ -108,3 +110,4 @@ class TokenSequence:
         self.answer.ids.extend(new.ids[:count])
         self.answer.log_probs.extend(new.log_probs[:count])
         self.answer.scores.extend(new.scores[:count])
+        self.answer.candidates.extend(new.candidates[:count])

@@ -2,7 +2,7 @@
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
-from tpu_engine.generation.graders.functions import ARGUMENTS
+from tpu_engine.generation.graders.functions import ARGUMENTS, REWARD_ARGUMENTS
 from tpu_engine.methods.registry import method_of
 from tpu_engine.recipe import Recipe
 
@@ -13,9 +13,10 @@ def graders_by_side(recipe: Recipe) -> dict[str, list[str]]:
     return {"train": rewards, "eval": [*rewards, *recipe.evaluate.metrics]}
 
 
-def check_arguments(name: str, required: list[str], side: str, folder: str) -> None:
+def check_arguments(recipe: Recipe, name: str, required: list[str], side: str, folder: str) -> None:
     """Refuse a function that cannot do without an argument which is neither a usual one nor a column of some row."""
-    wanted = [argument for argument in required if argument not in ARGUMENTS]
+    usual = ARGUMENTS if name in recipe.evaluate.metrics else ARGUMENTS + REWARD_ARGUMENTS
+    wanted = [argument for argument in required if argument not in usual]
     if not wanted:
         return
     columns: set[str] = set()
@@ -25,7 +26,6 @@ def check_arguments(name: str, required: list[str], side: str, folder: str) -> N
             return
     missing = next(argument for argument in wanted if argument not in columns)
     raise BadInput(
-        f"{name} needs the argument {missing}, and no {side} row has such a column left over from its prompt and its "
-        f"answer. A function can take {', '.join([*ARGUMENTS, *sorted(columns)])[:500]}; rename the argument, or give "
-        "it a default"
+        f"{name} needs the argument {missing}, and no {side} row has such a column. A function can take "
+        f"{', '.join([*usual, *sorted(columns)])[:500]}; rename the argument, or give it a default"
     )

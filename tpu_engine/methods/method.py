@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tpu_engine.data.audit.records import SideAudit
 from tpu_engine.data.encoding.example_types import ExampleType
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.agent import AgentKeys
 from tpu_engine.recipe.defaults import Choice, UsualRate
 from tpu_engine.recipe.schema import METHODS
 from tpu_engine.recipe.section import Quantization
@@ -29,6 +30,9 @@ PAIR_SCORES = [
 ]
 """`pairs.pair_means` measures these scores."""
 
+
+AGENT_SCORES = [Score("turns"), Score("tool_calls"), Score("tool_errors", lower_is_better=True)]
+"""Episodes with tools or an environment have these scores too."""
 
 START_MODEL = [
     f"model.{key}"
@@ -80,6 +84,10 @@ class Method:
     other_models: Callable[[Recipe], list[OtherModel]] = lambda recipe: []
     graders: Callable[[Recipe], list[str]] = lambda recipe: []
     """The method calls these built-in graders and functions of the user's."""
+    agent_keys: Callable[[Recipe], AgentKeys | None] = lambda recipe: None
+    """If the method samples episodes, this gives the section that may name their tools and environment."""
+    try_rewards: Callable[[Recipe, dict[str, Any], list[Any]], None] = lambda recipe, loaded, episodes: None
+    """Given what each FILE.py:NAME stands for, this rewards a made-up group before training, and raises if that fails."""
     check: Callable[[Recipe], None] = lambda recipe: None
     """This raises `BadInput` for settings with which the method cannot train."""
     data_choices: Callable[[Recipe, SideAudit], list[Choice]] = lambda recipe, audit: []

@@ -78,6 +78,11 @@ class Objective(ABC):
         return ()
 
     @property
+    def list_columns(self) -> dict[str, int]:
+        """The batch source adds these int32 columns too, which have so many entries for each token."""
+        return {}
+
+    @property
     def models_in_batch(self) -> tuple[str, ...]:
         """The batch source adds the method's other models under these names, for the loss to run."""
         return ()
@@ -116,6 +121,8 @@ class BatchSource:
     updates = 1  # The optimizer makes so many updates on each batch.
     waits_for_devices = False  # If a batch needs the last step's weights, no step can be queued ahead.
     reference_seconds = 0.0  # A reference took this long to score the rows.
+    steps_done = 0  # The trainer keeps this and the next up to date.
+    steps = 0
     episodes: Sequence[Episode] = ()  # If the last batch was made of rewarded answers, these are the answers.
 
     def __init__(self, objective: Objective, model: ShardedModel, rows: Rows, others: Batch | None = None) -> None:

@@ -7,6 +7,7 @@ from tpu_engine.methods.method import Method
 from tpu_engine.methods.user_method import user_method
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.agent import AgentKeys
 from tpu_engine.recipe.defaults import Choice, DataSize, choose_training
 from tpu_engine.recipe.schema import METHODS
 from tpu_engine.recipe.user_code import is_users
@@ -25,6 +26,17 @@ def method_of(recipe: Recipe) -> Method:
         return user_method(recipe)
     found = built_in(recipe.method)
     return found if isinstance(found, Method) else found(recipe)
+
+
+def agent_of(recipe: Recipe) -> AgentKeys | None:
+    """Return the section with the recipe's tools and environment, if it has any."""
+    keys = method_of(recipe).agent_keys(recipe)
+    return keys if keys and keys.agent_code else None
+
+
+def longest_prompt(recipe: Recipe, prepared: int) -> int:
+    """Count the most tokens that the model samples after. An agent's prompt is longer than the prepared one."""
+    return recipe.data.prompt_room if agent_of(recipe) else prepared
 
 
 def suggested_methods() -> dict[str, Method]:

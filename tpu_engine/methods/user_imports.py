@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.registry import method_of
+from tpu_engine.methods.registry import agent_of, method_of
 from tpu_engine.methods.user_method import summarise
 from tpu_engine.protocol.job import Wheels
 from tpu_engine.recipe import Recipe
@@ -20,9 +20,14 @@ from tpu_engine.storage.user_modules import UserFile
 
 
 def user_functions(recipe: Recipe) -> list[str]:
-    """List each FILE.py:NAME that the recipe's jobs run: its metrics, its rewards, its method and its optimizer."""
-    graders = [*recipe.evaluate.metrics, *method_of(recipe).graders(recipe)]
-    return [*filter(is_users, graders), *recipe.training_code().values()]
+    """List each FILE.py:NAME that the recipe's jobs run: its metrics, `sampling_code`, its method and its optimizer."""
+    return [*filter(is_users, recipe.evaluate.metrics), *sampling_code(recipe), *recipe.training_code().values()]
+
+
+def sampling_code(recipe: Recipe) -> list[str]:
+    """List the FILE.py:NAME of each reward, of each tool and of the environment."""
+    agent = agent_of(recipe)
+    return [*filter(is_users, method_of(recipe).graders(recipe)), *(agent.agent_code if agent else [])]
 
 
 def read_wheels(recipe: Recipe, code: dict[str, str]) -> Wheels:
@@ -85,7 +90,7 @@ def certain_imports(function: str, code: dict[str, str]) -> list[str]:
     def unconditional(file: str, tree: ast.Module) -> Iterable[ast.AST]:
         yield from tree.body
         for node in tree.body:
-            if file == path and isinstance(node, ast.FunctionDef) and node.name == name:
+            if file == path and isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == name:
                 yield from node.body
 
     return sorted(UserFile(path, code.get, unconditional).libraries)

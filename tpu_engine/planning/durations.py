@@ -48,7 +48,7 @@ class Durations:
         if sampling is None:
             return 0
         flops_per_token = work.cost.forward_flops(work.example_length)
-        prefill = self._computing(self._step_tokens(work.prepared_width) * flops_per_token)
+        prefill = self._computing(self._step_tokens(work.longest_prompt) * flops_per_token)
 
         devices = self.hardware.devices
         answers = work.rows * sampling.group

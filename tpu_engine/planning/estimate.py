@@ -174,7 +174,7 @@ class Estimate:
         shrunk = round_up(rows // SIZE_FACTOR, multiple) if rows > multiple else 0
         caches = work.cache_bytes(rows + shrunk + multiple, new_tokens) / self.hardware.devices
 
-        longest = min(work.prepared_width, work.recipe.data.max_length)
+        longest = work.longest_prompt
         chunk = longest if work.arch.encoder else min(longest, WIDTHS[-1])
         prefill = chunk * work.itemsize * work.cost.forward_values(decoding.tp)
         prefill += chunk * FORWARD_COPIES * 4 * SLOTS_PER_READ * work.cost.largest_layer.score_heads / decoding.tp

@@ -84,7 +84,7 @@ class Programs:
         for other in self.residents:
             if other.setup.arch.scores:
                 count = round_up(prompts * sampling.group, shards(other.setup.mesh, "batch"))
-                width = coarse_width(self.work.prepared_width + sampling.max_new_tokens, other.setup)
+                width = coarse_width(self.work.longest_prompt + sampling.max_new_tokens, other.setup)
                 ids = self._replicated((count, width), "int32")
                 traced = last_scores.trace(other.setup, other.untrained(), ids, self._replicated((count,), "int32"))
                 yield Part(traced, other_bytes + bytes_per_device(self.weights) - bytes_per_device(other.untrained()))
@@ -174,6 +174,9 @@ class Programs:
         if self.rows:
             one_row |= self.rows.take([-1], width)
         one_row |= {name: np.zeros((1, width), np.float32) for name in extra_columns}
+        if extra_columns:
+            lists = self.objective.list_columns
+            one_row |= {name: np.zeros((1, width, count), np.int32) for name, count in lists.items()}
         batch = {}
         for name, column in one_row.items():
             shape = (passes, count, *column.shape[1:])
@@ -181,7 +184,7 @@ class Programs:
         return batch
 
     def _sampler(self, sampling: Sampling, prompts: int, other_bytes: int) -> Iterator[Part]:
-        shape = Shape(prompts, min(self.work.prepared_width, self.work.recipe.data.max_length))
+        shape = Shape(prompts, self.work.longest_prompt)
         yield from SamplingParts(self.model.setup, self.weights, sampling, shape, other_bytes).all()
 
     def _replicated(self, shape: tuple[int, ...], dtype: str) -> Any:

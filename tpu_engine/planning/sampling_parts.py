@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from tpu_engine.generation.cache_rows import prefills_in_place
-from tpu_engine.generation.decoding import Visit, decoding_programs
+from tpu_engine.generation.decoding import Extras, Visit, decoding_programs
 from tpu_engine.generation.engine import spare_caches
 from tpu_engine.generation.prefill import prefill_program, reads_source, widths_for
 from tpu_engine.generation.sampler import Shape
@@ -73,7 +73,7 @@ class SamplingParts:
         other_bytes = self.other_bytes + bytes_per_device([self.to_copy, spares])
         first_token = TokenSequence([0], self.longest.sampling, self.longest.seed)
         visit = Visit.of([first_token] * self.size.rows, self.size.slots, most_steps=1, patience=0)
-        programs = decoding_programs(model.setup, self.size, False)
+        programs = decoding_programs(model.setup, self.size, Extras.of([self.longest]))
         if model.draft is None:
             return [Part(programs.decode.trace(model.weights, cache, visit), other_bytes)]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from tpu_engine.generation.sequences import Sampling
 from tpu_engine.methods.objective import objective_for
-from tpu_engine.methods.registry import method_of
+from tpu_engine.methods.registry import longest_prompt, method_of
 from tpu_engine.models.cache import cache_specs
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.models.layers.kind import count_weights
@@ -155,6 +155,10 @@ class Workload:
         """Return the most tokens that one example can have."""
         return min(self.width, self.recipe.data.max_length)
 
+    @property
+    def longest_prompt(self) -> int:
+        return min(longest_prompt(self.recipe, self.prepared_width), self.recipe.data.max_length)
+
     @cached_property
     def sampling(self) -> Sampling | None:
         """Say how each step samples, if it does."""
@@ -169,7 +173,7 @@ class Workload:
 
     def cache_bytes(self, rows: int, new_tokens: int) -> int:
         """Count the bytes of the cache for so many answers to the longest prompt, on all devices together."""
-        slots = min(self.prepared_width, self.recipe.data.max_length) + new_tokens
+        slots = self.longest_prompt + new_tokens
         size = CacheSize(rows, slots, "float32" if self.itemsize == 4 else "bfloat16", False)
         specs = [spec for entry in cache_specs(self.arch, size).values() for spec in entry.values()]
         return sum(math.prod(spec.shape) * jnp.dtype(spec.dtype).itemsize for spec in specs)

@@ -200,6 +200,11 @@ class Data(Section):
     """Drop training rows that are in the evaluation data."""
 
     @property
+    def prompt_room(self) -> int:
+        """A prompt that is sampled from may have so many tokens."""
+        return min(self.max_prompt_length or self.max_length, self.max_length - self.completion_length)
+
+    @property
     def completion_length(self) -> int:
         """The part of `max_length` that is kept for an answer that the model will write."""
         return self.max_completion_length or min(256, self.max_length // 2)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tpu_engine.recipe.section import Section
 
+_NO_AGENT: dict[str, Any] = {"tools": [], "environment": None, "max_turns": None, "tool_timeout": 60.0}
 FROZEN_DEFAULTS: dict[str, dict[str, Any]] = {
     "Model": {
         "add_tokens": [],
@@ -34,6 +35,7 @@ FROZEN_DEFAULTS: dict[str, dict[str, Any]] = {
         "epochs": 1,
         "steps": None,
         "start_from": None,
+        "keep_schedule": False,
         "shuffle": True,
         "optimizer": "adamw",
         "betas": None,
@@ -73,8 +75,13 @@ FROZEN_DEFAULTS: dict[str, dict[str, Any]] = {
         "top_k": None,
         "top_p": 1.0,
         "int8_cache": False,
+        "reward_timeout": 600.0,
+        "resample": 0,
+        "mismatch_limit": 2.0,  # It guards against rounding, which no name holds. So stored runs resume with it.
+        "mismatch_masks": "token",
+        **_NO_AGENT,
     },
-    "RewardSource": {"builtin": None, "function": None, "model": None, "revision": None, "weight": 1.0},
+    "RewardSource": {"builtin": None, "function": None, "model": None, "revision": None, "weight": 1.0, "takes": "text"},
     "Distill": {
         "teacher": None,
         "teacher_revision": None,
@@ -82,6 +89,7 @@ FROZEN_DEFAULTS: dict[str, dict[str, Any]] = {
         "beta": 0.5,
         "temperature": 1.0,
         "on_policy": False,
+        **_NO_AGENT,
     },
     "Export": {"dtype": "auto", "shard_gb": 4.0},
     "Evaluate": {

@@ -153,6 +153,9 @@ class Train(Section):
     start_from: Location | None = None
     """A finished run's folder or `RUN/checkpoints/N`, whose weights and optimizer state this run [goes on
     from](checkpoints.md#going-on-from-a-run)."""
+    keep_schedule: bool = False
+    """With `start_from`, this run goes on at that checkpoint's step, as the other would have: for [a mended
+    reward](alignment.md#when-a-reward-fails)."""
     shuffle: bool = True
     """`false` takes the rows in the sources' order in every epoch, unless you also set `data.packing`, which regroups
     them."""

@@ -18,6 +18,7 @@ NOT_IN_FINGERPRINT = {
     "time_limit",
     "profile",
 }
+METHOD_KEYS_LEFT_OUT = {"reward_timeout"}  # A reward that runs out of time ends the run, and changes no weight.
 WARMUP_KEYS = ("warmup_steps", "warmup_ratio", "warmup_start")  # One that is still `auto` acts as 0.
 # These keys say where the model lies, for which its digest stands, and how it is computed.
 MODEL_KEYS_LEFT_OUT = {"source", "revision", "adapter", "adapter_revision", "attention"}
@@ -48,7 +49,7 @@ def fingerprint(
         **more,
     }
     if section:
-        settings[section] = _by_content(stated_settings(getattr(recipe, section)), contents)
+        settings[section] = _by_content(stated_settings(getattr(recipe, section), METHOD_KEYS_LEFT_OUT), contents)
     if recipe.evaluate.selects:
         settings["evaluate"] = _selection(recipe, contents)
     return store.digest([model_digest, data_digest, settings])

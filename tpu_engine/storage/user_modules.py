@@ -5,6 +5,7 @@ A job runs the text that was pinned, never the files, which may have changed sin
 
 import ast
 import builtins
+import contextlib
 import functools
 import importlib.abc
 import importlib.util
@@ -48,15 +49,31 @@ def read_code(functions: list[str], kind: str = "function") -> dict[str, str]:
 
 def load_named(name: str, code: Mapping[str, str]) -> Any:
     """Run the file of FILE.py:NAME from its pinned text, and return what it has under that name."""
-    path, _, attribute = name.rpartition(":")
-    return call_user_code(name, lambda: getattr(UserFile(path, code.get).run(), attribute))
+    return load_all_named([name], code)[name]
+
+
+def load_all_named(names: Iterable[str], code: Mapping[str, str]) -> dict[str, Any]:
+    """Load each FILE.py:NAME. A file runs once, so that what it has under several names shares its variables."""
+    run = functools.cache(lambda path: UserFile(path, code.get).run())
+    loaded = {}
+    for name in names:
+        path, _, attribute = name.rpartition(":")
+        with blaming_user_code(name):
+            loaded[name] = getattr(run(path), attribute)
+    return loaded
 
 
 def call_user_code(name: str, action: Callable[[], T]) -> T:
-    """Return the action's result. A failure is reported with `name`, and with its line in that name's file."""
+    with blaming_user_code(name):
+        return action()
+
+
+@contextlib.contextmanager
+def blaming_user_code(name: str) -> Iterator[None]:
+    """Report a failure with `name`, and with its line in that name's file."""
     path = name.rpartition(":")[0]
     try:
-        return action()
+        yield
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path]
         where = f" at line {lines[-1]}" if lines else ""

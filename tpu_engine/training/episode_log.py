@@ -16,12 +16,14 @@ LATER_STEPS = 20  # At most so many later steps are logged, evenly spaced up to 
 LATER_GROUPS = 4
 
 
-def log_episodes(run_dir: str, step: int, steps: int, episodes: Sequence[Episode]) -> None:
-    """Write a step's episodes, if it is one that is logged. Training goes on if the store refuses them."""
+def log_episodes(run_dir: str, step: int, steps: int, episodes: Sequence[Episode]) -> list[Episode]:
+    """Write and return those of a step's episodes that are logged. Training goes on if the store refuses them."""
     is_due = step == 1 or (steps - step) % math.ceil(steps / LATER_STEPS) == 0
     if not (episodes and is_due and jax.process_index() == 0):
-        return
+        return []
+    chosen = [each for each in episodes if step == 1 or each["group"] < LATER_GROUPS]
     try:
-        write_episodes(run_dir, step, [each for each in episodes if step == 1 or each["group"] < LATER_GROUPS])
+        write_episodes(run_dir, step, chosen)
     except Exception as error:
         emit(LogEvent(level="warning", message=f"The answers of step {step} could not be logged: {error}"[:1000]))
+    return chosen

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from tpu_engine.errors import Stopped, StopReason
+from tpu_engine.errors import PodtuneError, Stopped, StopReason, UserCodeFailure
 from tpu_engine.hardware.sharding import any_process
 from tpu_engine.methods.objective import Objective
 from tpu_engine.protocol.events import LogEvent, emit
@@ -41,7 +41,10 @@ def fit(job: TrainJob, model: ShardedModel, objective: Objective) -> TrainResult
             Metrics(job.recipe, job.run_dir, resumed, trainer.steps, carried) as metrics,
         ):
             emit(LogEvent(message=trainer.describe(resumed)))
-            last = _train_steps(trainer, resumed, selection, checkpoints, metrics, stop_reason)
+            try:
+                last = _train_steps(trainer, resumed, selection, checkpoints, metrics, stop_reason)
+            except UserCodeFailure as failure:
+                raise PodtuneError(f"{failure}. {_save_for_later(trainer, selection, checkpoints, metrics)}") from failure
     final_step = selection.kept or last
     checksum = read_facts(checkpoints.folder, final_step).checksums["weights"]
     return TrainResult(
@@ -72,6 +75,7 @@ def _train_steps(
             if train.profile and step - resumed == FIRST_PROFILED:
                 profiling.enter_context(jax.profiler.trace(store.join(trainer.job.run_dir, "profile")))
             trainer.queue(step, loaded)
+            metrics.log_episodes(step, trainer.source.episodes)
 
             is_wait_due = (step - resumed - 1) % wait_every == 0 or step == trainer.steps
             is_save_due = step % train.save_every == 0
@@ -82,12 +86,14 @@ def _train_steps(
             rows = trainer.wait()
             if step - resumed >= LAST_PROFILED:
                 profiling.close()
-            if is_evaluation_due:
-                rows[-1]["eval"] = trainer.held_out_scores(trainer.state.weights)
-                selection.add(step, rows[-1]["eval"])
-            for row in rows:
-                if row["step"] == trainer.steps or row["step"] % train.log_every == 0 or "eval" in row:
-                    metrics.log(row)
+            try:
+                if is_evaluation_due:
+                    rows[-1]["eval"] = trainer.held_out_scores(trainer.state.weights)
+                    selection.add(step, rows[-1]["eval"])
+            finally:  # The step is still saved if a reward fails on the held-out rows.
+                for row in rows:
+                    if row["step"] == trainer.steps or row["step"] % train.log_every == 0 or "eval" in row:
+                        metrics.log(row)
 
             is_last = step == trainer.steps or selection.out_of_patience
             wants_stop = not is_last and stop_reason() is not None
@@ -105,6 +111,22 @@ def _train_steps(
             if is_last:
                 return step
     return resumed
+
+
+def _save_for_later(trainer: Trainer, selection: Selection, checkpoints: Checkpoints, metrics: Metrics) -> str:
+    """Save the last step that was trained, and say how to go on from it."""
+    step = trainer.steps_done
+    if not step:
+        return "No step was trained"
+    checkpoints.wait()
+    if step not in checkpoints.steps():
+        checkpoints.save(step, trainer.state, selection, metrics.unwritten())
+        checkpoints.wait()
+    return (
+        f"Step {step} of {trainer.steps} is saved, and running the recipe again resumes there. Changed code makes a "
+        f"new run: to have that go on from this step, set train.start_from to {checkpoints.folder}/{step} and "
+        "train.keep_schedule to true"
+    )
 
 
 def _has_interval_passed(interval: float | None, since: float) -> bool:

@@ -9,6 +9,8 @@ from tpu_engine.methods.registry import training_figure
 from tpu_engine.protocol.events import LogEvent, StepEvent, emit
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage import runs
+from tpu_engine.storage.rollouts import Episode
+from tpu_engine.training.episode_log import log_episodes
 from tpu_engine.training.metrics_file import MetricsFile
 from tpu_engine.training.trackers import trackers_for
 
@@ -17,6 +19,7 @@ class Metrics:
     def __init__(self, recipe: Recipe, run_dir: str, resumed_at: int, steps: int, carried: Sequence[str] = ()) -> None:
         """`carried` is what `unwritten` gave when the checkpoint was saved."""
         self.recipe = recipe
+        self.run_dir = run_dir
         self.steps = steps
         is_first = jax.process_index() == 0
         self.file = MetricsFile(run_dir, resumed_at, carried) if is_first else None
@@ -33,6 +36,11 @@ class Metrics:
         values |= {f"eval/{name}": value for name, value in row.get("eval", {}).items()}
         for tracker in self.trackers:
             tracker.log(row["step"], values)
+
+    def log_episodes(self, step: int, episodes: Sequence[Episode]) -> None:
+        if logged := log_episodes(self.run_dir, step, self.steps, episodes):
+            for tracker in self.trackers:
+                tracker.log_episodes(step, logged)
 
     def unwritten(self) -> list[str]:
         """Return the lines that a checkpoint must carry, so that none exists without its rows."""

@@ -18,7 +18,7 @@ class MetricsFile:
 
     def __init__(self, run_dir: str, resumed_at: int, carried: Sequence[str]) -> None:
         self.path = store.join(run_dir, "metrics.jsonl")
-        self.lines = _lines_up_to(resumed_at, run_dir, carried)
+        self.lines = lines_up_to(resumed_at, run_dir, carried)
         self.written = len(self.lines) - len(carried)  # So many are in the store for certain.
         self.is_clean = False  # It is clean if it holds those lines, and nothing else.
         self.has_warned = False
@@ -76,7 +76,7 @@ class MetricsFile:
         self.is_clean = True
 
 
-def _lines_up_to(step: int, run_dir: str, carried: Sequence[str]) -> list[str]:
+def lines_up_to(step: int, run_dir: str, carried: Sequence[str]) -> list[str]:
     """Return the file's lines, and then the checkpoint's. Steps after the checkpoint are about to run again."""
     last_from_file = json.loads(carried[0])["step"] - 1 if carried else step
     return [_line(row) for row in runs.read_metrics(run_dir) if row["step"] <= last_from_file] + list(carried)

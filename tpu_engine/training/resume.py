@@ -9,6 +9,7 @@ from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.stages.train import TrainJob
 from tpu_engine.storage import runs
 from tpu_engine.training.checkpoints import Checkpoints, DamagedCheckpoint, read_facts, read_item
+from tpu_engine.training.metrics_file import lines_up_to
 from tpu_engine.training.selection import Selection
 from tpu_engine.training.step import TrainState, with_synced_reference
 
@@ -47,14 +48,26 @@ def resume(job: TrainJob, checkpoints: Checkpoints, like: TrainState, steps: int
                 ) from error
             _warn(f"{error}. Falling back to the checkpoint before it.")
     if point.state is None and job.recipe.train.start_from:
-        point = _start_from(job.recipe.train.start_from, like, point.selection)
+        point = _start_from(job.recipe.train.start_from, like, point.selection, job.recipe.train.keep_schedule)
+        if point.step >= steps:
+            raise BadInput(f"train.keep_schedule: the checkpoint is of step {point.step}, and the run has only {steps}")
     checkpoints.delete_after(point.step)
     checkpoints.earlier_steps = point.earlier_steps
+    if point.state and point.step and point.step not in checkpoints.steps():
+        _adopt(job.recipe.train.start_from or "", point.state, point, checkpoints)
     return point
 
 
-def _start_from(uri: str, like: TrainState, selection: Selection) -> ResumePoint:
-    """Start at step 0, with the state in another run's checkpoint."""
+def _adopt(uri: str, state: TrainState, point: ResumePoint, checkpoints: Checkpoints) -> None:
+    """Save another run's checkpoint as this one's own, with that run's metrics up to there."""
+    folder = uri.rpartition("/")[0]
+    carried = read_facts(folder, point.step).unwritten_metrics
+    checkpoints.save(point.step, state, point.selection, lines_up_to(point.step, folder.rpartition("/")[0], carried))
+    checkpoints.wait()
+
+
+def _start_from(uri: str, like: TrainState, selection: Selection, keeps_step: bool) -> ResumePoint:
+    """Start with the state in another run's checkpoint: at its step, or at step 0."""
     folder, _, name = uri.rpartition("/")
     step = int(name)
     try:
@@ -67,6 +80,8 @@ def _start_from(uri: str, like: TrainState, selection: Selection) -> ResumePoint
             state = with_synced_reference(state)
     except DamagedCheckpoint as error:
         raise BadInput(f"train.start_from: {error}") from error
+    if keeps_step:
+        return ResumePoint(step, state, selection, facts.earlier_steps)
     return ResumePoint(0, state, selection, facts.earlier_steps + step)
 
 

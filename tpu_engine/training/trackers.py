@@ -1,4 +1,4 @@
-"""W&B and TensorBoard draw a run's curves."""
+"""W&B and TensorBoard draw a run's curves, and show its logged episodes."""
 
 import math
 import os
@@ -12,6 +12,7 @@ from tpu_engine.protocol.background import Outbox
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage import store
+from tpu_engine.storage.rollouts import Episode, transcript
 
 PATIENCE_SECONDS = 30
 COPY_EVERY_SECONDS = 30
@@ -23,6 +24,8 @@ class Tracker(Protocol):
     def start(self) -> None: ...
 
     def log(self, step: int, values: dict[str, float]) -> None: ...
+
+    def log_episodes(self, step: int, episodes: list[Episode]) -> None: ...
 
     def finish(self) -> None: ...
 
@@ -55,6 +58,13 @@ class WandbTracker:
     def log(self, step: int, values: dict[str, float]) -> None:
         self.run.log(values)
 
+    def log_episodes(self, step: int, episodes: list[Episode]) -> None:
+        import wandb
+
+        rows = [[step, each["group"], each["reward"], transcript(each["messages"])] for each in episodes]
+        table = wandb.Table(columns=["step", "group", "reward", "conversation"], data=rows)
+        self.run.log({"episodes": table, "train/step": step})
+
     def finish(self) -> None:
         self.run.finish()
 
@@ -83,6 +93,14 @@ class TensorBoardTracker:
             self.writer.flush()
             self._copy()
 
+    def log_episodes(self, step: int, episodes: list[Episode]) -> None:
+        """TensorBoard reads text as Markdown, in which indented lines stay as they are."""
+        blocks = []
+        for each in episodes:
+            lines = "\n".join(f"    {line}" for line in transcript(each["messages"]).splitlines())
+            blocks.append(f"Group {each['group']}, reward {each['reward']}\n\n{lines}")
+        self.writer.add_text("episodes", "\n\n".join(blocks), step)
+
     def finish(self) -> None:
         self.writer.close()
         self._copy()
@@ -106,6 +124,9 @@ class BackgroundTracker:
     def log(self, step: int, values: dict[str, float]) -> None:
         self.outbox.send(lambda: self.tracker.log(step, values))
         self._warn_once()
+
+    def log_episodes(self, step: int, episodes: list[Episode]) -> None:
+        self.outbox.send(lambda: self.tracker.log_episodes(step, episodes))
 
     def finish(self) -> None:
         self.outbox.send(self.tracker.finish)

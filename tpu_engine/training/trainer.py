@@ -13,7 +13,7 @@ from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.intervals import point_scores
 from tpu_engine.evaluation.scorecard import held_out_counts
 from tpu_engine.methods.batches import prefetched
-from tpu_engine.methods.objective import Objective
+from tpu_engine.methods.objective import BatchSource, Objective
 from tpu_engine.methods.other_models import loading_once
 from tpu_engine.models.setup import Weights
 from tpu_engine.protocol.stages.train import TrainJob
@@ -56,6 +56,7 @@ class Trainer:
         self.steps = total_steps(job.recipe.train, len(self.source.rows))
         self.run_step = train_step(self.model, objective)
         self.queued: list[_QueuedStep] = []
+        self.steps_done = 0  # Queued steps count too.
 
     def restore(self, checkpoints: Checkpoints) -> tuple[int, Selection]:
         """Load the weights, from a checkpoint if there is one. Returns its step, and the scores up to there."""
@@ -64,6 +65,7 @@ class Trainer:
         point = resume(self.job, checkpoints, like, self.steps, self.held_out_scores)
         self.state = point.state or first_state(self.model, self.objective, self.model.load_start(self.job.converted))
         self.earlier_steps = point.earlier_steps
+        self.steps_done = point.step
         return point.step, point.selection
 
     def batches(self, after: int) -> Iterator[tuple[int, Any]]:
@@ -86,6 +88,7 @@ class Trainer:
         began = time.perf_counter()
         rate = learning_rate(recipe.train, step, self.steps)
         number = self.earlier_steps + step
+        self._tell(self.source)
         batch, logged = self.source.complete(loaded, self.frozen | self.state.weights, self.state.reference, number)
         batch_seconds = time.perf_counter() - began
         scalars = (np.float32(rate), np.int32(recipe.seed), np.int32(number))
@@ -97,7 +100,7 @@ class Trainer:
         if sync_every and number % sync_every == 0:
             self.state = with_synced_reference(self.state)
         self.queued.append(_QueuedStep(step, began, batch_seconds, updates, {"learning_rate": rate, **logged}))
-        log_episodes(self.job.run_dir, step, self.steps, self.source.episodes)
+        self.steps_done = step
 
     def steps_between_waits(self) -> int:
         if self.source.waits_for_devices:
@@ -114,6 +117,7 @@ class Trainer:
 
     def held_out_scores(self, weights: Weights) -> dict[str, float]:
         assert self.held_out
+        self._tell(self.held_out)
         return point_scores(held_out_counts(self.job, self.held_out, self.frozen | weights))
 
     def reference_seconds(self) -> float:
@@ -129,6 +133,10 @@ class Trainer:
             f"{setup.mesh.size} {setup.mesh.devices.flat[0].device_kind} {dict(setup.mesh.shape)}; "
             f"{setup.dtype}, {setup.attention} attention, remat {setup.remat}."
         )
+
+    def _tell(self, source: BatchSource) -> None:
+        source.steps_done = self.steps_done
+        source.steps = self.steps
 
     def _metrics(self, queued: _QueuedStep, results: list[dict[str, np.ndarray]], seconds: float) -> MetricsRow:
         """A step's row describes its first update. Only clipping is of the last, since the first has none."""

@@ -10,6 +10,7 @@ from tpu_engine.methods.user_imports import certain_imports, user_functions
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.job import Job, RunJob
 from tpu_engine.storage import disk, store
+from tpu_engine.storage.user_modules import load_named
 from tpu_engine.worker.installed import differing_module, installed_versions, package_names, unmet_requirements
 
 
@@ -78,7 +79,7 @@ def _check_function(function: str, job: RunJob) -> None:
 
 
 def _try_out(function: str, job: RunJob) -> None:
-    """Load a user's method, optimizer or grader, and refuse one that is not what the recipe takes it for."""
+    """Load a user's method, optimizer, tool or grader, and refuse one that is not what the recipe takes it for."""
     from tpu_engine.methods.objective import objective_for  # These load Flax and Optax, which not every job needs.
     from tpu_engine.training.user_optimizer import UserOptimizer
 
@@ -87,11 +88,13 @@ def _try_out(function: str, job: RunJob) -> None:
         objective_for(recipe)
     elif function == recipe.train.optimizer:
         UserOptimizer(recipe)
+    elif not any(function in graders for graders in graders_by_side(recipe).values()):
+        load_named(function, job.code)
     else:
         required = functions.required_arguments(functions.find(function, job.code))
         for side, folder in (("train", job.train_data), ("eval", job.eval_data)):
             if folder and function in graders_by_side(recipe)[side]:
-                check_arguments(function, required, side, folder)
+                check_arguments(recipe, function, required, side, folder)
 
 
 def _check_tasks(job: RunJob) -> None:

@@ -8,7 +8,7 @@ import pytest
 from tests.tpu_engine.generation.whole_pass import assert_same_completions, log_probs_after
 from tests.tpu_engine.models import cases
 from tpu_engine.generation import engine as engine_module
-from tpu_engine.generation.decoding import Visit, decoding_programs
+from tpu_engine.generation.decoding import Extras, Visit, decoding_programs
 from tpu_engine.generation.engine import Engine, cache_limit
 from tpu_engine.generation.prefill import WIDTHS, chunk_widths
 from tpu_engine.generation.sampler import as_finished, in_order
@@ -187,6 +187,6 @@ def test_decoding_writes_the_cache_in_place():
     engine = engine_of(model, 8, tokens=4096)
     cache = abstract_cache(engine.model.setup, engine.limit)
     visit = Visit.of([None] * 8, 4096, most_steps=1, patience=0)
-    program = decoding_programs(engine.model.setup, engine.limit, False).decode
+    program = decoding_programs(engine.model.setup, engine.limit, Extras()).decode
     memory = program.lower(engine.model.weights, cache, visit).compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 4

@@ -9,7 +9,7 @@ from tests.engine import Engine
 from tests.tpu_engine.generation.whole_pass import assert_same_completions
 from tests.tpu_engine.models import cases
 from tpu_engine.generation import draws
-from tpu_engine.generation.decoding import decoding_programs
+from tpu_engine.generation.decoding import Extras, decoding_programs
 from tpu_engine.generation.draws import pick
 from tpu_engine.generation.sampler import Shape, engine_for, generate, in_order, sequences_of
 from tpu_engine.generation.sequences import Sampling
@@ -51,7 +51,7 @@ def test_a_prompts_draws_depend_on_its_number_and_lengths_compile_nothing(engine
     setup, weights, sampling = engine.model().setup, engine.start_weights(), Sampling(6, temperature=1.0, group=2)
     together = generate(setup, weights, PROMPTS, sampling, shape=Shape(3, 40))
     sampler = engine_for(for_decoding(setup, weights), sampling, Shape(3, 40))
-    decode = decoding_programs(sampler.model.setup, sampler.limit, False).decode
+    decode = decoding_programs(sampler.model.setup, sampler.limit, Extras()).decode
     alone = list(in_order(sampler, sequences_of([(1, PROMPTS[1])], sampling)))
     assert alone == together[2:4] and alone[0].ids != alone[1].ids
     assert decode._cache_size() == 1

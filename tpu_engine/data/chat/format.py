@@ -82,21 +82,21 @@ class ChatFormat:
             return [*source, self.tokenizer.eos_token_id, target_start]
         try:
             if self.is_raw(prompt, chat):
-                return self._ids(*self.encoder.passages(Sample(prompt, [])))
-            turns = _as_turns(prompt)
+                return self.ids_of(*self.encoder.passages(Sample(prompt, [])))
+            turns = as_turns(prompt)
             if tools:
                 self.encoder.chat.check(turns, tools)
-            return self._ids(Passage(self.encoder.chat.text(turns, tools, prompt=True), []))
+            return self.ids_of(Passage(self.encoder.chat.text(turns, tools, prompt=True), []))
         except BadRow as error:
             raise BadInput(f"the prompt cannot be used: {error}") from None
 
     def answered_ids(self, prompt: Prompt, answer: str) -> list[int]:
         """Return the ids of a prompt with an answer, untruncated, as a reward model scores them."""
         if isinstance(prompt, str) and self.is_raw(prompt):
-            return self._ids(Passage(prompt + answer, [(len(prompt), len(prompt + answer))], is_raw=True))
+            return self.ids_of(Passage(prompt + answer, [(len(prompt), len(prompt + answer))], is_raw=True))
         try:
-            turns = [*_as_turns(prompt), {"role": "assistant", "content": answer}]
-            return self._ids(Passage(self.encoder.chat.text(turns), []))
+            turns = [*as_turns(prompt), {"role": "assistant", "content": answer}]
+            return self.ids_of(Passage(self.encoder.chat.text(turns), []))
         except BadRow as error:
             if answer:
                 raise BadInput(f"the prompt cannot be used: {error}") from None
@@ -133,7 +133,7 @@ class ChatFormat:
         """Return whether the template writes calls in a way that can be read back."""
         return self._turn.syntax.calls is not None
 
-    def _ids(self, passage: Passage) -> list[int]:
+    def ids_of(self, passage: Passage) -> list[int]:
         (encoding,) = self.encoder.encode([passage])
         return self.encoder.tokens(passage, encoding)["ids"].tolist()
 
@@ -186,5 +186,5 @@ class ChatFormat:
         return None
 
 
-def _as_turns(prompt: Prompt) -> list[Message]:
+def as_turns(prompt: Prompt) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else as_messages(prompt, "messages")

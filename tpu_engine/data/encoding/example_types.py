@@ -40,6 +40,8 @@ class ExampleType:
     """If true, the model reads the answers and never writes one, so no generation prompt comes before them."""
     is_judged: bool = False
     """If true, a row's `label` says whether its answer is good. A pair is then a good example and a bad one."""
+    is_task: bool = False
+    """If true, an environment reads the row. So it needs no prompt, and its columns tell it from other rows."""
     complete: Callable[[StoredExamples, np.ndarray, int], StoredExamples] = lambda stored, numbers, seed: stored
     """This fills in the fields that depend on other examples, given the numbers of all those on the same side."""
 
@@ -60,8 +62,7 @@ class ExampleType:
 def prompt_alone(sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, int]:
     """Make an example of a prompt alone, cut so that there is room for the model's answer."""
     (whole,) = sequences
-    room = min(data.max_prompt_length or data.max_length, data.max_length - data.completion_length)
-    tokens = _cut(whole, room, data, keep_end=data.truncation != "keep_start")
+    tokens = _cut(whole, data.prompt_room, data, keep_end=data.truncation != "keep_start")
     return tokens, len(whole) - len(tokens)
 
 
@@ -158,3 +159,4 @@ SCORED_PAIR = ExampleType(
     "scored", 2, functools.partial(pair, to_the_end=True), SCORED_TOKEN, has_margin=True, is_only_read=True
 )
 PROMPT = ExampleType("prompt", 0, prompt_alone)
+TASK = ExampleType("task", 0, prompt_alone, is_task=True)

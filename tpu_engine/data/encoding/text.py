@@ -162,6 +162,9 @@ class TextEncoder:
     def _literal(self) -> Any:
         return self._copy(literal=True)
 
+    def _is_mark(self, token: str) -> bool:
+        return token == self.chat.end_of_turn or (bool(token.strip()) and token in self.tokenizer.chat_template)
+
     def _copy(self, literal: bool) -> Any:
         """Copy the tokenizer's backend, without its additions. A `literal` copy reads typed special tokens as text."""
         backend = self.tokenizer.backend_tokenizer
@@ -171,7 +174,7 @@ class TextEncoder:
             unbreak = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
             spec["normalizer"] = {"type": "Sequence", "normalizers": [unbreak, *filter(None, [spec["normalizer"]])]}
             for token in spec["added_tokens"]:
-                if token["special"] or token["content"] == self.chat.end_of_turn:
+                if token["special"] or self._is_mark(token["content"]):
                     token["normalized"] = False
             if spec["model"]["type"] == "Unigram":  # It has them as ordinary pieces too, so keep them in two parts.
                 specials = [token["content"] for token in spec["added_tokens"] if token["special"]]

@@ -27,6 +27,8 @@ class Sample:
     margin: float = 0.0
     note: PromptNote | None = None
     is_desirable: bool = True
+    cells: Row | None = None  # A prompt was made of these columns, which rewards can take by name too.
+    is_task: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -36,6 +38,8 @@ class Sample:
     def key(self) -> int:
         """Return a hash of the content, which is the same whatever layout it came in."""
         content = [self.prompt + answer for answer in self.answers] or self.prompt
+        if self.is_task and self.note:
+            content = [content, self.note["answer"], sorted(self.note["columns"].items(), key=lambda cell: cell[0])]
         return self._hash(content, "" if self.is_desirable else "undesirable")
 
     def keys(self) -> tuple[int, int, int]:

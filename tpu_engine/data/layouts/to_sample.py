@@ -44,6 +44,7 @@ from tpu_engine.data.layouts.sample import (
     with_reasoning,
 )
 from tpu_engine.data.record import BadRow, Row
+from tpu_engine.data.rows import PromptNote
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import ROLE_OF, DataSource
 
@@ -88,6 +89,8 @@ class RowParser:
         try:
             layout, guarded = self._cached_shape(tuple(name for name, value in row.items() if value is not None))
         except BadRow as error:
+            if self.example_type.is_task and not (self.source.columns or self.source.template):
+                return "task", self._without_prompt(row)
             if nulls := [name for name, value in row.items() if value is None and fold_name(name) in ROLE_OF]:
                 raise BadRow("missing_value", f"{nulls[0]} is null, so {error}") from None
             raise
@@ -172,7 +175,15 @@ class RowParser:
         # A conversation's last turn is a worked answer, so a final one in a column comes before it.
         final = find_reference(usable, FINAL_ANSWERS) if layout.name == "messages" else None
         reference = explicit or final or sample.note["answer"] or find_reference(usable, FINAL_ANSWERS + OTHER_ANSWERS)
-        return replace(sample, note={**sample.note, "answer": reference})
+        cells = {name: value for name, value in row.items() if name not in columns}
+        note: PromptNote = {**sample.note, "answer": reference}
+        return replace(sample, note=note, cells=cells, is_task=self.example_type.is_task)
+
+    def _without_prompt(self, row: Row) -> Sample:
+        """Return a task that its environment will put into words, after one empty turn of the user's."""
+        prompt = self._with_system(row, [{"role": "user", "content": ""}])
+        reference = find_reference(row, FINAL_ANSWERS + OTHER_ANSWERS)
+        return Sample(prompt, [], note={"prompt": prompt, "answer": reference, "columns": row}, is_task=True)
 
     def _sample(self, layout: str, parts: Row) -> Sample:
         if layout == "text":

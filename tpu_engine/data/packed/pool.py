@@ -30,7 +30,8 @@ BATCH_ROWS = 512
 BATCH_CHARS = 2**20
 PROGRESS_STEPS = 1000
 # `needed` is the max_length that would have kept the example whole, and `cut` the tokens that it lost. In the scratch
-# file its tokens begin at byte `start`, after `note` bytes of JSON. `split` divides a row that `has_pieces`.
+# file its tokens begin at byte `start`, after `cells` and then `note` bytes of JSON. `split` divides a row that
+# `has_pieces`.
 FIELDS = {
     "prompt_key": "Q",
     "answered_key": "Q",
@@ -38,6 +39,7 @@ FIELDS = {
     "start": "q",
     "length": "i",
     "note": "i",
+    "cells": "i",
     "supervised": "i",
     "needed": "i",
     "file": "i",
@@ -66,6 +68,7 @@ class _RenderedRow:
     margin: float
     is_desirable: bool
     note: bytes
+    cells: bytes
     is_text: bool
     lacks_reference: bool
 
@@ -140,6 +143,10 @@ class ExamplePool:
         entries = self.index[examples][["start", "length"]].tolist()
         size = self.example_type.token.itemsize
         return b"".join(self._read(start, length * size) for start, length in entries)
+
+    def cell_bytes(self, examples: np.ndarray) -> bytes:
+        entries = self.index[examples][["start", "note", "cells"]].tolist()
+        return b"".join(self._read(start - note - cells, cells) for start, note, cells in entries)
 
     def note_bytes(self, examples: np.ndarray) -> bytes:
         entries = self.index[examples][["start", "note"]].tolist()
@@ -249,6 +256,7 @@ class ExamplePool:
             margin=sample.margin,
             is_desirable=sample.is_desirable,
             note=note,
+            cells=json.dumps(sample.cells, default=str).encode() if sample.cells else b"",
             is_text=sample.is_text,
             lacks_reference=sample.note is not None and not (sample.note["answer"] or "").strip(),
         )
@@ -325,9 +333,10 @@ class ExamplePool:
             "prompt_key": prompt_key,
             "answered_key": answered_key,
             "key": key,
-            "start": self._scratch_size + len(row.note),
+            "start": self._scratch_size + len(row.cells) + len(row.note),
             "length": len(tokens),
             "note": len(row.note),
+            "cells": len(row.cells),
             "supervised": np.count_nonzero(tokens["supervised"]),
             "needed": needed,
             "file": self._file_numbers.setdefault(row.file, len(self._file_numbers)),
@@ -341,4 +350,4 @@ class ExamplePool:
             "is_desirable": row.is_desirable,
         }
         self._entries += ENTRY.pack(*[entry[name] for name in FIELDS])
-        self._scratch_size += self._scratch.write(row.note + tokens.tobytes())
+        self._scratch_size += self._scratch.write(row.cells + row.note + tokens.tobytes())

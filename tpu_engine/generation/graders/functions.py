@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpu_engine.data.audit.records import SideAudit
 from tpu_engine.data.chat.reply_reader import Reply
@@ -56,7 +56,9 @@ def exact_match(completions: list[str], answers: list[str | None]) -> list[float
 
 BUILT_IN: dict[str, Callable[..., Any]] = {f.__name__: f for f in (exact_match, gsm8k, math, xml_format, xml_tags)}
 NEED_REFERENCES = ("exact_match", "gsm8k", "math", "bleu", "chrf")
-ARGUMENTS = ("completions", "full_completions", "prompts", "answers")  # A function can take these besides columns.
+# A function can take these besides columns, and a reward the second ones too.
+ARGUMENTS = ("completions", "full_completions", "prompts", "answers", "answer")
+REWARD_ARGUMENTS = ("completion_ids", "environments", "trainer_state", "log_metric", "log_extra")
 _REFERENCE_REMEDY = "give each row an `answer`, or name its column in the source's `columns: {completion: COLUMN}`"
 
 
@@ -82,25 +84,36 @@ def required_arguments(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in named if each.default is each.empty]
 
 
-def load(name: str, code: dict[str, str]) -> Callable[[list[PromptNote], list[Reply]], list[float]]:
-    """Turn a built-in's name or FILE.py:FUNCTION into a function of the rows' notes and the model's replies."""
-    function = find(name, code)
-    parameters = inspect.signature(function).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+class Grader(NamedTuple):
+    name: str
+    function: Callable[..., Any]
 
-    def grade(notes: list[PromptNote], replies: list[Reply]) -> list[float]:
-        if name in NEED_REFERENCES and any(note["answer"] is None for note in notes):
-            raise BadInput(f"{name} compares with a reference answer, and a row has none; {_REFERENCE_REMEDY}")
-        names = {column for note in notes for column in note["columns"]}
-        names.update(required_arguments(function))  # These few rows may all lack a column that others have.
-        given: dict[str, list[Any]] = {column: [note["columns"].get(column) for note in notes] for column in names}
+    def arguments(self, notes: list[PromptNote], replies: list[Reply], more: dict[str, Any]) -> dict[str, Any]:
+        """Return those arguments that the function takes. `more` adds to the usual ones, or replaces them."""
+        if self.name in NEED_REFERENCES and any(note["answer"] is None for note in notes):
+            raise BadInput(f"{self.name} compares with a reference answer, and a row has none; {_REFERENCE_REMEDY}")
+        # These few rows may all lack a column that others have.
+        given: dict[str, Any] = {name: [None] * len(notes) for name in required_arguments(self.function)}
+        given["answer"] = [note["answer"] for note in notes]
+        for column in {column for note in notes for column in note["columns"]}:
+            given[column] = [note["columns"].get(column) for note in notes]
         given["prompts"] = [note["prompt"] for note in notes]
         given["answers"] = [note["answer"] for note in notes]
-        given["completions"] = [reply.completion if is_users(name) else reply.content for reply in replies]
+        given["completions"] = [reply.completion if is_users(self.name) else reply.content for reply in replies]
         given["full_completions"] = [reply.full_text for reply in replies]
-        if not takes_all:
-            given = {key: value for key, value in given.items() if key in parameters}
-        values = call_user_code(name, lambda: [float(value) for value in function(**given)])
+        given |= more
+        parameters = inspect.signature(self.function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        return {name: value for name, value in given.items() if takes_all or name in parameters}
+
+
+def load(name: str, code: dict[str, str]) -> Callable[[list[PromptNote], list[Reply]], list[float]]:
+    """Turn a metric's name or FILE.py:FUNCTION into a function of the rows' notes and the model's replies."""
+    grader = Grader(name, find(name, code))
+
+    def grade(notes: list[PromptNote], replies: list[Reply]) -> list[float]:
+        given = grader.arguments(notes, replies, {})
+        values = call_user_code(name, lambda: [float(value) for value in grader.function(**given)])
         if len(values) != len(replies):
             raise PodtuneError(f"{name} gave {len(values)} numbers for {len(replies)} completions")
         return values

@@ -53,8 +53,7 @@ class DistillObjective(Objective):
         others = {"teacher": BatchModel(teacher.setup, weights, own_ids_from=end if teacher_has_more else None)}
         if not self.on_policy:
             return BatchSource(self, model, rows, others)
-        stop_ids = generation_stop_ids(tokenizer)
-        return OwnAnswerSource(self, model, rows, stop_ids, others)
+        return OwnAnswerSource(self, job, model, rows, others)
 
     def sampling(self, recipe: Recipe, stop_ids: tuple[int, ...]) -> Sampling | None:
         return Sampling(recipe.data.completion_length, stop_ids, self.temperature) if self.on_policy else None

@@ -2,10 +2,11 @@
 
 from pydantic import Field, PositiveFloat
 
-from tpu_engine.recipe.section import Quantization, Section, Source
+from tpu_engine.recipe.agent import AgentKeys
+from tpu_engine.recipe.section import Quantization, Source
 
 
-class Distill(Section):
+class Distill(AgentKeys):
     """[Distillation](alignment.md#distillation) from a teacher."""
 
     teacher: Source | None = None

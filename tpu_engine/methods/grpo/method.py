@@ -1,8 +1,13 @@
 """GRPO's record. A row is one group: its prompt once, and then each sampled answer."""
 
+from dataclasses import replace
+from typing import Any
+
+from tpu_engine.methods.agent_checks import check_agent
+from tpu_engine.recipe.agent import AgentKeys
 from tpu_engine.data.encoding import example_types
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.method import SAMPLE_LENGTH, Method, OtherModel, Score
+from tpu_engine.methods.method import AGENT_SCORES, SAMPLE_LENGTH, Method, OtherModel, Score
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.defaults import UsualRate
 
@@ -13,18 +18,25 @@ def _objective(recipe: Recipe) -> object:
     return GrpoObjective.of(recipe)
 
 
+def _try_rewards(recipe: Recipe, loaded: dict[str, Any], episodes: list[Any]) -> None:
+    from tpu_engine.methods.grpo.reward_functions import try_rewards
+
+    try_rewards(recipe.grpo, loaded, episodes)
+
+
 def _scores(recipe: Recipe) -> list[Score]:
-    parts = [Score(f"reward_{source.name}") for source in recipe.grpo.rewards]
-    return [Score("reward"), Score("completion_length"), *parts]
+    parts = [Score(f"reward_{each.name}") for each in recipe.grpo.named_rewards]
+    return [Score("reward"), Score("completion_length"), *parts, *(AGENT_SCORES if recipe.grpo.agent_code else [])]
 
 
 def _scale_keys(recipe: Recipe, score: str) -> list[str]:
     """The total depends on every reward and its weight, and one reward's own score only on which reward that is."""
     sampling = ["grpo.temperature", "grpo.top_k", "grpo.top_p", *SAMPLE_LENGTH]
+    sampling += [f"grpo.{key}" for key in AgentKeys.model_fields]
     if score == "reward":
         return [*sampling, "grpo.rewards"]
     numbers = [number for number, source in enumerate(recipe.grpo.rewards) if score == f"reward_{source.name}"]
-    kinds = ("builtin", "function", "model", "revision")
+    kinds = ("builtin", "function", "model", "revision", "takes")
     return sampling + [f"grpo.rewards.{number}.{kind}" for number in numbers for kind in kinds]
 
 
@@ -49,12 +61,17 @@ def _graders(recipe: Recipe) -> list[str]:
 
 
 def _check(recipe: Recipe) -> None:
-    if not recipe.grpo.rewards:
+    check_agent(recipe, recipe.grpo, "grpo")
+    if not (recipe.grpo.rewards or recipe.grpo.environment):
         raise BadInput("grpo.rewards: name at least one, such as gsm8k, FILE.py:FUNCTION or {model: RUN}")
 
 
 def _row_width(recipe: Recipe, prompt_length: int) -> int:
     """Count a group's tokens with every answer at its longest. The prompt's last token leads each answer."""
+    if recipe.grpo.agent_code:
+        prompt_length = recipe.data.prompt_room
+    if recipe.grpo.environment:  # Each episode may have a prompt of its own.
+        return recipe.grpo.group_size * (prompt_length + recipe.data.completion_length)
     return prompt_length - 1 + recipe.grpo.group_size * (recipe.data.completion_length + 1)
 
 
@@ -65,7 +82,7 @@ def _keeps_start_model(recipe: Recipe) -> bool:
     return recipe.grpo.beta > 0 and not is_frozen_base
 
 
-METHOD = Method(
+ON_PROMPTS = Method(
     example_type=example_types.PROMPT,
     section="grpo",
     objective=_objective,
@@ -74,9 +91,19 @@ METHOD = Method(
     scale_keys=_scale_keys,
     other_models=_reward_models,
     graders=_graders,
+    agent_keys=lambda recipe: recipe.grpo,
+    try_rewards=_try_rewards,
     check=_check,
     row_width=_row_width,
     export_checks_own_loss=False,
     keeps_start_model=_keeps_start_model,
     also_fingerprinted=lambda recipe: {"sampled": [recipe.data.completion_length, recipe.data.max_length]},
 )
+IN_ENVIRONMENT = replace(ON_PROMPTS, example_type=example_types.TASK)
+
+
+def _chosen(recipe: Recipe) -> Method:
+    return IN_ENVIRONMENT if recipe.grpo.environment else ON_PROMPTS
+
+
+METHOD = _chosen

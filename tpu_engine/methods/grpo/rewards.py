@@ -1,114 +1,133 @@
-"""GRPO's rewards: built-in checks, the user's functions, and reward models."""
+"""GRPO's rewards are gathered here: those of functions from the hosts, and those of reward models on the devices."""
 
 import time
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypedDict
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
 
 from tpu_engine.data.chat.format import ChatFormat
-from tpu_engine.data.chat.reply_reader import Reply
-from tpu_engine.data.rows import PromptNote
-from tpu_engine.errors import PodtuneError
-from tpu_engine.generation.graders import functions
-from tpu_engine.hardware.agreement import first_finding
+from tpu_engine.errors import PodtuneError, UserCodeFailure
+from tpu_engine.generation.episodes.runner import Group, is_own
+from tpu_engine.generation.episodes.trajectory import Trajectory
+from tpu_engine.generation.graders.rewards import StepFacts, Values
+from tpu_engine.hardware.agreement import from_all_hosts
 from tpu_engine.hardware.sharding import round_up, shards
 from tpu_engine.methods.batches import coarse_width
+from tpu_engine.methods.grpo.reward_functions import reward_functions
+from tpu_engine.methods.grpo.rollouts import RewardedGroup
 from tpu_engine.methods.other_models import last_scores, load_other
-from tpu_engine.methods.sampling_source import AnsweredPrompt
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.weights.sharded_model import ShardedModel, tokenizer_of
 
-Notes = list[PromptNote]
-"""Each completion has the `Rows.note` of its row."""
-
-
-class RepliedGroup(NamedTuple):
-    answered: AnsweredPrompt
-    note: PromptNote
-    replies: list[Reply]
-
 
 class Graded(NamedTuple):
-    groups: list[RepliedGroup]  # They are in the order of the step's prompts.
-    rewards: dict[str, np.ndarray]  # Each array is [groups, answers].
-    seconds: float  # This leaves out the wait for the answers.
+    groups: list[RewardedGroup]  # They are in the order of their tasks.
+    metrics: dict[str, float]  # These are the means of what the functions logged.
+    seconds: float  # This leaves out the wait for the episodes.
+
+
+class _Call(NamedTuple):
+    name: str
+    groups: list[Group]
+    values: Future[Values]
+
+
+class _HostGrades(TypedDict):
+    """A host tells the others this of its own groups. A group's key is its place."""
+
+    problem: str | None
+    rewards: dict[str, dict[str, Values]]
+    extras: dict[str, list[dict[str, str]]]
+    metrics: dict[str, list[float]]
 
 
 class Rewards:
-    def __init__(self, job: RunJob, model: ShardedModel) -> None:
-        self.names: list[str] = []
-        self.functions: dict[str, Callable[[Notes, list[Reply]], list[float]]] = {}
-        self.models: dict[str, RewardModel] = {}
-        for number, source in enumerate(job.recipe.grpo.rewards, 1):
-            name = f"{source.name}_{number}" if source.name in self.names else source.name
-            self.names.append(name)
-            if source.model:
-                self.models[name] = RewardModel(job, model, source.model)
-            else:
-                self.functions[name] = functions.load(source.builtin or source.function or "", job.code)
+    def __init__(self, job: RunJob, model: ShardedModel, loaded: dict[str, Any]) -> None:
+        named = job.recipe.grpo.named_rewards
+        self.weights = {each.name: each.weight for each in named}
+        self.functions = reward_functions(job.recipe.grpo, loaded)
+        self.models = {
+            name: RewardModel(job, model, source.model) for name, _, source in named if source and source.model
+        }
 
-    def grade(self, parts: Iterable[list[RepliedGroup]], shape: tuple[int, int]) -> Graded:
+    def grade(self, parts: Iterable[list[Group]], facts: StepFacts) -> Graded:
         """Give each part to the functions as it comes. The reward models wait for the devices, until the last one.
 
         Each group goes to one host. So a slow function is spread out, and a random one cannot make hosts disagree.
         """
-        rewards = {name: np.zeros(shape, np.float32) for name in self.functions}
-        groups: list[RepliedGroup] = []
-        problem = None
+        groups: list[Group] = []
+        calls: list[_Call] = []
         seconds = 0.0
         for part in parts:
             began = time.perf_counter()
-            numbered = enumerate(part, len(groups))
-            mine = [group for number, group in numbered if number % jax.process_count() == jax.process_index()]
             groups += part
-            if mine and not problem:
-                problem = self._call_functions(mine, rewards)
+            own = [group for group in part if is_own(group.place)]
+            for name in sorted(self.functions, key=lambda name: not self.functions[name].is_async):
+                has_failed = any(call.values.done() and call.values.exception() for call in calls)
+                if own and not has_failed:
+                    calls.append(_Call(name, own, self.functions[name].begin(_episodes_of(own), facts)))
             seconds += time.perf_counter() - began
 
         began = time.perf_counter()
-        if problem := first_finding(problem):
-            raise PodtuneError(f"reward {problem}")
-        if jax.process_count() > 1:
-            rewards = {name: found.sum(0) for name, found in multihost_utils.process_allgather(rewards).items()}
-        groups.sort(key=lambda group: group.answered.place)
-        notes, replies = _by_completion(groups)
-        rewards |= {name: model(notes, replies).reshape(shape) for name, model in self.models.items()}
-        for name, values in rewards.items():
-            if (bad := np.flatnonzero(~np.isfinite(values))).size:
-                raise PodtuneError(f"reward {name} gave {values.flat[bad[0]]} for {replies[bad[0]].full_text[:200]!r}")
-        return Graded(groups, {name: rewards[name] for name in self.names}, seconds + time.perf_counter() - began)
+        groups.sort(key=lambda group: group.place)
+        by_host: list[_HostGrades] = from_all_hosts(_own_grades(groups, calls, facts))
+        if problem := next(filter(None, (grades["problem"] for grades in by_host)), None):
+            raise UserCodeFailure(f"reward {problem}")
+        scores = {name: model(_episodes_of(groups)).reshape(len(groups), -1) for name, model in self.models.items()}
+        rewarded = []
+        for place, episodes in groups:
+            grades = by_host[place % len(by_host)]
+            found = grades["rewards"][str(place)] | {name: values[place].tolist() for name, values in scores.items()}
+            rewards = {name: np.array(found[name], np.float32) for name in self.weights}
+            rewarded.append(RewardedGroup(episodes, rewards, self._total(rewards), grades["extras"][str(place)]))
+        return Graded(rewarded, _mean_metrics(by_host), seconds + time.perf_counter() - began)
 
-    def _call_functions(self, groups: list[RepliedGroup], rewards: dict[str, np.ndarray]) -> str | None:
-        """Write these groups' rewards. A failure is returned, since the other hosts must still hear of it."""
-        places = [group.answered.place for group in groups]
-        try:
-            for name, grade in self.functions.items():
-                rewards[name][places] = np.reshape(grade(*_by_completion(groups)), (len(groups), -1))
-        except PodtuneError as error:
-            return str(error)
-        return None
+    def _total(self, rewards: dict[str, np.ndarray]) -> np.ndarray:
+        """Add up the weighted rewards that were given. An episode that got none has NaN."""
+        weighted = np.array([self.weights[name] * values.astype(float) for name, values in rewards.items()])
+        return np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
 
 
-def _by_completion(groups: list[RepliedGroup]) -> tuple[Notes, list[Reply]]:
-    notes = [group.note for group in groups for _ in group.replies]
-    return notes, [reply for group in groups for reply in group.replies]
+def _episodes_of(groups: list[Group]) -> list[Trajectory]:
+    return [episode for group in groups for episode in group.episodes]
+
+
+def _own_grades(groups: list[Group], calls: list[_Call], facts: StepFacts) -> _HostGrades:
+    """Wait for this host's calls. A failure is not raised, since the other hosts must still hear of it."""
+    own = [group for group in groups if is_own(group.place)]
+    rewards: dict[str, dict[str, Values]] = {str(group.place): {} for group in own}
+    problem = None
+    try:
+        for name, graded, values in calls:
+            for group, row in zip(graded, np.reshape(values.result(), (len(graded), -1)).tolist(), strict=True):
+                rewards[str(group.place)][name] = row
+    except PodtuneError as error:
+        problem = str(error)
+    extras = {str(group.place): [facts.extras[episode] for episode in group.episodes] for group in own}
+    return _HostGrades(problem=problem, rewards=rewards, extras=extras, metrics=facts.metrics)
+
+
+def _mean_metrics(by_host: list[_HostGrades]) -> dict[str, float]:
+    names = sorted({name for grades in by_host for name in grades["metrics"]})
+    means = {name: np.mean([x for grades in by_host for x in grades["metrics"].get(name, [])]) for name in names}
+    return {name: float(mean) for name, mean in means.items() if np.isfinite(mean)}
 
 
 class RewardModel:
-    """Scores completions with a sequence classifier. It has its own tokenizer, so it may be of any family."""
+    """This scores episodes with a sequence classifier. It has its own tokenizer, so it may be of any family."""
 
     def __init__(self, job: RunJob, policy: ShardedModel, source: str) -> None:
+        self.source = source
         self.model, self.weights = load_other(policy, job.others[source])
         data = job.recipe.data.model_copy(update={"chat_template": None})
         self.chat = ChatFormat(tokenizer_of(job.others[source], data), data)
 
-    def __call__(self, notes: Notes, replies: list[Reply]) -> np.ndarray:
+    def __call__(self, episodes: list[Trajectory]) -> np.ndarray:
+        """Score each prompt with the last turn's answer. Few reward models know calls, so they see none."""
         setup = self.model.setup
-        pairs = zip(notes, replies, strict=True)
-        rows = [self.chat.answered_ids(note["prompt"], reply.completion) for note, reply in pairs]
+        rows = [self.chat.answered_ids(each.prompt, each.replies[-1].completion) for each in episodes]
         width = coarse_width(max(map(len, rows)), setup)
         count = round_up(len(rows), shards(setup.mesh, "batch"))
         ids = np.zeros((count, width), np.int32)
@@ -116,4 +135,7 @@ class RewardModel:
         for i, row in enumerate(rows):
             ids[i, : len(row)] = row
             lengths[i] = len(row)
-        return np.asarray(last_scores(setup, self.weights, ids, lengths))[: len(rows)]
+        scores = np.asarray(last_scores(setup, self.weights, ids, lengths))[: len(rows)]
+        if not np.isfinite(scores).all():
+            raise PodtuneError(f"the reward model {self.source} gave a score that is not finite")
+        return scores

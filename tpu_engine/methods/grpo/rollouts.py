@@ -1,14 +1,15 @@
-"""A step's groups of answers with their rewards, and their layout as rows."""
+"""A step's groups of episodes with their rewards, and their layout as rows."""
 
+import math
+import os
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from tpu_engine.data.chat.reply_reader import Reply
-from tpu_engine.data.rows import PromptNote
+from tpu_engine.generation.episodes.trajectory import Trajectory
 from tpu_engine.methods.grpo.settings import Grpo
-from tpu_engine.methods.sampling_source import AnsweredPrompt
+from tpu_engine.methods.sampling_source import agent_figures
 from tpu_engine.storage.rollouts import Episode
 
 COLUMN_TYPES = {
@@ -19,107 +20,133 @@ COLUMN_TYPES = {
     "supervised": "bool",
     "advantage": "float32",
     "sampled": "float32",  # The sampler's log-probability.
-    "share": "float32",  # One over the answer's length, even if the answer is left out of the loss.
+    "share": "float32",  # One over the number of the episode's sampled tokens, even if it is left out of the loss.
 }
 
 
 class LoggedGroup(TypedDict):
     prompt: Any
     completions: list[str]
-    rewards: list[float]
+    rewards: list[float | None]
+
+
+class RewardedGroup(NamedTuple):
+    """Each array has an entry for each episode, which is NaN where it got no reward."""
+
+    episodes: list[Trajectory]
+    rewards: dict[str, np.ndarray]
+    total: np.ndarray
+    extras: list[dict[str, str]]  # The reward functions logged these.
+
+    def is_trained(self, settings: Grpo) -> np.ndarray:
+        return np.array([not (each.is_cut and settings.mask_truncated) for each in self.episodes])
+
+    def has_signal(self, settings: Grpo) -> bool:
+        """Tell whether an episode that is trained on has an advantage."""
+        return bool((advantages(self.total, settings) * self.is_trained(settings)).any())
+
+    @property
+    def shared_tokens(self) -> int:
+        """Count the tokens that all prompts start with. Each keeps its last, to predict its answer's first."""
+        prompts: Any = [each.prompt_ids[:-1] for each in self.episodes]
+        return len(os.path.commonprefix(prompts))
+
+    @property
+    def width(self) -> int:
+        shared = self.shared_tokens
+        return shared + sum(len(each.prompt_ids) - shared + len(each.ids) for each in self.episodes)
 
 
 @dataclass(frozen=True)
 class Groups:
-    """A step's prompts with their sampled answers. Every array is [groups, answers]."""
-
-    answered: list[AnsweredPrompt]
-    notes: list[PromptNote]  # Each group has one.
-    replies: list[Reply]  # These are the answers as text, one group after another.
-    rewards: dict[str, np.ndarray]
-    total: np.ndarray
+    groups: list[RewardedGroup]
     settings: Grpo
 
-    @property
-    def is_truncated(self) -> np.ndarray:
-        return np.reshape([reply.is_cut for reply in self.replies], self.total.shape)
-
-    @property
-    def width(self) -> int:
-        return max(len(each.prompt) - 1 + sum(len(answer.ids) + 1 for answer in each.answers) for each in self.answered)
-
-    @property
-    def is_trained(self) -> np.ndarray:
-        return ~(self.is_truncated & self.settings.mask_truncated)
-
     def scores(self) -> dict[str, np.ndarray]:
-        lengths = np.array([[len(answer.ids) for answer in group.answers] for group in self.answered])
-        parts = {f"reward_{name}": values for name, values in self.rewards.items()}
-        return {"reward": self.total, **parts, "completion_length": lengths}
+        """Return each score as [groups, episodes]."""
+        episodes = [group.episodes for group in self.groups]
+        scores = {"reward": np.array([group.total for group in self.groups])}
+        for name in self.groups[0].rewards:
+            scores[f"reward_{name}"] = np.array([group.rewards[name] for group in self.groups])
+        scores["completion_length"] = np.array([[len(each.sampled_at) for each in group] for group in episodes])
+        return scores | (agent_figures(episodes) if self.settings.agent_code else {})
+
+    def figures(self) -> dict[str, float]:
+        """Return the means that a step logs. A reward that no episode got has none."""
+        scores = self.scores()
+        found = {name: float(np.nanmean(values)) for name, values in scores.items() if not np.isnan(values).all()}
+        found["truncated"] = float(np.mean([each.is_cut for group in self.groups for each in group.episodes]))
+        found["no_signal"] = float(np.mean([not group.has_signal(self.settings) for group in self.groups]))
+        if (unscored := np.isnan(scores["reward"])).any():
+            found["unscored"] = float(unscored.mean())
+        return found
 
     def first_group(self) -> LoggedGroup:
-        texts = [reply.full_text for reply in self.replies[: self.settings.group_size]]
-        return LoggedGroup(prompt=self.notes[0]["prompt"], completions=texts, rewards=self.total[0].tolist())
+        episodes, _, total, _ = self.groups[0]
+        texts = [each.replies[-1].full_text for each in episodes]
+        return LoggedGroup(prompt=episodes[0].prompt, completions=texts, rewards=[_or_none(x) for x in total])
 
     def episodes(self) -> list[Episode]:
-        return [
-            Episode(
-                messages=_conversation(self.notes[group], reply),
-                reward=float(self.total[group, number]),
-                rewards={name: float(values[group, number]) for name, values in self.rewards.items()},
-                group=group,
-                finish_reason=reply.finish_reason,
-            )
-            for (group, number), reply in zip(np.ndindex(self.total.shape), self.replies, strict=True)
-        ]
-
-    def share_without_signal(self) -> float:
-        """Return the share of groups whose rewards are all equal, or whose answers are all left out of the loss."""
-        has_signal = (np.ptp(self.total, axis=1) > 0) & self.is_trained.any(axis=1)
-        return float((~has_signal).mean())
+        found = []
+        for place, group in enumerate(self.groups):
+            for number, each in enumerate(group.episodes):
+                episode = Episode(
+                    messages=each.conversation,
+                    reward=_or_none(group.total[number]),
+                    rewards={name: _or_none(values[number]) for name, values in group.rewards.items()},
+                    group=place,
+                    finish_reason=each.replies[-1].finish_reason,
+                )
+                if group.extras[number]:
+                    episode["extras"] = group.extras[number]
+                found.append(episode)
+        return found
 
     def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
-        """Lay the groups out as rows, like pairs: the prompt's last token leads each answer, to predict its first."""
+        """Lay each group out as a row: the start that its prompts share, and then a branch for each episode."""
         columns = {name: np.zeros((len(indices), width), kind) for name, kind in COLUMN_TYPES.items()}
-
-        def put(row: int, start: int, size: int, **values: Any) -> None:
-            for name, value in values.items():
-                columns[name][row, start : start + size] = value
-
-        advantage = advantages(self.total, self.settings)
-        is_trained = self.is_trained
+        if count := self.settings.candidates:
+            columns["candidates"] = np.full((len(indices), width, count), -1, np.int32)
         for row in np.flatnonzero(indices >= 0).tolist():
-            group = indices[row]
-            *shared, last = self.answered[group].prompt
-            at = len(shared)
-            put(row, 0, at, ids=shared, positions=range(at), segments=1)
-            for number, answer in enumerate(self.answered[group].answers):
-                size = len(answer.ids)
-                positions = len(shared) + np.arange(size + 1)
-                put(row, at, size + 1, ids=[last, *answer.ids], positions=positions, segments=1, branches=number + 1)
-                put(row, at + 1, size, share=1 / size)
-                if is_trained[group, number]:
-                    put(
-                        row, at + 1, size, supervised=True, sampled=answer.log_probs, advantage=advantage[group, number]
-                    )
-                at += size + 1
+            self._fill({name: column[row] for name, column in columns.items()}, self.groups[indices[row]])
         return columns
 
+    def _fill(self, row: dict[str, np.ndarray], group: RewardedGroup) -> None:
+        def put(places: np.ndarray, **values: Any) -> None:
+            for name, value in values.items():
+                row[name][places] = value
 
-def _conversation(note: PromptNote, reply: Reply) -> list[Any]:
-    """Return a prompt and its answer as messages. A prompt that is a string becomes a user's turn."""
-    prompt = note["prompt"]
-    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    answer = {"role": "assistant", "content": reply.content}
-    if reply.reasoning:
-        answer["reasoning_content"] = reply.reasoning
-    return [*asked, answer]
+        advantage = advantages(group.total, self.settings)
+        is_trained = group.is_trained(self.settings)
+        shared = group.shared_tokens
+        put(np.arange(shared), ids=group.episodes[0].prompt_ids[:shared], positions=range(shared), segments=1)
+        at = shared
+        for number, episode in enumerate(group.episodes):
+            ids = episode.prompt_ids[shared:] + episode.ids
+            offsets = np.arange(len(ids))
+            put(at + offsets, ids=ids, positions=shared + offsets, segments=1, branches=number + 1)
+            sampled = at + len(episode.prompt_ids) - shared + np.array(episode.sampled_at)
+            put(sampled, share=1 / len(sampled))
+            if is_trained[number]:
+                put(sampled, supervised=True, sampled=episode.log_probs, advantage=advantage[number])
+            if episode.candidates:
+                put(sampled, candidates=episode.candidates)
+            at += len(ids)
+
+
+def _or_none(value: float) -> float | None:
+    return None if math.isnan(value) else float(value)
 
 
 def advantages(rewards: np.ndarray, settings: Grpo) -> np.ndarray:
-    baseline = rewards.mean(1, keepdims=True)
+    """Compare a group's rewards with their baseline. An episode without one has no part in that, and gets 0."""
+    is_scored = ~np.isnan(rewards)
+    scored = rewards[is_scored]
+    found = np.zeros(len(rewards))
+    if len(set(scored.tolist())) < 2:  # Their mean might be rounded, and the scale would blow that up.
+        return found
+    baseline = scored.mean()
     if settings.baseline == "leave_one_out":
-        baseline = (rewards.sum(1, keepdims=True) - rewards) / (rewards.shape[1] - 1)
-    if settings.scale_rewards:
-        return (rewards - baseline) / (rewards.std(1, ddof=1, keepdims=True) + 1e-4)
-    return rewards - baseline
+        baseline = (scored.sum() - scored) / (len(scored) - 1)
+    found[is_scored] = (scored - baseline) / (scored.std(ddof=1) + 1e-4 if settings.scale_rewards else 1)
+    return found

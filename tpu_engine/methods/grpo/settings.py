@@ -1,12 +1,15 @@
 """The recipe's `grpo` section."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from tpu_engine.recipe.agent import AgentKeys
 from tpu_engine.recipe.section import Section, Source
-from tpu_engine.recipe.user_code import Function
+from tpu_engine.recipe.user_code import Function, short_name
+
+MOST_CANDIDATES = 128
 
 
 class RewardSource(Section):
@@ -22,6 +25,8 @@ class RewardSource(Section):
     """The reward model's Hub branch, tag or commit."""
     weight: float = 1.0
     """Its weight in the sum of the rewards."""
+    takes: Literal["text", "messages"] = "text"
+    """What a function gets as `prompts` and `completions`. `messages` is what TRL passes for chat prompts."""
 
     @model_validator(mode="before")
     @classmethod
@@ -34,6 +39,8 @@ class RewardSource(Section):
     def _one_kind(self) -> "RewardSource":
         if [self.builtin, self.function, self.model].count(None) != 2 or (self.revision and not self.model):
             raise ValueError("give one of builtin, function and model; only a model has a revision")
+        if self.takes == "messages" and not self.function:
+            raise ValueError("only a function of your own takes messages")
         return self
 
     @property
@@ -41,11 +48,19 @@ class RewardSource(Section):
         return self.builtin or re.sub(".*:", "", self.function or "model")
 
 
-class Grpo(Section):
+class NamedReward(NamedTuple):
+    name: str
+    weight: float
+    source: RewardSource | None  # The environment's own reward has none.
+
+
+class Grpo(AgentKeys):
     """[Group relative policy optimisation](alignment.md#grpo)."""
 
     rewards: list[RewardSource] = []
-    """A list of at least one, summed by `weight`."""
+    """A list of at least one, summed by `weight`. An environment's `get_reward` counts as one, of weight 1."""
+    reward_timeout: PositiveFloat = 600.0
+    """Seconds after which a call of a reward is given up, and [tried again](alignment.md#when-a-reward-fails)."""
     group_size: int = Field(default=4, ge=2, le=256)
     """Answers sampled for each prompt."""
     loss: Literal["grpo", "dr_grpo", "dapo"] = "dapo"
@@ -62,6 +77,14 @@ class Grpo(Section):
     mask_truncated: bool = False
     """Leaves the answers that were cut at `data.max_completion_length` out of the loss. Their rewards still count in
     the baseline."""
+    resample: NonNegativeInt = 0
+    """Up to so many more rounds of sampling in a step, to [replace groups](alignment.md#groups-that-teach-nothing)
+    whose rewards are all equal."""
+    mismatch_limit: Annotated[float, Field(gt=1)] | None = 2.0
+    """A token is left out of the loss if the sampler's and the trainer's probabilities differ by more than this
+    factor. `null` keeps all."""
+    mismatch_masks: Literal["token", "episode"] = "token"
+    """`episode` leaves out all of an episode that has such a token."""
     epsilon: float = Field(default=0.2, gt=0, le=1)
     """The clipping range of the ratio to the sampler's probability."""
     epsilon_high: PositiveFloat | None = None
@@ -78,3 +101,21 @@ class Grpo(Section):
     """Sample among the likeliest tokens that together have this probability."""
     int8_cache: bool = False
     """Holds keys and values in 8 bits, with a scale for each vector."""
+
+    @property
+    def named_rewards(self) -> list[NamedReward]:
+        """List the rewards. One whose name is taken gets its number added."""
+        found = [NamedReward(source.name, source.weight, source) for source in self.rewards]
+        if self.environment:
+            found.append(NamedReward(short_name(self.environment), 1.0, None))
+        names = [each.name for each in found]
+        return [
+            each._replace(name=f"{each.name}_{place + 1}") if each.name in names[:place] else each
+            for place, each in enumerate(found)
+        ]
+
+    @property
+    def candidates(self) -> int:
+        """Count the tokens that are noted at each place as those that top-k and top-p left."""
+        is_filtered = self.top_k or self.top_p < 1
+        return min(self.top_k or MOST_CANDIDATES, MOST_CANDIDATES) if is_filtered else 0

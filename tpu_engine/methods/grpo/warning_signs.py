@@ -1,5 +1,6 @@
 """Signs in GRPO's metrics that a run is learning nothing, or learning to say nothing."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ class WarningSigns:
         return list(found.values())
 
     def _mean(self, name: str) -> float:
-        return statistics.fmean(row[name] for row in self.recent)
+        return statistics.fmean(row.get(name, math.nan) for row in self.recent)
 
     def _lost_signal(self) -> str | None:
         share = self._mean("no_signal")

@@ -90,6 +90,8 @@ FOREIGN_KEYS = [
     ForeignKey("", "num_iterations", "", "grpo.iterations"),
     ForeignKey("", "importance_sampling_level", "", "grpo.ratio"),
     ForeignKey("", "mask_truncated_completions", "", "grpo.mask_truncated"),
+    ForeignKey("", "environment_factory", "", "grpo.environment"),
+    ForeignKey("", "max_tool_calling_iterations", "", "grpo.max_turns", "It counts the last turn too, so add 1."),
     ForeignKey("num_generations", "num_generations", "", "grpo.group_size"),
     ForeignKey("reward_funcs", "reward_funcs reward_weights", "", "grpo.rewards"),
     ForeignKey(

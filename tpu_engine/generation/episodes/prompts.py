@@ -1,0 +1,20 @@
+"""An agent's prompt is written when its episode starts, since it has the tools and the first observation."""
+
+from tpu_engine.data.chat.format import ChatFormat
+from tpu_engine.data.conversations.messages import Message
+from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.errors import BadInput
+from tpu_engine.data.chat.tool_results import check_calls_work
+
+
+def first_prompt(chat: ChatFormat, messages: list[Message], tools: list[FunctionJson]) -> list[int]:
+    """Return an episode's first tokens. A prompt is never cut, since it would lose its tools or its question."""
+    if tools:
+        check_calls_work(chat)
+    ids = chat.prompt_ids(messages, tools or None)
+    if len(ids) > chat.data.prompt_room:
+        raise BadInput(
+            f"with its tools and its first observation, a prompt has {len(ids)} tokens, and there is room for "
+            f"{chat.data.prompt_room}; raise data.max_length, and data.max_prompt_length if it is set"
+        )
+    return ids

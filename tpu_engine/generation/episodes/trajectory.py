@@ -1,0 +1,53 @@
+"""A trajectory records one episode, as messages and as the very tokens that the model read and wrote."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tpu_engine.data.chat.format import Prompt, as_turns
+from tpu_engine.data.chat.reply_reader import Reply
+from tpu_engine.data.conversations.messages import Message
+from tpu_engine.data.rows import PromptNote
+from tpu_engine.generation.sequences import Completion
+
+
+@dataclass(eq=False)
+class Trajectory:
+    note: PromptNote
+    prompt: Prompt  # It ends with the environment's first observation, if there is one.
+    prompt_ids: list[int]
+    ids: list[int] = field(default_factory=list)  # These follow the prompt: the model's turns, and the results.
+    sampled_at: list[int] = field(default_factory=list)  # The model wrote the tokens at these places in `ids`.
+    log_probs: list[float] = field(default_factory=list)  # This and the next have an entry for each of those.
+    candidates: list[list[int]] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)  # These follow the prompt, in the form that TRL has.
+    replies: list[Reply] = field(default_factory=list)
+    calls: int = 0  # So many were run.
+    errors: int = 0  # So many of those failed or ran out of time.
+    session: Any = None  # Only the host that runs its tools has this `Session`.
+
+    @property
+    def conversation(self) -> list[Message]:
+        return [*as_turns(self.prompt), *self.messages]
+
+    @property
+    def is_cut(self) -> bool:
+        return self.replies[-1].is_cut
+
+    def add_turn(self, answer: Completion, reply: Reply) -> None:
+        self.sampled_at += range(len(self.ids), len(self.ids) + len(answer.ids))
+        self.ids += answer.ids
+        self.log_probs += answer.log_probs
+        self.candidates += answer.candidates
+        self.replies.append(reply)
+        message: Message = {"role": "assistant", "content": reply.content}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.calls:
+            message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in reply.calls]
+        self.messages.append(message)
+
+    def add_results(self, results: list[str], ids: list[int]) -> None:
+        """Add the results of the last turn's calls, with the tokens that hold them and open the next turn."""
+        pairs = zip(self.replies[-1].calls, results, strict=True)
+        self.messages += [{"role": "tool", "name": call.name, "content": result} for call, result in pairs]
+        self.ids += ids

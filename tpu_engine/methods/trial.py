@@ -1,0 +1,74 @@
+"""A recipe's tools, environment and rewards are tried here on one row, with no model and no JAX.
+
+No tool is called, since made-up arguments could do harm. `python -m tpu_engine.methods.trial` reads a `Trial` from its
+input, and prints what is wrong.
+"""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from tpu_engine.data.chat.format import ChatFormat
+from tpu_engine.data.chat.tokenizer import recipe_tokenizer
+from tpu_engine.data.chat.tool_results import check_calls_work
+from tpu_engine.data.rows import Rows
+from tpu_engine.errors import BadInput, PodtuneError
+from tpu_engine.generation.episodes.prompts import first_prompt
+from tpu_engine.generation.episodes.toolbox import Toolbox
+from tpu_engine.generation.episodes.trajectory import Trajectory
+from tpu_engine.generation.graders.rewards import StepFacts
+from tpu_engine.generation.sequences import Completion
+from tpu_engine.generation.user_calls import start
+from tpu_engine.methods.registry import agent_of, method_of
+from tpu_engine.methods.user_imports import sampling_code
+from tpu_engine.recipe import Recipe
+from tpu_engine.storage.user_modules import load_all_named
+
+ANSWER = "I do not know."  # The rewards get this if the row has no answer of its own.
+# These failures may come of the machine that tries the code: it may lack a library, a file or a network.
+OF_THE_MACHINE = (ImportError, OSError)
+EXIT_OF_THE_MACHINE = 4
+
+
+class Trial(BaseModel):
+    recipe: Recipe
+    code: dict[str, str]
+    tokenizer_folder: str
+    rows: str
+
+
+def try_out(recipe: Recipe, chat: ChatFormat, rows: Rows) -> None:
+    """Start a group of episodes on the longest row, end each with the row's own answer, and reward them."""
+    loaded = load_all_named(sampling_code(recipe), recipe.code)
+    index = int(rows.lengths.argmax())
+    note = rows.note(index)
+    episodes = [Trajectory(note, note["prompt"], rows.example(index)["ids"].tolist()) for _ in range(2)]
+    agent = agent_of(recipe)
+    toolbox = Toolbox(agent, loaded) if agent else None
+    for episode in episodes:
+        if toolbox:
+            episode.session, prompt = start(toolbox.open(note)).result()
+            episode.prompt = prompt
+            episode.prompt_ids = first_prompt(chat, prompt, episode.session.schemas)
+        ids = chat.tokenizer.encode(note["answer"] or ANSWER, add_special_tokens=False) + list(chat.stop_ids[:1])
+        episode.add_turn(Completion(ids, [0.0] * len(ids)), chat.read(episode.prompt_ids, ids, raw=True))
+    method_of(recipe).try_rewards(recipe, loaded, episodes)
+
+
+def main() -> int:
+    trial = Trial.model_validate_json(sys.stdin.read())
+    recipe = trial.recipe.with_code(trial.code)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            chat = ChatFormat(recipe_tokenizer(Path(trial.tokenizer_folder), recipe), recipe.data)
+            try_out(recipe, chat, Rows(trial.rows))
+    except PodtuneError as error:
+        print(error)
+        return EXIT_OF_THE_MACHINE if isinstance(error.__cause__, OF_THE_MACHINE) else BadInput.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
