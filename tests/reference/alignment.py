@@ -1,5 +1,6 @@
 """TRL's own trainers, given our tokens in their usual layout: a padded row for each answer."""
 
+import runpy
 import tempfile
 
 import torch
@@ -162,3 +163,46 @@ def dpo_steps(folder, steps, rate, beta):
 
     start = causal.load(folder)
     return causal.train(folder, steps, rate, step_loss=loss)
+
+
+def episodes(folder, file, rows, script, settings):
+    """TRL's own loop on scripted turns: each episode's messages, tokens and advantage, and the loss with its gradient."""
+    code = runpy.run_path(file)
+    size = len(script) // len(rows)
+    seen = []
+
+    def spy(completions, **_):
+        seen.extend(completions)
+        return [None] * len(completions)
+
+    options = {"tools": [code["add"], code["tide"]], "environment_factory": code["Berths"]}
+    settings = {"num_generations": size, "per_device_train_batch_size": len(script), **settings}
+    rewards = [code["says_answer"], code["few_messages"], spy]
+    trainer = build(GRPOTrainer, GRPOConfig, folder, settings, reward_funcs=rewards, **options)
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    begun = []
+    left = [list(turns) for turns in script]
+
+    def next_turns(prompts, *_, **__):
+        if not begun:
+            begun.extend(prompt + turns[0] for prompt, turns in zip(prompts, script, strict=True))
+            return [turns.pop(0) for turns in left], None, None
+        numbers = [next(n for n, start in enumerate(begun) if ids[: len(start)] == start) for ids in prompts]
+        return [left[number].pop(0) for number in numbers], None, None
+
+    trainer._generate_single_turn = next_turns
+    inputs = trainer._generate_and_score_completions([row for row in rows for _ in range(size)])
+    found = []
+    for number, messages in enumerate(seen):
+        is_token = inputs["completion_mask"][number].bool()
+        found.append(
+            {
+                "messages": messages,
+                "prompt": inputs["prompt_ids"][number][inputs["prompt_mask"][number].bool()].tolist(),
+                "ids": inputs["completion_ids"][number][is_token].tolist(),
+                "mask": inputs["tool_mask"][number][is_token].bool().tolist(),
+                "advantage": inputs["advantages"][number].item(),
+            }
+        )
+    return found, with_gradient(trainer.compute_loss(trainer.model, inputs), trainer.model)

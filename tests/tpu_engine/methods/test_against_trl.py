@@ -108,7 +108,7 @@ def answers_in(columns, *names):
 )
 def test_grpo(tmp_path, reference, loss, ratio, masked):
     grpo = {"beta": 0.05, "temperature": 0.6, "epsilon": 0.1, "epsilon_high": 0.12}
-    ours = grpo | {"loss": loss, "ratio": ratio}
+    ours = grpo | {"loss": loss, "ratio": ratio, "mismatch_limit": None}
     engine = Engine(tiny.write_alignment(tmp_path, "grpo", 3, grpo=ours, train={"batch_size": 4, "accumulation": 2}))
     answers = []
 

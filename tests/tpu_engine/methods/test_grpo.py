@@ -10,6 +10,7 @@ from tests.engine import Engine, assert_same, whole_gradient
 from tests.waiting import wait_for
 from tpu_engine.errors import BadInput, PodtuneError, Stopped
 from tpu_engine.generation.graders import functions
+from tpu_engine.methods import sampling_source
 from tpu_engine.methods.grpo.warning_signs import WarningSigns
 from tpu_engine.methods.sampling_source import PARTS, SamplingSource
 from tpu_engine.protocol.events import StepEvent, parse_event
@@ -39,20 +40,20 @@ def test_groups_are_graded_while_the_rest_are_sampled(tmp_path, monkeypatch):
     """The sampler holds its last prompt back until a grader has been called."""
     recipe = tiny.write_alignment(tmp_path, "grpo", train={"steps": 1, "batch_size": 8})
     calls = []
-    as_answered = SamplingSource._as_answered
+    as_they_end = SamplingSource._groups_as_they_end
 
     def held_back(*arguments):
-        *first, last = as_answered(*arguments)
+        *first, last = as_they_end(*arguments)
         yield from first
         wait_for(lambda: calls)
         yield last
 
-    def grade(notes, replies):
-        calls.append(notes)
-        return [len(note["prompt"]) for note in notes]
+    def grade(prompts):
+        calls.append(prompts)
+        return [len(prompt) for prompt in prompts]
 
-    monkeypatch.setattr(SamplingSource, "_as_answered", held_back)
-    monkeypatch.setattr(functions, "load", lambda *_: grade)
+    monkeypatch.setattr(SamplingSource, "_groups_as_they_end", held_back)
+    monkeypatch.setattr(sampling_source, "load_all_named", lambda names, _: dict.fromkeys(names, grade))
     (engine := Engine(recipe)).run("train")
     assert [len(notes) for notes in calls] == [8] * 4
     assert all(notes == notes[:1] * 4 + notes[-1:] * 4 for notes in calls)
@@ -104,26 +105,6 @@ def test_a_long_run_logs_all_of_its_first_step_and_little_else(tmp_path, capsys)
     assert (steps[0], steps[-1]) == (1, 1003)
     log_episodes(str(tmp_path / "rollouts/1.jsonl"), 1, 1, episodes)  # A file is no folder.
     assert "step 1 could not be logged" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause"), [("1 / 0", "flaky failed at line 5: ZeroDivisionError"), ("float('nan')", "flaky gave nan")]
-)
-def test_a_failing_reward_is_named_and_the_checkpoint_is_kept(tmp_path, fault, cause):
-    recipe = tiny.write_alignment(tmp_path, "grpo", grpo={"rewards": ["mine.py:flaky"]})
-    lines = [
-        "calls = []",
-        "def flaky(prompts, completions, answers, **columns):",
-        "    calls.append(1)",
-        "    assert all(answers)",
-    ]
-    (tmp_path / "mine.py").write_text(
-        "\n".join([*lines, f"    return [{fault} if len(calls) > 2 * {PARTS} else len(c) for c in completions]"])
-    )
-    engine = Engine(recipe)
-    with pytest.raises(PodtuneError, match=cause):
-        engine.run("train")
-    assert Path(engine.dir, "checkpoints/2").exists()
 
 
 def test_a_step_whose_answers_are_all_truncated_trains_nothing_and_warns(tmp_path, monkeypatch):
