@@ -3,13 +3,13 @@
 from flows.pipeline import Overrides, pipeline
 from tasks.checks.run_warnings import warn_of_export, warn_of_regression
 from tasks.checks.store_access import check_room
-from tasks.prepare import check_training
 from tasks.dispatch import Workers
 from tasks.evaluate import evaluate
 from tasks.export import export, install_export
 from tasks.gate import compare_with_champion, gate, verdict_on
 from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice
+from tasks.prepare import check_training
 from tasks.publish import publish, upload_from_hosts
 from tasks.release.run_result import RunResult
 from tasks.report import report

@@ -10,7 +10,6 @@ from flows.pipeline import Overrides, pipeline
 from tasks.bench import bench
 from tasks.checks.run_warnings import warn_of_export
 from tasks.checks.store_access import check_room
-from tasks.prepare import check_training
 from tasks.convert import convert
 from tasks.dispatch import check_target
 from tasks.evaluate import evaluate
@@ -18,7 +17,7 @@ from tasks.export import export, install_export
 from tasks.gate import compare_with_champion
 from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice, plan
-from tasks.prepare import prepare
+from tasks.prepare import check_training, prepare
 from tasks.release.run_result import RunResult
 from tasks.report import report
 from tasks.reporting.warnings import warn

@@ -13,7 +13,6 @@ from flows.pipeline import Overrides, pipeline
 from tasks.checks.ranking import HeldOut, ranking_score
 from tasks.checks.run_warnings import warn_of_export
 from tasks.checks.store_access import check_room
-from tasks.prepare import check_training
 from tasks.dispatch import lending
 from tasks.dispatch.leases.lease import Lease
 from tasks.dispatch.leases.usage import stored_cost
@@ -22,7 +21,7 @@ from tasks.gate import pin_champion
 from tasks.grid import grid_points, in_words
 from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice
-from tasks.prepare import prepare
+from tasks.prepare import check_training, prepare
 from tasks.release.catalogue import StoredRun
 from tasks.release.run_result import RunResult
 from tasks.report import report, restate

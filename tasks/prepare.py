@@ -7,8 +7,6 @@ from tasks.checks.grading import check_graders
 from tasks.checks.pinning import Pinned
 from tasks.checks.trained_weights import check_stop_is_learnable
 from tasks.checks.user_trial import try_user_code
-from tpu_engine.protocol.stages.train import TrainJob
-from tpu_engine.storage.model_files import PinnedModel
 from tasks.reporting.artifacts import show_markdown
 from tasks.reporting.audit_report import markdown
 from tasks.reporting.warnings import warn
@@ -17,6 +15,8 @@ from tpu_engine.data.audit.records import audit_sides
 from tpu_engine.data.preparation import Prepared
 from tpu_engine.methods.registry import method_of
 from tpu_engine.protocol.progress import reporting_progress
+from tpu_engine.protocol.stages.train import TrainJob
+from tpu_engine.storage.model_files import PinnedModel
 
 
 @stage(retry_delays=(2, 10, 30))

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.command import killed_when, podtune_here
+from tests.command import killed_when
 from tests.engine import Engine
+from tests.inprocess import podtune_here
 from tests.tpu_engine.generation.episodes.agents import COUNTER, COUNTER_TURNS, write_agent
 from tpu_engine.storage import rollouts
 

@@ -166,7 +166,7 @@ def dpo_steps(folder, steps, rate, beta):
 
 
 def episodes(folder, file, rows, script, settings):
-    """TRL's own loop on scripted turns: each episode's messages, tokens and advantage, and the loss with its gradient."""
+    """TRL's own loop on scripted turns: each episode's messages, tokens and advantage, and the loss and gradient."""
     code = runpy.run_path(file)
     size = len(script) // len(rows)
     seen = []

@@ -20,7 +20,7 @@ RETRY_DELAYS = (1, 5)  # A failure is tried again after each of so many seconds.
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """Return the loop that all of the user's coroutines share, since a client is bound to the one that it first used."""
+    """Return the loop that all the user's coroutines share, since a client is bound to the one that it first used."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="user-coroutines", daemon=True).start()
     return loop

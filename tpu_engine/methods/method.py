@@ -87,7 +87,7 @@ class Method:
     agent_keys: Callable[[Recipe], AgentKeys | None] = lambda recipe: None
     """If the method samples episodes, this gives the section that may name their tools and environment."""
     try_rewards: Callable[[Recipe, dict[str, Any], list[Any]], None] = lambda recipe, loaded, episodes: None
-    """Given what each FILE.py:NAME stands for, this rewards a made-up group before training, and raises if that fails."""
+    """Given what each FILE.py:NAME stands for, this rewards a made-up group before training, or raises."""
     check: Callable[[Recipe], None] = lambda recipe: None
     """This raises `BadInput` for settings with which the method cannot train."""
     data_choices: Callable[[Recipe, SideAudit], list[Choice]] = lambda recipe, audit: []

@@ -12,13 +12,11 @@ from pydantic import BaseModel
 
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.tokenizer import recipe_tokenizer
-from tpu_engine.data.chat.tool_results import check_calls_work
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.generation.episodes.prompts import first_prompt
 from tpu_engine.generation.episodes.toolbox import Toolbox
 from tpu_engine.generation.episodes.trajectory import Trajectory
-from tpu_engine.generation.graders.rewards import StepFacts
 from tpu_engine.generation.sequences import Completion
 from tpu_engine.generation.user_calls import start
 from tpu_engine.methods.registry import agent_of, method_of

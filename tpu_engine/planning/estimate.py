@@ -177,7 +177,8 @@ class Estimate:
         longest = work.longest_prompt
         chunk = longest if work.arch.encoder else min(longest, WIDTHS[-1])
         prefill = chunk * work.itemsize * work.cost.forward_values(decoding.tp)
-        prefill += chunk * FORWARD_COPIES * 4 * SLOTS_PER_READ * work.cost.largest_layer.score_heads / decoding.tp
+        slots = SLOTS_PER_READ[platform_of(self.hardware)]
+        prefill += chunk * FORWARD_COPIES * 4 * slots * work.cost.largest_layer.score_heads / decoding.tp
         logits = 4 * 4 * decoding.tokens(rows, 1) * work.arch.vocab / strategy.tp
         return copy + caches + max(prefill, logits) + self._weights_at_work(work.cost, decoding, work.itemsize)
 

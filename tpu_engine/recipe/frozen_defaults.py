@@ -81,7 +81,14 @@ FROZEN_DEFAULTS: dict[str, dict[str, Any]] = {
         "mismatch_masks": "token",
         **_NO_AGENT,
     },
-    "RewardSource": {"builtin": None, "function": None, "model": None, "revision": None, "weight": 1.0, "takes": "text"},
+    "RewardSource": {
+        "builtin": None,
+        "function": None,
+        "model": None,
+        "revision": None,
+        "weight": 1.0,
+        "takes": "text",
+    },
     "Distill": {
         "teacher": None,
         "teacher_revision": None,

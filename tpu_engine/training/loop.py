@@ -44,7 +44,9 @@ def fit(job: TrainJob, model: ShardedModel, objective: Objective) -> TrainResult
             try:
                 last = _train_steps(trainer, resumed, selection, checkpoints, metrics, stop_reason)
             except UserCodeFailure as failure:
-                raise PodtuneError(f"{failure}. {_save_for_later(trainer, selection, checkpoints, metrics)}") from failure
+                raise PodtuneError(
+                    f"{failure}. {_save_for_later(trainer, selection, checkpoints, metrics)}"
+                ) from failure
     final_step = selection.kept or last
     checksum = read_facts(checkpoints.folder, final_step).checksums["weights"]
     return TrainResult(

@@ -20,7 +20,6 @@ from tpu_engine.protocol.stages.train import TrainJob
 from tpu_engine.storage.runs import MetricsRow
 from tpu_engine.training import throughput
 from tpu_engine.training.checkpoints import Checkpoints
-from tpu_engine.training.episode_log import log_episodes
 from tpu_engine.training.optimizer import learning_rate
 from tpu_engine.training.resume import resume
 from tpu_engine.training.row_order import step_rows, total_steps

@@ -99,13 +99,14 @@ def slow(*values):
 def test_a_cache_read_in_blocks_gives_what_one_read_gives(monkeypatch, family, int8):
     setup, weights = cases.random_model(cases.FAMILIES[family])
     prompts, sampling = [list(range(3, 63)), [1, 5]], Sampling(15, int8_cache=int8)
+    monkeypatch.setitem(kv_cache.SLOTS_PER_READ, "cpu", 256)
     expected = generate(setup, weights, prompts, sampling)
-    monkeypatch.setattr(kv_cache, "SLOTS_PER_READ", 24)
+    monkeypatch.setitem(kv_cache.SLOTS_PER_READ, "cpu", 24)
     assert_same_completions(generate(replace(setup, dropout=False), weights, prompts, sampling), expected)
 
 
 def test_the_part_of_the_cache_that_is_not_filled_is_not_read():
-    slots = 4 * kv_cache.SLOTS_PER_READ
+    slots = 4 * kv_cache.SLOTS_PER_READ["cpu"]
     values = np.ones((1, 1, 1, slots, 4), np.float32)
     values[..., slots // 2 :, :] = np.nan
     position = np.full((1, 1), slots // 2 - 1)

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
 from tests.waiting import wait_for
-from tpu_engine.errors import BadInput, PodtuneError, Stopped
+from tpu_engine.errors import BadInput, Stopped
 from tpu_engine.generation.graders import functions
 from tpu_engine.methods import sampling_source
 from tpu_engine.methods.grpo.warning_signs import WarningSigns
-from tpu_engine.methods.sampling_source import PARTS, SamplingSource
+from tpu_engine.methods.sampling_source import SamplingSource
 from tpu_engine.protocol.events import StepEvent, parse_event
 from tpu_engine.storage import rollouts, runs
 from tpu_engine.training.episode_log import log_episodes

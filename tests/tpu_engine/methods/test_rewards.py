@@ -137,7 +137,9 @@ def test_the_ratio_is_over_the_samplers_candidates(tmp_path, grpo):
     seen = []
     engine = Engine(recipe, {"compute.mesh": {"fsdp": 2, "tp": 2}}, 4)
     metrics, _ = whole_gradient(engine, noise=0, alter=lambda batch: seen.append(batch) or batch)
-    ids, candidates, sampled = (np.array(seen[0][name])[seen[0]["supervised"]] for name in ("ids", "candidates", "sampled"))
+    ids, candidates, sampled = (
+        np.array(seen[0][name])[seen[0]["supervised"]] for name in ("ids", "candidates", "sampled")
+    )
     assert metrics["sampler_gap"] < 1e-5 and (candidates == ids[:, None]).any(-1).all()
     assert (sampled.mean() > -np.log(3)) == ("top_k" in grpo)
 

@@ -1,6 +1,6 @@
 """These tokens follow a sampled turn's calls: they hold the results, and open the model's next turn.
 
-They are cut from a short conversation of their own. So an episode's earlier turns are never rendered or tokenised again,
+They are cut from a short conversation of their own. So an episode's earlier turns are never rendered again,
 and it does not matter if the template would rewrite them.
 """
 

@@ -1,10 +1,10 @@
 """An agent's prompt is written when its episode starts, since it has the tools and the first observation."""
 
 from tpu_engine.data.chat.format import ChatFormat
+from tpu_engine.data.chat.tool_results import check_calls_work
 from tpu_engine.data.conversations.messages import Message
 from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.errors import BadInput
-from tpu_engine.data.chat.tool_results import check_calls_work
 
 
 def first_prompt(chat: ChatFormat, messages: list[Message], tools: list[FunctionJson]) -> list[int]:

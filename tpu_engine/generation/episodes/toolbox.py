@@ -76,7 +76,7 @@ class Toolbox:
         """`loaded` has what each FILE.py:NAME stands for."""
         self.agent = agent
         self.tools = [(name, loaded[name]) for name in agent.tools]
-        self.factories = loaded[agent.environment] if agent.environment else None
+        self.factories: Any = loaded[agent.environment] if agent.environment else None
         self.idle: dict[str | None, list[Session]] = defaultdict(list)
         self.opening = asyncio.Lock()  # A reset may seed `random`, which all threads share. So they take turns.
 

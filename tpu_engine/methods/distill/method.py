@@ -1,13 +1,13 @@
 """The records of distillation, on the data's answers and on the student's own."""
 
 from dataclasses import replace
-from tpu_engine.recipe.agent import AgentKeys
 
 from tpu_engine.data.encoding import example_types
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.method import AGENT_SCORES, SAMPLE_LENGTH, Method, OtherModel, Score
 from tpu_engine.methods.agent_checks import check_agent
+from tpu_engine.methods.method import AGENT_SCORES, SAMPLE_LENGTH, Method, OtherModel, Score
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.agent import AgentKeys
 
 
 def _objective(recipe: Recipe) -> object:
@@ -34,7 +34,9 @@ def _teacher(recipe: Recipe) -> list[OtherModel]:
 
 def _scale_keys(recipe: Recipe, score: str) -> list[str]:
     sampling = ["distill.temperature", *SAMPLE_LENGTH] if recipe.distill.on_policy else []
-    teacher = [f"distill.{key}" for key in ("teacher", "teacher_revision", "quantize", "on_policy", *AgentKeys.model_fields)]
+    teacher = [
+        f"distill.{key}" for key in ("teacher", "teacher_revision", "quantize", "on_policy", *AgentKeys.model_fields)
+    ]
     return sampling + (["distill"] if score == "loss" else teacher)
 
 

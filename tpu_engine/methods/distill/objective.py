@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
-from tpu_engine.data.chat.tokenizer import generation_stop_ids
 from tpu_engine.data.rows import Rows
 from tpu_engine.generation.sequences import Sampling
 from tpu_engine.methods.batches import Batch, BatchModel

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from tpu_engine.methods.agent_checks import check_agent
-from tpu_engine.recipe.agent import AgentKeys
 from tpu_engine.data.encoding import example_types
 from tpu_engine.errors import BadInput
+from tpu_engine.methods.agent_checks import check_agent
 from tpu_engine.methods.method import AGENT_SCORES, SAMPLE_LENGTH, Method, OtherModel, Score
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.agent import AgentKeys
 from tpu_engine.recipe.defaults import UsualRate
 
 

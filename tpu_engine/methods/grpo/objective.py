@@ -7,7 +7,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.stages import Traced
 
@@ -15,25 +14,18 @@ from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError
 from tpu_engine.generation.sequences import Sampling
 from tpu_engine.hardware.sharding import constrain
-from tpu_engine.methods.batches import Batch, as_column
+from tpu_engine.methods.batches import Batch
 from tpu_engine.methods.forward import by_example, run_model
 from tpu_engine.methods.grpo.source import RolloutSource
-from tpu_engine.methods.grpo.rewards import RepliedGroup, Rewards
-from tpu_engine.methods.grpo.rollouts import Groups
-from tpu_engine.methods.grpo.warning_signs import WarningSigns
 from tpu_engine.methods.objective import BatchSource, Mean, Means, Objective
-from tpu_engine.methods.registry import method_of
-from tpu_engine.methods.sampling_source import AnsweredPrompt, ChosenPrompts, SamplingSource
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Branches
 from tpu_engine.models.modules import take
 from tpu_engine.models.scoring.scorer import score
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.recipe import Recipe
-from tpu_engine.storage.runs import MetricsRow, read_metrics
-from tpu_engine.weights.sharded_model import ShardedModel, chat_format_of
+from tpu_engine.weights.sharded_model import ShardedModel
 
 
 @dataclass(frozen=True)

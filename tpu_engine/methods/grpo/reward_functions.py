@@ -1,13 +1,12 @@
 """A recipe's rewards are named, weighted and loaded here. Nothing here loads JAX."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from tpu_engine.generation.graders.functions import BUILT_IN, Grader
-from tpu_engine.generation.graders.rewards import EnvironmentReward, GraderReward, RewardFunction, StepFacts
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.episodes.trajectory import Trajectory
-from tpu_engine.methods.grpo.settings import Grpo, RewardSource
-from tpu_engine.recipe.user_code import short_name
+from tpu_engine.generation.graders.functions import BUILT_IN, Grader
+from tpu_engine.generation.graders.rewards import EnvironmentReward, GraderReward, RewardFunction, StepFacts
+from tpu_engine.methods.grpo.settings import Grpo
 
 
 def reward_functions(settings: Grpo, loaded: dict[str, Any]) -> dict[str, RewardFunction]:

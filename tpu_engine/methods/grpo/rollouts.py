@@ -1,7 +1,7 @@
 """A step's groups of episodes with their rewards, and their layout as rows."""
 
 import math
-import os
+from itertools import takewhile
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -48,8 +48,8 @@ class RewardedGroup(NamedTuple):
     @property
     def shared_tokens(self) -> int:
         """Count the tokens that all prompts start with. Each keeps its last, to predict its answer's first."""
-        prompts: Any = [each.prompt_ids[:-1] for each in self.episodes]
-        return len(os.path.commonprefix(prompts))
+        places = zip(*(each.prompt_ids[:-1] for each in self.episodes), strict=False)
+        return len(list(takewhile(lambda ids: len(set(ids)) == 1, places)))
 
     @property
     def width(self) -> int:

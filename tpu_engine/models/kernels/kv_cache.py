@@ -8,11 +8,11 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from tpu_engine.hardware.sharding import constrain
+from tpu_engine.hardware.sharding import constrain, platform
 from tpu_engine.models.inputs import AttentionOptions, CacheEntry, Tokens
 from tpu_engine.models.kernels.attention import group_heads, masked_scores, share_beside_sinks, ungroup_heads, vanilla
 
-SLOTS_PER_READ = 128
+SLOTS_PER_READ = {"cpu": 64, "gpu": 256, "tpu": 256}  # What a CPU reads at once should fit in its cache.
 
 
 def slot_count(entry: CacheEntry) -> int:
@@ -51,8 +51,9 @@ def attend_to_cache(
         return ungroup_heads(constrain(group_heads(x, kv_heads), mesh, "rows", "heads", "query_heads"))
 
     q = beside_cache(_split_by_heads(q, mesh))
-    if options.keys is None and slots > SLOTS_PER_READ:
-        out = _attend_to_filled(q, entry, layer, tokens, options)
+    block = SLOTS_PER_READ[platform(mesh)]
+    if options.keys is None and slots > block:
+        out = _attend_to_filled(q, entry, layer, tokens, options, block)
     else:
         k = _read(entry, "k", layer, 0, slots, q.dtype)
         v = _read(entry, "v", layer, 0, slots, q.dtype)
@@ -68,15 +69,17 @@ class _Softmax(NamedTuple):
     values: Array  # This is the sum of the values, weighted likewise.
 
 
-def _attend_to_filled(q: Array, entry: CacheEntry, layer: Array, tokens: Tokens, options: AttentionOptions) -> Array:
+def _attend_to_filled(
+    q: Array, entry: CacheEntry, layer: Array, tokens: Tokens, options: AttentionOptions, block: int
+) -> Array:
     slots = slot_count(entry)
 
     def add_block(index: Array, so_far: _Softmax) -> _Softmax:
-        start = jnp.minimum(index * SLOTS_PER_READ, slots - SLOTS_PER_READ)  # The last block overlaps the one before.
-        places = start + jnp.arange(SLOTS_PER_READ)[None]
-        is_new = places >= index * SLOTS_PER_READ
-        k = _read(entry, "k", layer, start, SLOTS_PER_READ, q.dtype)
-        v = _read(entry, "v", layer, start, SLOTS_PER_READ, q.dtype)
+        start = jnp.minimum(index * block, slots - block)  # The last block overlaps the one before.
+        places = start + jnp.arange(block)[None]
+        is_new = places >= index * block
+        k = _read(entry, "k", layer, start, block, q.dtype)
+        v = _read(entry, "v", layer, start, block, q.dtype)
         keys = Tokens(places, places, is_new.astype(jnp.int32))
         scores = masked_scores(q, k, tokens, options._replace(keys=keys))
         highest = jnp.maximum(so_far.highest, scores.max(-1, keepdims=True))
@@ -87,7 +90,7 @@ def _attend_to_filled(q: Array, entry: CacheEntry, layer: Array, tokens: Tokens,
 
     zeros = jnp.zeros_like(group_heads(q, entry["k"].shape[2]), jnp.float32)
     nothing = _Softmax(highest=zeros[..., :1] - jnp.inf, total=zeros[..., :1], values=zeros)
-    blocks = jnp.minimum(tokens.positions.max(), slots - 1) // SLOTS_PER_READ + 1
+    blocks = jnp.minimum(tokens.positions.max(), slots - 1) // block + 1
     whole = jax.lax.fori_loop(0, blocks, add_block, nothing)
     out = whole.values / whole.total
     if options.sinks is not None:

@@ -1,6 +1,5 @@
 """Whole runs of a tiny model that calls tools."""
 
-import json
 from pathlib import Path
 
 import pytest

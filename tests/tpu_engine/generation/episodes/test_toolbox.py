@@ -17,7 +17,9 @@ from tpu_engine.recipe.agent import AgentKeys
 def toolbox_of(*tools, environment=None, timeout=60):
     loaded = {f"/a.py:t{number}": tool for number, tool in enumerate(tools)}
     named = environment and "/a.py:Env"
-    return Toolbox(AgentKeys(tools=list(loaded), environment=named, tool_timeout=timeout), loaded | {named: environment})
+    return Toolbox(
+        AgentKeys(tools=list(loaded), environment=named, tool_timeout=timeout), loaded | {named: environment}
+    )
 
 
 def opened(toolbox, **columns):
