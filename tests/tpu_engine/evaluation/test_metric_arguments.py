@@ -98,7 +98,7 @@ def test_what_no_row_can_supply_is_refused_before_training(tmp_path):
         "wrapped = lambda completions, topic, **rest: ...\n"
         "def sparse(level): return [x is None for x in level]\n"
     )
-    with pytest.raises(BadInput, match=r"typo needs the argument levle.*answers, level;"):
+    with pytest.raises(BadInput, match=r"typo needs the argument levle.*answer, level;"):
         checked(tmp_path, rows, evaluate={"metrics": ["mine.py:typo"]})
     engine = checked(tmp_path, rows, evaluate={"metrics": ["mine.py:sparse", "mine.py:wrapped"]})
     with pytest.raises(BadInput, match="wrapped needs the argument topic"):

@@ -109,7 +109,7 @@ def test_a_long_run_logs_all_of_its_first_step_and_little_else(tmp_path, capsys)
 
 def test_a_step_whose_answers_are_all_truncated_trains_nothing_and_warns(tmp_path, monkeypatch):
     warnings = []
-    monkeypatch.setattr("tpu_engine.methods.grpo.objective.emit", lambda event: warnings.append(event.message))
+    monkeypatch.setattr("tpu_engine.methods.grpo.source.emit", lambda event: warnings.append(event.message))
     sections = {"grpo": {"mask_truncated": True, "top_k": 1}, "train": {"steps": 5, "save_every": 5}}
     recipe = tiny.write_alignment(tmp_path, "grpo", **sections)
     listed = Engine(recipe)

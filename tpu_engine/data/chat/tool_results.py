@@ -11,9 +11,11 @@ from tpu_engine.data.chat.dialect import BREAK, PROBE_FUNCTION, PROBE_QUESTION, 
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.renderer import Passage
 from tpu_engine.data.conversations.messages import Message
+from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.data.record import BadRow
 from tpu_engine.errors import BadInput
 
+_PROBE_ARGUMENT = "Vv"
 _PROBE_RESULT = "Tt"
 _NOT_TEXT = re.compile("[\ud800-\udfff\ufdd0-\ufdef]")  # The renderer's own marks are among these.
 _TAG = re.compile(r"</?\w+>")
@@ -26,45 +28,49 @@ def check_calls_work(chat: ChatFormat) -> None:
     end_of_call = chat.encoder.chat.dialect.end_of_call
     if chat.tokenizer.convert_tokens_to_ids(end_of_call) not in chat.stop_ids:
         raise BadInput(f"the chat template ends a call with {end_of_call}, at which the model does not stop; {REMEDY}")
-    if _PROBE_RESULT not in _text_after_calls(chat, [ToolCall(**PROBE_FUNCTION)], [_PROBE_RESULT]):
+    if _PROBE_RESULT not in _around_result(chat):
         raise BadInput(f"the chat template does not put a tool's result after its call; {REMEDY}")
 
 
 def result_ids(chat: ChatFormat, calls: list[ToolCall], results: list[str], last_sampled: int) -> list[int]:
     """Return the tokens that follow the turn with these calls. No result can write one of the template's marks."""
     inert = _inert_texts(chat, [call.name for call in calls] + results)
-    named = [ToolCall(name, {}) for name in inert[: len(calls)]]
-    ids = chat.ids_of(Passage(_text_after_calls(chat, named, inert[len(calls) :]), []))
-    end_of_call = chat.tokenizer.convert_tokens_to_ids(chat.encoder.chat.dialect.end_of_call)
-    first = ids.index(end_of_call)
-    return ids[first + 1 :] if last_sampled == end_of_call else ids[first:]
+    end, following = _after_calls(chat, inert[: len(calls)], inert[len(calls) :])
+    ids = chat.ids_of(Passage(end + following, []))  # Some tokenizers would put a space before plain text.
+    end_id = chat.tokenizer.convert_tokens_to_ids(end)
+    dialect = chat.encoder.chat.dialect
+    is_end_needed = last_sampled != end_id and end == dialect.end_of_call != dialect.end_of_turn
+    return ids[ids.index(end_id) + (0 if is_end_needed else 1) :]
 
 
-def _text_after_calls(chat: ChatFormat, calls: list[ToolCall], results: list[str]) -> str:
-    """Return what the template writes from the token that ends the calls, up to the next turn's start."""
+def _after_calls(chat: ChatFormat, names: list[str], results: list[str]) -> tuple[str, str]:
+    """Return the token with which the template ends the calls, and what it writes from there to the next turn."""
     renderer = chat.encoder.chat
-    ids = [f"call{number:05}" for number in range(len(calls))]
-    entries = [{"type": "function", "id": id, "function": call._asdict()} for id, call in zip(ids, calls, strict=True)]
-    calling: list[Message] = [PROBE_QUESTION, {"role": "assistant", "content": "", "tool_calls": entries}]
-    answers: list[Message] = [
-        {"role": "tool", "name": call.name, "tool_call_id": id, "content": result}
-        for id, call, result in zip(ids, calls, results, strict=True)
-    ]
-    end = renderer.dialect.end_of_call
+    calls: list[FunctionJson] = []
+    answers: list[Message] = []
+    for number, (name, result) in enumerate(zip(names, results, strict=True)):
+        function = {"name": name, "arguments": {} if number else {"key": _PROBE_ARGUMENT}}
+        calls.append({"type": "function", "id": f"call{number:05}", "function": function})
+        answers.append({"role": "tool", "name": name, "tool_call_id": calls[-1]["id"], "content": result})
+    calling: Message = {"role": "assistant", "content": "", "tool_calls": calls}
     try:
-        ends_before = renderer.text([*calling[:1]], PROBE_TOOLS, prompt=True).count(end)
-        whole = renderer.text([*calling, *answers], PROBE_TOOLS, prompt=True)
+        whole = renderer.text([PROBE_QUESTION, calling, *answers], PROBE_TOOLS, prompt=True)
     except BadRow as error:
         raise BadInput(f"a tool's result cannot be written: {error}") from None
-    return end + whole.split(end, ends_before + 1)[-1]
+    rest = whole.partition(_PROBE_ARGUMENT)[2]
+    end = any_of({renderer.dialect.end_of_call, *renderer.dialect.turn_ends}).search(rest)
+    return (end[0], rest[end.end() :]) if end else ("", "")
+
+
+def _around_result(chat: ChatFormat) -> str:
+    return _after_calls(chat, [PROBE_FUNCTION["name"]], [_PROBE_RESULT])[1]
 
 
 def _inert_texts(chat: ChatFormat, texts: list[str]) -> list[str]:
     """Make each added token in the texts plain text. A tag around results that is plain text anyway gets a space."""
     added = set(chat.tokenizer.get_added_vocab())
     marks = any_of({token for token in added if token.strip() and token in chat.tokenizer.chat_template})
-    around = _text_after_calls(chat, [ToolCall(**PROBE_FUNCTION)], [_PROBE_RESULT])
-    tags = any_of(set(_TAG.findall(around)) - added)
+    tags = any_of(set(_TAG.findall(_around_result(chat))) - added)
     inert = []
     for text in texts:
         text = _NOT_TEXT.sub("\ufffd", text)

@@ -1,11 +1,11 @@
 """GRPO's record. A row is one group: its prompt once, and then each sampled answer."""
 
 from dataclasses import replace
-from typing import Any
 
 from tpu_engine.data.encoding import example_types
 from tpu_engine.errors import BadInput
 from tpu_engine.methods.agent_checks import check_agent
+from tpu_engine.methods.grpo.reward_functions import try_rewards
 from tpu_engine.methods.method import AGENT_SCORES, SAMPLE_LENGTH, Method, OtherModel, Score
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.agent import AgentKeys
@@ -16,12 +16,6 @@ def _objective(recipe: Recipe) -> object:
     from tpu_engine.methods.grpo.objective import GrpoObjective
 
     return GrpoObjective.of(recipe)
-
-
-def _try_rewards(recipe: Recipe, loaded: dict[str, Any], episodes: list[Any]) -> None:
-    from tpu_engine.methods.grpo.reward_functions import try_rewards
-
-    try_rewards(recipe.grpo, loaded, episodes)
 
 
 def _scores(recipe: Recipe) -> list[Score]:
@@ -92,7 +86,7 @@ ON_PROMPTS = Method(
     other_models=_reward_models,
     graders=_graders,
     agent_keys=lambda recipe: recipe.grpo,
-    try_rewards=_try_rewards,
+    try_rewards=lambda recipe, loaded, episodes: try_rewards(recipe.grpo, loaded, episodes),
     check=_check,
     row_width=_row_width,
     export_checks_own_loss=False,

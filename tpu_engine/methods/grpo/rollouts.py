@@ -1,8 +1,8 @@
 """A step's groups of episodes with their rewards, and their layout as rows."""
 
 import math
-from itertools import takewhile
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
