@@ -79,6 +79,7 @@ class Drawn(NamedTuple):
     muon: bool
     simpo: bool  # It takes the place of the drawn method, if that trains on pairs.
     remat: str
+    resamples: bool  # GRPO then samples among a few candidates, and replaces groups.
 
 
 def draw(seed):
@@ -97,6 +98,7 @@ def draw(seed):
         muon=rng.random() < 0.3,
         simpo=rng.random() < 0.5,
         remat=rng.choice(["none", "dots", "full"]),
+        resamples=rng.random() < 0.5,
     )
 
 
@@ -116,6 +118,8 @@ def write_project(folder, drawn, reference):
 
     overrides = {"method": drawn.method, **METHODS[drawn.method], **PROMPTINGS[drawn.prompting]}
     overrides["train.remat"] = drawn.remat
+    if drawn.resamples and drawn.method == "grpo":
+        overrides |= {"grpo.top_k": 5, "grpo.resample": 1}
     write_examples(folder)
     if drawn.muon:
         overrides["train.optimizer"] = MUON

@@ -27,4 +27,3 @@ def test_two_processes_resume_to_the_same_bits_and_play_the_episodes_of_one(tmp_
     folders = (resumed["run_dir"], unbroken["run_dir"], alone.dir)
     first, second, third = ([rollouts.read_episodes(folder, step) for step in range(1, 9)] for folder in folders)
     assert first == second == third
-    assert "[call] up {}" in Path(resumed["run_dir"], "report.html").read_text()

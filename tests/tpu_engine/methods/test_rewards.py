@@ -1,8 +1,11 @@
 """Rewards may be async, give None, fail and hang, and groups that teach nothing may be replaced."""
 
 import re
+from functools import partial
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,10 +14,14 @@ from tasks.checks.user_trial import try_user_code
 from tests import tiny
 from tests.engine import Engine, assert_same, whole_gradient
 from tests.tpu_engine.generation.episodes.agents import COUNTER, COUNTER_TURNS, write_agent
+from tests.tpu_engine.models import cases
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.generation import user_calls
 from tpu_engine.methods.grpo.rollouts import advantages
 from tpu_engine.methods.grpo.settings import Grpo
+from tpu_engine.models.decoder import Decoder
+from tpu_engine.models.scoring import tiled_head
+from tpu_engine.models.scoring.scorer import score
 from tpu_engine.storage import rollouts, runs
 
 
@@ -168,3 +175,27 @@ def test_a_library_that_only_the_hosts_have_is_a_warning(tmp_path):
     engine = Engine(recipe, {"compute": {"target": "ssh", "hosts": ["unused"]}})
     (warning,) = try_user_code(engine.train_job, pin_recipe(engine.recipe).model)
     assert "No module named 'only_on_hosts'" in warning
+
+
+def test_the_scorer_among_candidates_has_the_gradient_of_a_plain_softmax_over_them(monkeypatch):
+    monkeypatch.setitem(tiled_head.WEIGHTS_PER_TILE, "cpu", 2**11)
+    setup, weights = cases.random_model(cases.FAMILIES["llama"])
+    rng = np.random.default_rng(0)
+    hidden = rng.standard_normal((2, 6, setup.arch.hidden), np.float32)
+    candidates = np.array([rng.permutation(setup.arch.vocab)[:4] for _ in range(12)], np.int32).reshape(2, 6, 4)
+    ids = candidates[..., 0].copy()
+    candidates[0, :, 3] = -1
+    candidates[1, 2] = -1
+    is_allowed = (candidates[..., None] == np.arange(setup.arch.vocab)).any(-2) | (candidates[..., :1] < 0)
+    supervised = np.tile(np.arange(6) > 0, (2, 1))
+
+    def tiled(weights, hidden):
+        return score(Decoder(setup, weights), hidden, ids, supervised, 0.7, candidates).sum()
+
+    def plain(weights, hidden):
+        logits = Decoder(setup, weights).head(hidden[:, :-1]) / 0.7
+        log_probs = jax.nn.log_softmax(jnp.where(is_allowed[:, 1:], logits, -1e9))
+        return jnp.take_along_axis(log_probs, ids[:, 1:, None], -1).sum()
+
+    found, expected = (jax.jit(jax.value_and_grad(each, (0, 1)))(weights, hidden) for each in (tiled, plain))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), found, expected)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tasks.reporting.answers import sampled_answers
 from tests import tiny
 from tests.engine import Engine
 from tests.tpu_engine.generation.episodes.agents import COUNTER, COUNTER_TURNS, call_of, write_agent, write_caller
@@ -19,7 +20,8 @@ AGENT = {"environment": "agent.py:Counter", "max_turns": 4}
 @pytest.mark.full
 def test_an_agent_learns_and_its_episodes_are_scored_and_logged(tmp_path):
     train = {"steps": 8, "save_every": 8, "learning_rate": 0.003}
-    engine = Engine(write_agent(tmp_path, COUNTER, COUNTER_TURNS, grpo=AGENT, train=train, tensorboard={}))
+    trackers = {"tensorboard": {}, "wandb": {"project": "tests"}}
+    engine = Engine(write_agent(tmp_path, COUNTER, COUNTER_TURNS, grpo=AGENT, train=train, **trackers))
     scores = engine.run("train", "export", "evaluate")
     assert max(engine.metrics("sampler_gap")) < 1e-4
     for name, sign in {"reward": 1, "turns": 1, "tool_calls": 1, "tool_errors": -1}.items():
@@ -34,6 +36,20 @@ def test_an_agent_learns_and_its_episodes_are_scored_and_logged(tmp_path):
     assert first["supervised_tokens"] == 16 * 2 * first["turns"]  # A turn has two tokens, and no result is among them.
     (events,) = Path(engine.dir, "tensorboard").iterdir()
     assert b"\n    [call] up {}\n    [tool] " in events.read_bytes()
+    assert any("[call] up {}" in table.read_text() for table in tmp_path.rglob("*.table.json"))
+    assert "[call] up {}\\n[tool] " in repr(list(sampled_answers(engine.dir, runs.read_metrics(engine.dir))))
+
+
+@pytest.mark.full
+def test_episodes_with_their_own_prompts_combine_with_lora_quantizing_filters_and_a_mesh(tmp_path):
+    code = COUNTER.replace("self.count = seed", "self.count = seed\n        return '!' * random.randrange(150)")
+    grpo = AGENT | {"top_k": 2, "beta": 0.1, "iterations": 2}
+    sections = {"model": {"lora": {"rank": 2}, "quantize": "int8"}, "compute": {"mesh": {"dp": 2, "fsdp": 2}}}
+    engine = Engine(write_agent(tmp_path, code, COUNTER_TURNS, grpo=grpo, train={"steps": 1}, **sections), devices=4)
+    engine.run("train")
+    (row,) = runs.read_metrics(engine.dir)
+    assert row["sampler_gap"] < 1e-4 and row["kl"] < 1e-8 and row["tool_calls"] > 0
+    assert len({each["messages"][0]["content"] for each in rollouts.read_episodes(engine.dir, 1)}) > 4
 
 
 @pytest.mark.full
