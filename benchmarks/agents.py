@@ -70,7 +70,8 @@ def waiting(source_model: str) -> None:
         weights = engine.start_weights()
         for longest in (0, 0, LONGEST_CALL):
             waits: list[float] = []
-            source.toolbox = Toolbox(engine.recipe.grpo, {engine.recipe.grpo.environment: slow_lockers(longest, waits)})
+            loaded = {engine.recipe.grpo.environment: slow_lockers(longest, waits)}
+            source.toolbox = Toolbox(engine.recipe.grpo, loaded, secrets=[])
             began = time.perf_counter()
             source.measure(source.load(np.arange(16), source.passes), weights)
             seconds = time.perf_counter() - began

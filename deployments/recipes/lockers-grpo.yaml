@@ -18,6 +18,6 @@ grpo:
   group_size: 4
 train:
   batch_size: 4
-  steps: 20
+  steps: 12
   learning_rate: 5.0e-4
   warmup_steps: 0

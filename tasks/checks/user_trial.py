@@ -4,12 +4,12 @@ import os
 import subprocess
 import sys
 
-from tasks.dispatch.launch.tokens import redacted
 from tasks.dispatch.targets import TARGETS
 from tpu_engine.errors import BadInput
 from tpu_engine.methods.trial import EXIT_OF_THE_MACHINE, Trial
 from tpu_engine.methods.user_imports import sampling_code
 from tpu_engine.protocol.stages.train import TrainJob
+from tpu_engine.recipe.credentials import redacted
 from tpu_engine.storage.model_files import PinnedModel
 
 

@@ -54,7 +54,7 @@ class SamplingSource(BatchSource):
         self.sampling: Sampling = sampling
         self.user_code = load_all_named(sampling_code(job.recipe), job.code)
         agent = agent_of(job.recipe)
-        self.toolbox = Toolbox(agent, self.user_code) if agent else None
+        self.toolbox = Toolbox(agent, self.user_code, job.recipe.compute.secrets) if agent else None
         self.sampling_seconds = 0.0  # The latest episodes took this long.
 
     def load(self, indices: np.ndarray, passes: int = 1) -> ChosenPrompts:

@@ -44,7 +44,7 @@ def try_out(recipe: Recipe, chat: ChatFormat, rows: Rows) -> None:
     note = rows.note(index)
     episodes = [Trajectory(note, note["prompt"], rows.example(index)["ids"].tolist()) for _ in range(2)]
     agent = agent_of(recipe)
-    toolbox = Toolbox(agent, loaded) if agent else None
+    toolbox = Toolbox(agent, loaded, recipe.compute.secrets) if agent else None
     for episode in episodes:
         if toolbox:
             episode.session, prompt = start(toolbox.open(note)).result()

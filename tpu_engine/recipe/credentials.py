@@ -1,10 +1,14 @@
-"""A recipe is stored and shown, so variables that hold a secret are recognised here and refused."""
+"""Recipes, logs and episodes are stored and shown, so secrets are recognised here, to be refused or masked."""
 
+import os
 import re
+from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import AfterValidator
 
+TOKENS = ("HF_TOKEN", "WANDB_API_KEY")  # The hosts get these without being listed.
+SHORTEST_MASKED = 8  # A shorter value would be found in ordinary text, which would give it away.
 _SECRET_NAME = re.compile(
     r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|PASSPHRASE|(^|_)PASS|_PWD|_PAT)(_?\d+)?$", flags=re.IGNORECASE
 )
@@ -43,6 +47,19 @@ def secret_in(text: str) -> str | None:
 def secret_of_variable(name: str, value: str) -> str | None:
     """Name the kind of secret that an environment variable holds, going by its name or by its value."""
     return "a secret" if _SECRET_NAME.search(name) else secret_in(value)
+
+
+def redacted(text: str, secrets: Sequence[str]) -> str:
+    """Replace the tokens and the named secrets in a text with their names, since a library may print one in an error.
+
+    Output comes a line at a time, so each line of a value is looked for alone. One value may hold another, so the
+    longest goes first.
+    """
+    names = {line.strip(): name for name in (*secrets, *TOKENS) for line in os.environ.get(name, "").splitlines()}
+    for line in sorted(names, key=len, reverse=True):
+        if len(line) >= SHORTEST_MASKED:
+            text = text.replace(line, f"<{names[line]}>")
+    return text
 
 
 def _only_a_name(text: str) -> str:

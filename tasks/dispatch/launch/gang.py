@@ -11,7 +11,7 @@ from typing import Protocol
 
 from tasks.dispatch.launch.connection import on_all
 from tasks.dispatch.launch.restarts import FurthestProgress
-from tasks.dispatch.launch.tokens import redacted, with_secrets_hint
+from tasks.dispatch.launch.tokens import with_secrets_hint
 from tpu_engine.errors import HostFailure, PodtuneError, Stopped, StopReason, for_exit_code
 from tpu_engine.protocol.events import (
     ErrorEvent,
@@ -29,6 +29,7 @@ from tpu_engine.protocol.events import (
 )
 from tpu_engine.protocol.job import Job
 from tpu_engine.recipe.compute import Compute
+from tpu_engine.recipe.credentials import redacted
 
 EXIT_SECONDS = 10  # This is how long to wait for word that a killed process is gone.
 WAITING_FOR_SAVE = "Stopping: waiting for the job to save its work."

@@ -14,12 +14,10 @@ from tasks.reporting import server
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.compute import Compute
-from tpu_engine.recipe.credentials import secret_of_variable
+from tpu_engine.recipe.credentials import TOKENS, secret_of_variable
 
-TOKENS = ("HF_TOKEN", "WANDB_API_KEY")  # The hosts get these without being listed.
 SETTINGS = ("HF_ENDPOINT", "HF_HUB_DISABLE_XET", "WANDB_BASE_URL", "WANDB_MODE", "WANDB_ENTITY")
 OWN_ACCESS = re.compile(r"(?i).*_proxy|FSSPEC_GCS.*")  # A host has its own way to the network and to the bucket.
-SHORTEST_MASKED = 8  # A shorter value would be found in ordinary text, which would give it away.
 
 
 def block_name(variable: str) -> str:
@@ -84,19 +82,6 @@ def with_secrets_hint(message: str, compute: Compute) -> str:
 
 def host_settings() -> dict[str, str]:
     return {name: os.environ[name] for name in SETTINGS if name in os.environ}
-
-
-def redacted(text: str, secrets: Sequence[str]) -> str:
-    """Replace the tokens and the named secrets in a text with their names, since a library may print one in an error.
-
-    Output comes a line at a time, so each line of a value is looked for alone. One value may hold another, so the
-    longest goes first.
-    """
-    names = {line.strip(): name for name in (*secrets, *TOKENS) for line in os.environ.get(name, "").splitlines()}
-    for line in sorted(names, key=len, reverse=True):
-        if len(line) >= SHORTEST_MASKED:
-            text = text.replace(line, f"<{names[line]}>")
-    return text
 
 
 def load_wandb_key(recipe: Recipe) -> None:

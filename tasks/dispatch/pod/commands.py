@@ -12,11 +12,11 @@ from tasks.dispatch.launch.agents import Agent
 from tasks.dispatch.launch.bootstrap import set_up
 from tasks.dispatch.launch.connection import SSH_FAILED, Host, on_all
 from tasks.dispatch.launch.follow import RemoteRank
-from tasks.dispatch.launch.tokens import redacted
 from tasks.dispatch.targets import target_for
 from tpu_engine.errors import BadInput, HostFailure
 from tpu_engine.protocol.events import Event, LogEvent, OnEvent, OutputEvent
 from tpu_engine.recipe.compute import Compute
+from tpu_engine.recipe.credentials import redacted
 from tpu_engine.worker.messages import FollowMode
 
 Show = Callable[[str, str], None]  # It takes a host's name and a line.

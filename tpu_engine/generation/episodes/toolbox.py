@@ -4,7 +4,7 @@ import asyncio
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from tpu_engine.data.rows import PromptNote
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.user_calls import CallThread, TimeIsUp, is_async, retried_async, within
 from tpu_engine.recipe.agent import AgentKeys
-from tpu_engine.storage.user_modules import blaming_user_code, load_all_named
+from tpu_engine.recipe.credentials import redacted
+from tpu_engine.storage.user_modules import blaming_user_code
 
 RESET_SECONDS = 600  # Making an environment, or resetting it, may take so long.
 NOT_TOOLS = ("reset", "get_reward")
@@ -33,9 +34,10 @@ class Session:
     All of its plain functions run on one thread, so an environment may hold what is bound to one, as SQLite is.
     """
 
-    def __init__(self, kind: str | None, timeout: float) -> None:
+    def __init__(self, kind: str | None, timeout: float, secrets: Sequence[str]) -> None:
         self.kind = kind  # This is the row's `environment`, if the recipe names a dict of them.
         self.timeout = timeout
+        self.secrets = secrets
         self.thread = CallThread()
         self.environment: Any = None
         self.tools: dict[str, Callable[..., Any]] = {}
@@ -64,25 +66,23 @@ class Session:
         try:
             if call.name not in self.tools:
                 raise ValueError(f"Tool {call.name} not found.")
-            return ToolResult(_as_text(await self.call(self.tools[call.name], call.arguments, self.timeout)), False)
+            result = await self.call(self.tools[call.name], call.arguments, self.timeout)
+            return ToolResult(redacted(_as_text(result), self.secrets), False)
         except (Exception, SystemExit) as error:
-            return ToolResult(str({"error": str(error)}), True)
+            return ToolResult(str({"error": redacted(str(error), self.secrets)}), True)
 
 
 class Toolbox:
     """A toolbox opens a session for each episode. Later steps use the sessions of earlier ones again."""
 
-    def __init__(self, agent: AgentKeys, loaded: dict[str, Any]) -> None:
-        """`loaded` has what each FILE.py:NAME stands for."""
+    def __init__(self, agent: AgentKeys, loaded: dict[str, Any], secrets: Sequence[str]) -> None:
+        """`loaded` has what each FILE.py:NAME stands for. The model never reads the values of the named secrets."""
         self.agent = agent
+        self.secrets = secrets
         self.tools = [(name, loaded[name]) for name in agent.tools]
         self.factories: Any = loaded[agent.environment] if agent.environment else None
         self.idle: dict[str | None, list[Session]] = defaultdict(list)
         self.opening = asyncio.Lock()  # A reset may seed `random`, which all threads share. So they take turns.
-
-    @classmethod
-    def load(cls, agent: AgentKeys, code: dict[str, str]) -> "Toolbox":
-        return cls(agent, load_all_named(agent.agent_code, code))
 
     async def open(self, note: PromptNote) -> tuple[Session, list[Message]]:
         """Return a session for this row, and the episode's prompt."""
@@ -109,11 +109,11 @@ class Toolbox:
             with blaming_user_code(self.agent.environment):
                 observation = await session.call(session.environment.reset, columns, RESET_SECONDS)
                 if observation is not None:
-                    last = last | {"content": last["content"] + _as_text(observation)}
+                    last = last | {"content": last["content"] + redacted(_as_text(observation), self.secrets)}
         return session, [*earlier, last]
 
     async def _new_session(self, kind: str | None) -> Session:
-        session = Session(kind, self.agent.tool_timeout)
+        session = Session(kind, self.agent.tool_timeout, self.secrets)
         tools = list(self.tools)
         if named := self.agent.environment:
             with blaming_user_code(named):

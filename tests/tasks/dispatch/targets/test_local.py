@@ -10,7 +10,6 @@ import pytest
 
 from tasks.dispatch import lease, run_here, stop_local_jobs
 from tasks.dispatch.launch.gang import Gang
-from tasks.dispatch.launch.tokens import redacted
 from tasks.dispatch.targets.local import LocalTarget
 from tests.tasks.dispatch.jobs import (
     SCRIPTED,
@@ -37,6 +36,7 @@ from tpu_engine.protocol.events import (
 )
 from tpu_engine.protocol.stages.evaluate import EvaluateJob
 from tpu_engine.protocol.stages.export import ExportJob
+from tpu_engine.recipe.credentials import redacted
 from tpu_engine.worker import agent, mailbox, startup
 from tpu_engine.worker.messages import TpuRequest
 

@@ -10,14 +10,14 @@ GRPO = {"method": "grpo"}
 TALK = [user("a"), assistant("b"), user("c")]
 SYSTEM = {"role": "system", "content": "s"}
 ROWS = [
-    ({"prompt": "q", "level": 3, "tags": ["é"]}, "q", None, {"level": 3, "tags": ["é"]}),
-    ({"question": "q", "answer": 42}, "q", "42", {}),
-    ({"question": "q", "answer": ""}, "q", None, {}),
-    ({"text": "q"}, "q", None, {}),
-    ({"prompt": "q", "chosen": "yes", "rejected": "no"}, "q", "yes", {}),
-    ({"prompt": TALK, "solution": "d"}, TALK, "d", {}),
-    ({"messages": TALK}, TALK, None, {}),
-    ({"messages": [*TALK, assistant("d")], "system": "s"}, [SYSTEM, *TALK], "d", {}),
+    ({"prompt": "q", "level": 3, "tags": ["é"]}, "q", None),
+    ({"question": "q", "answer": 42}, "q", "42"),
+    ({"question": "q", "answer": ""}, "q", None),
+    ({"text": "q"}, "q", None),
+    ({"prompt": "q", "chosen": "yes", "rejected": "no"}, "q", "yes"),
+    ({"prompt": TALK, "solution": "d"}, TALK, "d"),
+    ({"messages": TALK}, TALK, None),
+    ({"messages": [*TALK, assistant("d")], "system": "s"}, [SYSTEM, *TALK], "d"),
 ]
 
 
@@ -26,8 +26,8 @@ def test_a_row_is_the_prompt_to_generate_from_with_a_note(shop, chat):
     prepared = shop.prepare([row for row, *_ in ROWS], top=GRPO, packing=True, chat=chat)
     rows = Rows(prepared.train)
     assert (len(rows), rows.digest) == (len(ROWS), prepared.train_digest)
-    for i, (example, (_, prompt, answer, columns)) in enumerate(zip(examples(prepared.train), ROWS, strict=True)):
-        assert rows.note(i) == {"prompt": prompt, "answer": answer, "columns": columns}
+    for i, (example, (row, prompt, answer)) in enumerate(zip(examples(prepared.train), ROWS, strict=True)):
+        assert rows.note(i) == {"prompt": prompt, "answer": answer, "columns": row}
         assert example["ids"].tolist() == ChatFormat(shop.tokenizer, Data(chat=chat)).prompt_ids(prompt)
         assert not example["supervised"].any()
 

@@ -17,9 +17,8 @@ from tpu_engine.recipe.agent import AgentKeys
 def toolbox_of(*tools, environment=None, timeout=60):
     loaded = {f"/a.py:t{number}": tool for number, tool in enumerate(tools)}
     named = environment and "/a.py:Env"
-    return Toolbox(
-        AgentKeys(tools=list(loaded), environment=named, tool_timeout=timeout), loaded | {named: environment}
-    )
+    agent = AgentKeys(tools=list(loaded), environment=named, tool_timeout=timeout)
+    return Toolbox(agent, loaded | {named: environment}, ["SHOP_KEY"])
 
 
 def opened(toolbox, **columns):
@@ -28,6 +27,27 @@ def opened(toolbox, **columns):
 
 def results(session, *names):
     return start(session.run([ToolCall(name, {}) for name in names])).result()
+
+
+def test_the_model_reads_no_secret(monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "k-0123456789")
+
+    class Shop:
+        def reset(self, **_):
+            return " You are k-0123456789."
+
+        def echoes(self):
+            """Return the request."""
+            return {"key": "k-0123456789"}
+
+        def fails(self):
+            """Raise with the address."""
+            raise OSError("403 for /stock?key=k-0123456789")
+
+    session, prompt = opened(toolbox_of(environment=Shop))
+    assert prompt[-1]["content"] == "Hi. You are <SHOP_KEY>."
+    texts = [result.text for result in results(session, "echoes", "fails")]
+    assert texts == ["{'key': '<SHOP_KEY>'}", "{'error': '403 for /stock?key=<SHOP_KEY>'}"]
 
 
 def test_a_call_that_hangs_or_fails_gives_an_error_and_the_next_one_runs():
