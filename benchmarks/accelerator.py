@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # The clone need not be inst
 
 from benchmarks.peers.measuring import LORA_RANK, MARK, Case, Figures
 from benchmarks.shapes import llama
-from tpu_engine.planning.timings import KernelCheck, check_line
+from tpu_engine.planning.on_devices.timings import KernelCheck, check_line
 
 ROOT = Path(__file__).parents[1]
 AIMED_SPEEDUP = 1.3

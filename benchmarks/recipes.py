@@ -17,9 +17,9 @@ import jax
 from benchmarks.shapes import config_of
 from tpu_engine.hardware.sharding import absent_tpu_mesh
 from tpu_engine.methods.registry import method_of
-from tpu_engine.planning.compiler import model_on
-from tpu_engine.planning.lowering import inspect
-from tpu_engine.planning.programs import Programs
+from tpu_engine.planning.programs.compiler import model_on
+from tpu_engine.planning.programs.lowering import inspect
+from tpu_engine.planning.programs.run import Programs
 from tpu_engine.planning.search import describe, plan
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy

@@ -17,10 +17,10 @@ from benchmarks.shapes import config_of
 from tpu_engine.generation.sampler import Shape
 from tpu_engine.generation.sequences import Sampling
 from tpu_engine.models.setup import Setup
-from tpu_engine.planning.compiler import compile_only_devices, compiler_options, model_for
 from tpu_engine.planning.estimate import HEADROOM, Estimate
 from tpu_engine.planning.hardware import GpuHost, hardware_named
-from tpu_engine.planning.sampling_parts import SamplingParts
+from tpu_engine.planning.programs.compiler import compile_only_devices, compiler_options, model_for
+from tpu_engine.planning.programs.sampling import SamplingParts
 from tpu_engine.planning.workload import Workload
 from tpu_engine.recipe import Recipe
 from tpu_engine.weights.loading import AbstractWeights

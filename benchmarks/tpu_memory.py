@@ -10,8 +10,8 @@ import time
 import jax
 
 from benchmarks.shapes import SHAPES, recipe_for
-from tpu_engine.planning.compiler import compile_program
 from tpu_engine.planning.estimate import Estimate
+from tpu_engine.planning.programs.compiler import compile_program
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy
 from tpu_engine.planning.workload import Workload

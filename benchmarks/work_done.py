@@ -24,7 +24,7 @@ from tpu_engine.methods.registry import method_of
 from tpu_engine.models.kernels import splash
 from tpu_engine.models.kernels.lookup import look_up
 from tpu_engine.models.spec.cost import ModelCost
-from tpu_engine.planning.programs import Programs
+from tpu_engine.planning.programs.run import Programs
 from tpu_engine.planning.workload import Workload
 from tpu_engine.recipe import load_recipe
 from tpu_engine.training.row_order import step_rows

@@ -5,7 +5,7 @@ from tasks.dispatch import lease
 from tasks.plan import plan_request
 from tasks.reporting.artifacts import show_markdown
 from tasks.stage import Relay, stage
-from tpu_engine.planning.timings import BenchResult, bench_report
+from tpu_engine.planning.on_devices.timings import BenchResult, bench_report
 from tpu_engine.protocol.stages.plan import BenchJob
 
 

@@ -150,7 +150,7 @@ PRIVATE = {
         "tpu_engine/storage/hub.py",
         "upload_info post_lfs_batch_info http_backoff parse_ratelimit_headers",
     ),
-    "jaxlib": ("tpu_engine/planning/compiler.py", "load_pjrt_plugin_dynamically make_c_api_device_topology"),
+    "jaxlib": ("tpu_engine/planning/programs/compiler.py", "load_pjrt_plugin_dynamically make_c_api_device_topology"),
     "jax": ("tpu_engine/models/kernels/splash.py", "splash_attention_mask_info fwd_mask_info"),
     "lm-eval": ("tpu_engine/evaluation/harness.py", "get_rolling_token_windows make_disjoint_window"),
     "orbax-checkpoint": ("tpu_engine/storage/orbax_internals.py", "_METADATA commit_success.txt async_save"),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tpu_engine.errors import PodtuneError, Stopped
 from tpu_engine.imports import without_garbage_collection
-from tpu_engine.planning.faults import VMEM_REMEDY, explain_vmem
+from tpu_engine.planning.on_devices.faults import VMEM_REMEDY, explain_vmem
 from tpu_engine.protocol.events import ErrorEvent, OnEvent, ResultEvent, emit
 from tpu_engine.protocol.job import Job
 from tpu_engine.protocol.progress import reporting_progress

@@ -31,10 +31,10 @@ from tpu_engine.methods.objective import objective_for
 from tpu_engine.methods.placement import place_model
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.spec.config import with_defaults
-from tpu_engine.planning.kernel_check import check_attention, check_experts
-from tpu_engine.planning.part import Part
-from tpu_engine.planning.sampling_parts import SamplingParts
-from tpu_engine.planning.synthetic_inputs import random_like
+from tpu_engine.planning.on_devices.kernel_check import check_attention, check_experts
+from tpu_engine.planning.on_devices.synthetic_inputs import random_like
+from tpu_engine.planning.programs.part import Part
+from tpu_engine.planning.programs.sampling import SamplingParts
 from tpu_engine.recipe import Recipe
 from tpu_engine.training import throughput
 from tpu_engine.training.step import abstract_state, first_state, shardings, train_step

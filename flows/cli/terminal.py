@@ -67,7 +67,7 @@ def summarise(result: CommandResult, console: Console) -> None:
     if "best" in result:
         return _show_sweep(result, console)
     if "bench" in result:
-        from tpu_engine.planning.timings import BenchResult, bench_report
+        from tpu_engine.planning.on_devices.timings import BenchResult, bench_report
 
         return console.print(bench_report(BenchResult.model_validate(result["bench"])), soft_wrap=True)
     if "fits" in result or "slices" in result:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from tpu_engine.data.rows import Rows
 from tpu_engine.hardware.sharding import absent_tpu_mesh
-from tpu_engine.planning.compiler import compile_program, model_on
 from tpu_engine.planning.estimate import GIB, Estimate
 from tpu_engine.planning.hardware import GpuHost
-from tpu_engine.planning.lowering import inspect
-from tpu_engine.planning.programs import Programs
+from tpu_engine.planning.programs.compiler import compile_program, model_on
+from tpu_engine.planning.programs.lowering import inspect
+from tpu_engine.planning.programs.run import Programs
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy
 from tpu_engine.protocol.events import LogEvent, emit

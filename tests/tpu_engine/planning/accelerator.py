@@ -2,7 +2,7 @@
 
 import jax
 
-from tpu_engine.planning import kernel_check
+from tpu_engine.planning.on_devices import kernel_check
 from tpu_engine.worker.handlers import run_stages
 
 # These follow the compilers' own words.

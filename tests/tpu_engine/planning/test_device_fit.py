@@ -16,7 +16,7 @@ from tests.engine import Engine
 from tests.tpu_engine.planning import accelerator
 from tests.tpu_engine.planning.accelerator import NO_HBM
 from tpu_engine.errors import BadInput, Stopped
-from tpu_engine.planning import device_fit
+from tpu_engine.planning.on_devices import device_fit
 from tpu_engine.protocol.events import LogEvent
 from tpu_engine.protocol.job import Planned
 from tpu_engine.recipe.compute import Compute

@@ -2,7 +2,7 @@
 
 from tests import tiny
 from tests.engine import Engine
-from tpu_engine.planning.job_programs import programs_of
+from tpu_engine.planning.programs.job import programs_of
 from tpu_engine.protocol.stages.evaluate import EvaluateJob
 
 

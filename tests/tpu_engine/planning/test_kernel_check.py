@@ -11,8 +11,14 @@ from tpu_engine.models.families import architecture
 from tpu_engine.models.kernels import attention, grouped
 from tpu_engine.models.setup import Setup
 from tpu_engine.models.spec.config import with_defaults
-from tpu_engine.planning import kernel_check
-from tpu_engine.planning.kernel_check import MAX_ERROR, attention_cases, check_attention, check_experts, experts_cases
+from tpu_engine.planning.on_devices import kernel_check
+from tpu_engine.planning.on_devices.kernel_check import (
+    MAX_ERROR,
+    attention_cases,
+    check_attention,
+    check_experts,
+    experts_cases,
+)
 
 
 def setup_of(family, mesh=None, config=None, **settings):

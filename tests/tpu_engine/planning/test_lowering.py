@@ -12,7 +12,7 @@ from tpu_engine.models.inputs import ModuleSettings
 from tpu_engine.models.kernels.splash import splash_attention
 from tpu_engine.models.spec.config import with_defaults
 from tpu_engine.planning.estimate import GIB, Estimate
-from tpu_engine.planning.lowering import inspect
+from tpu_engine.planning.programs.lowering import inspect
 from tpu_engine.planning.search import describe
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy

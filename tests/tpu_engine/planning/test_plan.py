@@ -19,7 +19,8 @@ from tpu_engine.errors import BadInput
 from tpu_engine.hardware import gpu_compiler
 from tpu_engine.hardware.specs import chip_named
 from tpu_engine.models.spec.config import read_config
-from tpu_engine.planning import compiler, examine, search
+from tpu_engine.planning import examine, search
+from tpu_engine.planning.programs import compiler
 from tpu_engine.planning.search import describe
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy

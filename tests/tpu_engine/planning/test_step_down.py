@@ -10,9 +10,9 @@ from tpu_engine.__main__ import report
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.models.kernels import splash
 from tpu_engine.models.spec.config import with_defaults
-from tpu_engine.planning.faults import compiler_fault, kernel_fault
-from tpu_engine.planning.step_down import step_down, with_train_keys
-from tpu_engine.planning.timings import KernelCheck
+from tpu_engine.planning.on_devices.faults import compiler_fault, kernel_fault
+from tpu_engine.planning.on_devices.step_down import step_down, with_train_keys
+from tpu_engine.planning.on_devices.timings import KernelCheck
 from tpu_engine.recipe import Recipe
 from tpu_engine.weights.sharded_model import ShardedModel
 

@@ -15,11 +15,12 @@ from tests.tpu_engine.models import cases
 from tests.tpu_engine.planning.accelerator import forgetting_compiled
 from tpu_engine.data.rows import Rows
 from tpu_engine.models.kernels import attention
-from tpu_engine.planning import compiler, kernel_check, step_timer
 from tpu_engine.planning.hardware import GpuHost
+from tpu_engine.planning.on_devices import kernel_check, step_timer
+from tpu_engine.planning.on_devices.synthetic_inputs import SyntheticRows
+from tpu_engine.planning.on_devices.timings import KernelCheck, bench_report
+from tpu_engine.planning.programs import compiler
 from tpu_engine.planning.slice_types import SliceType
-from tpu_engine.planning.synthetic_inputs import SyntheticRows
-from tpu_engine.planning.timings import KernelCheck, bench_report
 from tpu_engine.protocol.stages.plan import BenchJob
 from tpu_engine.recipe.strict_yaml import parse_yaml
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tpu_engine.planning.step_timer import time_settings
+from tpu_engine.planning.on_devices.step_timer import time_settings
 from tpu_engine.protocol.events import StageResult
 from tpu_engine.protocol.stages.plan import BenchJob
 

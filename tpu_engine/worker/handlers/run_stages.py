@@ -9,7 +9,7 @@ import jax
 from tpu_engine.errors import DamagedConversion
 from tpu_engine.hardware.sharding import platform
 from tpu_engine.methods.placement import open_model
-from tpu_engine.planning.device_fit import fit_to_devices
+from tpu_engine.planning.on_devices.device_fit import fit_to_devices
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.storage import records, runs, store
 from tpu_engine.weights.sharded_model import ShardedModel

@@ -11,12 +11,12 @@ from tpu_engine.hardware.agreement import first_finding
 from tpu_engine.hardware.sharding import device_memory
 from tpu_engine.methods.batches import pass_shape
 from tpu_engine.planning.estimate import GIB, HEADROOM
-from tpu_engine.planning.faults import QUOTED_CHARACTERS, Fault, compiler_fault, kernel_fault
-from tpu_engine.planning.job_programs import JobProgram, programs_of, shown_answers_parts
-from tpu_engine.planning.kernel_check import PLAIN_ATTENTION, check_attention, check_experts
-from tpu_engine.planning.part import Part
-from tpu_engine.planning.programs import Programs
-from tpu_engine.planning.step_down import step_down, with_train_keys
+from tpu_engine.planning.on_devices.faults import QUOTED_CHARACTERS, Fault, compiler_fault, kernel_fault
+from tpu_engine.planning.on_devices.kernel_check import PLAIN_ATTENTION, check_attention, check_experts
+from tpu_engine.planning.on_devices.step_down import step_down, with_train_keys
+from tpu_engine.planning.programs.job import JobProgram, programs_of, shown_answers_parts
+from tpu_engine.planning.programs.part import Part
+from tpu_engine.planning.programs.run import Programs
 from tpu_engine.planning.workload import Workload
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.job import RunJob

@@ -26,7 +26,7 @@ from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.experts import Experts
 from tpu_engine.models.setup import Setup
 from tpu_engine.models.spec.architecture import STACKED
-from tpu_engine.planning.timings import KernelCheck
+from tpu_engine.planning.on_devices.timings import KernelCheck
 
 MAX_ERROR = 0.03  # bfloat16 rounds to about 0.01, and a wrong mask is off by far more.
 PLAIN_ATTENTION = ("vanilla", "blockwise")

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tpu_engine.planning.timings import KernelCheck
+from tpu_engine.planning.on_devices.timings import KernelCheck
 
 QUOTED_CHARACTERS = 300  # A compiler's error may go on to list the whole program.
 MEMORY_REMEDY = "lower data.max_length, train with model.lora, set model.quantize, or take more chips"

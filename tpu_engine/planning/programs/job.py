@@ -19,8 +19,8 @@ from tpu_engine.methods.export_check import export_objective
 from tpu_engine.methods.objective import objective_for
 from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import Config
-from tpu_engine.planning.part import Part
-from tpu_engine.planning.programs import TASK_TOKENS, Programs
+from tpu_engine.planning.programs.part import Part
+from tpu_engine.planning.programs.run import TASK_TOKENS, Programs
 from tpu_engine.planning.workload import Workload
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.protocol.stages.evaluate import EvaluateJob

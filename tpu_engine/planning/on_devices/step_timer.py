@@ -15,16 +15,16 @@ from tpu_engine.hardware.sharding import any_process, device_memory
 from tpu_engine.hardware.specs import TpuChip, chip_named
 from tpu_engine.methods.batches import load_batch, pass_shape
 from tpu_engine.models.kernels.grouped import GroupedKernel
-from tpu_engine.planning.compiler import model_for
 from tpu_engine.planning.estimate import GIB, HEADROOM, Estimate
 from tpu_engine.planning.hardware import GpuHost, Hardware
-from tpu_engine.planning.kernel_check import check_attention, check_experts
-from tpu_engine.planning.programs import Programs
+from tpu_engine.planning.on_devices.kernel_check import check_attention, check_experts
+from tpu_engine.planning.on_devices.synthetic_inputs import SyntheticRows, random_like
+from tpu_engine.planning.on_devices.timings import BenchResult, Timing
+from tpu_engine.planning.programs.compiler import model_for
+from tpu_engine.planning.programs.run import Programs
 from tpu_engine.planning.search import describe
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy
-from tpu_engine.planning.synthetic_inputs import SyntheticRows, random_like
-from tpu_engine.planning.timings import BenchResult, Timing
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.stages.plan import BenchJob
 from tpu_engine.recipe import Recipe

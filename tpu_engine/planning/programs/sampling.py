@@ -17,7 +17,7 @@ from tpu_engine.models.cache import abstract_cache, row_of_each_replica
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.quantized import quantize
 from tpu_engine.models.setup import Setup
-from tpu_engine.planning.part import Part
+from tpu_engine.planning.programs.part import Part
 from tpu_engine.weights.loading import AbstractWeights
 from tpu_engine.weights.sharded_model import bytes_per_device
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.hardware.sharding import shards
 from tpu_engine.models.kernels.attention import smaller_block
-from tpu_engine.planning.faults import MEMORY_REMEDY, VMEM_REMEDY, Fault
-from tpu_engine.planning.kernel_check import PLAIN_ATTENTION
+from tpu_engine.planning.on_devices.faults import MEMORY_REMEDY, VMEM_REMEDY, Fault
+from tpu_engine.planning.on_devices.kernel_check import PLAIN_ATTENTION
 from tpu_engine.recipe import Recipe
 from tpu_engine.weights.sharded_model import ShardedModel
 

@@ -21,8 +21,8 @@ from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import tensor_table
 from tpu_engine.models.quantized import Quantized, quantize
 from tpu_engine.models.spec.weight_specs import weight_specs
-from tpu_engine.planning.part import Part
-from tpu_engine.planning.sampling_parts import SamplingParts
+from tpu_engine.planning.programs.part import Part
+from tpu_engine.planning.programs.sampling import SamplingParts
 from tpu_engine.planning.workload import Workload
 from tpu_engine.training.step import abstract_state, train_step
 from tpu_engine.weights.export import tensor_files, tensor_reads

@@ -19,8 +19,8 @@ from tpu_engine.hardware.sharding import make_mesh
 from tpu_engine.methods.placement import place_model
 from tpu_engine.planning.estimate import GIB
 from tpu_engine.planning.hardware import GpuHost, Hardware
-from tpu_engine.planning.part import Part
-from tpu_engine.planning.programs import Programs
+from tpu_engine.planning.programs.part import Part
+from tpu_engine.planning.programs.run import Programs
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy
 from tpu_engine.planning.workload import Workload
