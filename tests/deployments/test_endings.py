@@ -14,7 +14,7 @@ from prefect.blocks.notifications import CustomWebhookNotificationBlock
 from prefect.flow_engine import run_flow
 from prefect.logging.handlers import APILogWorker
 from prefect.logging.loggers import flow_run_logger
-from prefect.states import Pending
+from prefect.states import Cancelled, Crashed, Pending
 
 from flows.finetune import finetune
 from flows.notifications import NOTIFY_AUTOMATION
@@ -130,6 +130,18 @@ def test_each_ending_is_one_sentence_in_the_log_the_lists_and_a_notification(
     (tmp_path / "train.jsonl").unlink()  # A retry that ends otherwise does not keep the earlier verdict.
     again = carry_out(deployed, finetune, rejected["id"])
     assert again["name"] == rejected["name"].partition(" · ")[0] and "verdict:rejected" not in again["tags"]
+
+
+def test_a_run_that_was_cancelled_or_killed_is_told_of_by_the_server(deployed, notifications):
+    ends = {deployed.start(recipe="unread"): end for end in (Cancelled(message="By a user."), Crashed(message="Lost."))}
+    with get_client(sync_client=True) as client:
+        for run_id, end in ends.items():
+            client.set_flow_run_state(UUID(run_id), end, force=True)
+        wait_for(lambda: all(run_id in str(notifications) for run_id in ends), 60)
+        for run_id, end in ends.items():
+            (told,) = (text for text in notifications if run_id in text)
+            assert f"\n{end.name}: {end.message}\n" in told
+            client.delete_flow_run(UUID(run_id))  # A crashed run is scheduled again, and no worker may find it.
 
 
 def test_a_fault_of_no_known_cause_keeps_its_traceback(deployed):

@@ -95,6 +95,16 @@ def test_doctor_needs_no_slice_and_fails_on_an_expired_login(tpu_api, gcs, tmp_p
     assert "gcloud auth application-default login" in warning
 
 
+def test_doctor_says_which_secrets_are_set_and_shows_none(tpu_api, gcs, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("JUDGE_KEY", "k-0123456789")
+    compute = {"target": "tpu", "tpu": TPU, "allow_orphaned_slice": True, "secrets": ["JUDGE_KEY", "SHOP_KEY"]}
+    report = podtune_here("pod", "doctor", "--recipe", write_project(tmp_path, store=gcs, compute=compute))
+    assert [check["ok"] for check in report["checks"] if check["check"] == "JUDGE_KEY"] == [True]
+    assert any("the Secret block shop-key" in warning for warning in report["warnings"])
+    assert "k-0123456789" not in str(report)
+
+
 def test_a_failed_renewal_is_a_warning_at_once(tpu_api, gcs, gcs_server, monkeypatch):
     job, events = make_job("describe", f"{gcs}/run", target="tpu", tpu=TPU, orphan_timeout=4), []
     lease = Lease(job.recipe, job.run_dir)
