@@ -20,7 +20,8 @@ from tpu_engine.models.spec.shapes import Spec
 class Quantized:
     """This holds a stack of matrices as integers, with a scale for each group of rows in a column.
 
-    Grouping along a row would split the axis that fills a TPU's lanes.
+    Grouping along a row would split the axis that fills a TPU's lanes. If the mesh cuts groups, each piece has a copy
+    of its group's scale. So a device expands its own values alone, and to the same numbers on any mesh.
     """
 
     values: Any  # [..., rows, columns]
@@ -31,12 +32,12 @@ class Quantized:
     @classmethod
     def abstract(cls, spec: Spec, mesh: Mesh, integers: str, dtype: str) -> "Quantized":
         *outer, rows, columns = spec.shape
-        scales_shape = (*outer, rows // math.gcd(rows, INTEGER_FORMATS[integers].group), columns)
+        resting = resting_sharding(mesh, *spec)
+        rows_of_device = resting.shard_shape(spec.shape)[-2]
+        scales_shape = (*outer, rows // math.gcd(rows_of_device, INTEGER_FORMATS[integers].group), columns)
         return cls(
-            values=jax.ShapeDtypeStruct(spec.shape, integers, sharding=resting_sharding(mesh, *spec)),
-            scales=jax.ShapeDtypeStruct(
-                scales_shape, "bfloat16", sharding=resting_sharding(mesh, scales_shape, spec.axes)
-            ),
+            values=jax.ShapeDtypeStruct(spec.shape, integers, sharding=resting),
+            scales=jax.ShapeDtypeStruct(scales_shape, "bfloat16", sharding=resting),
             axes=spec.axes[1:],
             dtype=dtype,
         )
@@ -61,15 +62,18 @@ class Quantized:
 def quantize(stack: Array, like: Quantized) -> Quantized:
     """Round a stack to integers. A group's extreme value gets the lowest integer, which has no positive twin."""
     limits = jnp.iinfo(like.values.dtype)
+    rows = stack.shape[-2]
+    groups = rows // math.gcd(rows, INTEGER_FORMATS[like.values.dtype.name].group)
+    pieces = like.scales.shape[-2] // groups
 
     def of_layer(weight: Array) -> tuple[Array, Array]:
-        grouped = _in_groups(weight.astype(jnp.float32), like.scales.shape[-2])
+        grouped = _in_groups(weight.astype(jnp.float32), groups)
         highest = grouped.max(-2)
         lowest = grouped.min(-2)
         scales = (jnp.where(highest > -lowest, highest, lowest) / limits.min).astype(like.scales.dtype)
         divisors = jnp.where(scales == 0, 1, scales).astype(jnp.float32)
         values = jnp.round(grouped / divisors[..., None, :]).clip(limits.min, limits.max)
-        return values.reshape(weight.shape).astype(like.values.dtype), scales
+        return values.reshape(weight.shape).astype(like.values.dtype), scales.repeat(pieces, axis=-2)
 
     values, scales = jax.lax.map(of_layer, stack)
     return replace(

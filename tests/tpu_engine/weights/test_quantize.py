@@ -58,6 +58,16 @@ def test_a_step_on_any_mesh_is_that_of_the_rounded_model(tmp_path):
     assert_same(found[0] | found[1], expected[0] | expected[1], atol=1e-5)
 
 
+def test_a_mesh_that_cuts_the_groups_rounds_as_one_device_does(tmp_path):
+    recipe = project(tmp_path, "int8")
+
+    def rounded(devices):
+        engine = Engine(recipe, {"compute.mesh": {"fsdp": devices}}, devices)
+        return {name: as_floats(x) for name, x in engine.model().load_frozen(engine.converted).items()}
+
+    assert_same(rounded(8), rounded(1))
+
+
 def test_the_layers_are_gathered_as_integers(tmp_path):
     model = Engine(project(tmp_path, "int8"), {"compute.mesh": {"fsdp": 4}}, 4).model()
     ids = np.ones((4, 16), np.int32)
