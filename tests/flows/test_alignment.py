@@ -18,7 +18,7 @@ def test_rlhf_resumes_at_the_run_that_failed_and_align_reuses_its_first(tmp_path
     sft = tiny.write_project(tmp_path / "sft", name="sft")
     reward, grpo, dpo = (tiny.write_alignment(tmp_path / m, m, name=m) for m in ("reward", "grpo", "dpo"))
     grpo.with_name("rewards.py").write_text("def capitals(completions): raise KeyError('oops')")
-    assert "capitals failed" in podtune_here("rlhf", sft, reward, grpo, settings=store, code=1)["error"]
+    assert "capitals failed" in podtune_here("rlhf", sft, reward, grpo, settings=store, code=2)["error"]
     grpo.with_name("rewards.py").write_text(tiny.REWARDS)
     chain = podtune_here("rlhf", sft, reward, grpo, settings=store)["chain"]
     assert [run["stages"]["train"] for run in chain.values()] == ["cached", "cached", "ran"]

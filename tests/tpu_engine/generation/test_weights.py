@@ -79,9 +79,7 @@ RECURRENT = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_hidden
     [
         (cases.FAMILIES["llama"] | WIDE, {"fsdp": 8}, {}),
         slow(cases.FAMILIES["llama"] | WIDE, {"fsdp": 2, "tp": 2, "sp": 2}, LORA | {"quantize": "int8"}),
-        slow(
-            cases.FAMILIES["llama"] | WIDE | {"intermediate_size": 12 * 128}, {"fsdp": 8}, LORA | {"quantize": "int8"}
-        ),
+        slow(cases.FAMILIES["llama"] | WIDE | {"intermediate_size": 1536}, {"fsdp": 8}, LORA | {"quantize": "int8"}),
         slow(cases.FAMILIES["qwen3_moe"] | WIDE | {"num_experts": 8, "moe_intermediate_size": 256}, {"fsdp": 8}, LORA),
         slow(cases.FAMILIES["qwen3_5_text"] | WIDE | RECURRENT, {"fsdp": 8}, LORA),
     ],

@@ -238,7 +238,8 @@ def test_every_program_is_lowered_for_a_tpu_and_written(tmp_path):
     assert list(found["programs"]) == ["train", "sample", "reference", "evaluate", "export"]
     for name, program in found["programs"].items():
         text = (tmp_path / f"text/{name}.mlir").read_text()
-        assert "mhlo.num_partitions = 16" in text and "splash_mha_fwd" in text and "ragged_dot" not in text
+        assert "mhlo.num_partitions = 16" in text and "ragged_dot" not in text
+        assert "splash_mha_fwd" in text or name in ("sample", "evaluate")  # These attend to a cache, in blocks.
         assert 0 < program["kernel_vmem_mib"] < 16 and (program["saved_gib"] > 0) == (name == "train")
 
 

@@ -14,7 +14,8 @@ from playwright.sync_api import expect
 from tests.browser import page_at
 from tests.tpu_engine.serving.test_asking import CHANNELS, write_speaker
 from tests.waiting import wait_for
-from tpu_engine.generation.batcher import FinishReason
+from tpu_engine.generation.batcher import NewToken
+from tpu_engine.generation.sequences import FinishReason
 from tpu_engine.inference import load
 from tpu_engine.serving.api import make_api
 from tpu_engine.serving.chat_page import mount_page
@@ -30,12 +31,14 @@ THINKS = "<|channel>thought\nPi r squared.\n<channel|>"
 class ScriptedServer:
     """This serves the API and the page, and stands in for the batcher."""
 
+    capacity = 1
+
     def __init__(self, model):
         self.model = model
         self.requests = queue.SimpleQueue()
         self.is_full = False
-        app = make_api(self, "model")
-        mount_page(app, self, f"runs/{MARKUP}")
+        app = make_api(model, self, "model")
+        mount_page(app, model, f"runs/{MARKUP}")
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self.listener.getsockname()[1]}/"
         self.server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
@@ -52,7 +55,8 @@ class ScriptedServer:
             thread.join()
             self.loop.close()
 
-    def submit(self, request):
+    def submit(self, requests):
+        (request,) = requests
         if not self.is_full:
             self.requests.put(request)
         return not self.is_full
@@ -76,7 +80,7 @@ class ScriptedServer:
 
     def write(self, request, text, end=None):
         for token in self.model.tokenizer.encode(text, add_special_tokens=False):
-            request.emit(token)
+            request.emit(NewToken(token, None))
         if end:
             request.emit(end)
 
@@ -195,7 +199,7 @@ def check_a_refusal_keeps_the_question_and_spoils_no_later_one(chat, server):
     server.is_full = False
     chat.button("Retry").dblclick()
     request = server.next_request("short")
-    assert request.max_tokens == 512 - len(request.sequence.tokens)
+    assert request.sequence.sampling.max_new_tokens == 512 - len(request.sequence.tokens)
     server.write(request, "So", FinishReason.ERROR)
     expect(chat.last).to_contain_text("Failed: Generation failed")
     expect(chat.questions).to_have_text(["x" * 600, "short"])

@@ -54,7 +54,7 @@ def user(text):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    # Tied and random, it repeats its last token for ever when greedy, and writes stray bytes when not.
+    # It is random, and so writes stray bytes. When greedy, it never stops.
     return tiny.write_model(tmp_path_factory.mktemp("served"), max_position_embeddings=8192)
 
 
@@ -107,7 +107,9 @@ def check_choices_and_log_probabilities(client, loaded):
     chat = options | {"messages": user("?"), "logprobs": True, "top_logprobs": 2}
     whole = client.chat.completions.create(**chat, n=6)
     assert [choice.index for choice in whole.choices] == list(range(6))
-    assert len({choice.logprobs.content[-1].logprob for choice in whole.choices}) == 6
+    assert len({tuple(entry.logprob for entry in choice.logprobs.content) for choice in whole.choices}) == 6
+    unscored = sum(choice.finish_reason == "stop" for choice in whole.choices)  # A stop token has no entry.
+    assert sum(len(choice.logprobs.content) for choice in whole.choices) == whole.usage.completion_tokens - unscored
     assert whole.choices[0].message == client.chat.completions.create(**chat).choices[0].message
     chunks = [chunk.choices[0] for chunk in client.chat.completions.create(**chat, n=6, stream=True)]
     for choice in whole.choices:
@@ -117,10 +119,11 @@ def check_choices_and_log_probabilities(client, loaded):
         assert streamed == pytest.approx([entry.logprob for entry in choice.logprobs.content], abs=1e-4)
 
     expected = log_probs_after(loaded.setup, loaded.weights, loaded.encode(user("?")))[-1]
-    likeliest = whole.choices[0].logprobs.content[0].top_logprobs
+    likeliest = whole.choices[1].logprobs.content[0].top_logprobs
     assert [each.logprob for each in likeliest] == pytest.approx(sorted(expected)[:-3:-1], abs=1e-4)
     (text,) = client.completions.create(**options | {"temperature": 0}, prompt="abc", logprobs=1).choices
-    assert ("".join(text.logprobs.tokens), text.logprobs.text_offset) == (text.text, list(range(6)))
+    assert "".join(text.logprobs.tokens) == text.text
+    assert text.logprobs.text_offset == [len("".join(text.logprobs.tokens[:before])) for before in range(6)]
     assert text.logprobs.token_logprobs == [max(each.values()) for each in text.logprobs.top_logprobs]
 
 
