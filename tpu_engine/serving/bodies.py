@@ -5,7 +5,16 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, StrictBool, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    StrictBool,
+    model_validator,
+)
 
 from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.generation.sequences import LIKELIEST
@@ -65,17 +74,22 @@ class RequestBody(BaseModel):
 
 
 class _Function(BaseModel):
-    model_config = ConfigDict(extra="forbid")
     name: str = Field(pattern=r"^[\w.-]+$")
     description: str = ""
     parameters: dict[str, Any] = {}
-    strict: Literal[False] | None = Field(default=None, exclude=True)  # Nothing holds the model to the schema.
+    strict: Literal[False] | None = None  # Nothing holds the model to the schema.
+
+
+def _checked_as_written(function: dict[str, Any]) -> dict[str, Any]:
+    """Keep every key, in its order, as training does: a template writes them all into the prompt."""
+    _Function.model_validate(function)
+    return function
 
 
 class _Tool(BaseModel):
     model_config = ConfigDict(extra="forbid")
     type: Literal["function"]
-    function: _Function
+    function: Annotated[dict[str, Any], AfterValidator(_checked_as_written)]
 
 
 class ChatBody(RequestBody):
@@ -105,7 +119,7 @@ class ChatBody(RequestBody):
         return self.top_logprobs if self.logprobs else None
 
     def offered_tools(self) -> list[FunctionJson]:
-        return [] if self.tool_choice == "none" else [tool.model_dump(exclude_unset=True) for tool in self.tools]
+        return [] if self.tool_choice == "none" else [tool.model_dump() for tool in self.tools]
 
 
 class CompletionBody(RequestBody):

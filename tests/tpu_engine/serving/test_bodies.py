@@ -1,10 +1,13 @@
 """Each key of OpenAI's own client is followed, accepted where it changes nothing, or refused by name."""
 
+import json
+
 import pytest
 from openai.types import completion_create_params as completion
 from openai.types.chat import completion_create_params as chat
 from pydantic import ValidationError
 
+from tpu_engine.data.conversations.tools import as_tools
 from tpu_engine.serving.bodies import ChatBody, CompletionBody
 
 REQUIRED = {ChatBody: {"messages": [{"role": "user", "content": "Hi"}]}, CompletionBody: {"prompt": "Hi"}}
@@ -52,3 +55,13 @@ def test_every_key_of_the_client(body, route):
             with pytest.raises(ValidationError) as refusal:
                 body(**REQUIRED[body], **{key: changing})
             assert refusal.value.errors()[0]["loc"][0] == key
+
+
+def test_a_tool_is_offered_as_training_writes_it():
+    """transformers describes a function with `return`, which OpenAI's schema lacks."""
+    function = {"description": "The tide.", "name": "tide", "return": {"type": "string"}, "strict": False}
+    tools = [{"type": "function", "function": function}]
+    assert json.dumps(ChatBody(**REQUIRED[ChatBody], tools=tools).offered_tools()) == json.dumps(as_tools(tools))
+    with pytest.raises(ValidationError) as refusal:
+        ChatBody(**REQUIRED[ChatBody], tools=[{"type": "function", "function": function | {"strict": True}}])
+    assert refusal.value.errors()[0]["loc"] == ("tools", 0, "function", "strict")
