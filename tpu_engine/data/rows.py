@@ -187,10 +187,6 @@ def _positions(branches: np.ndarray, starts: np.ndarray, lengths: np.ndarray) ->
     return in_branch + np.where(branches > 0, shared, 0)
 
 
-# A side may have these arrays, which are written in this order.
-ARRAYS = ("tokens", "notes", "examples", "rows", "note_starts", "patches", "places", "image_rows")
-
-
 class ArrayWriter:
     """A writer puts arrays into a folder. Its digest covers their values, in the order in which they were written."""
 
