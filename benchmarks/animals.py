@@ -35,6 +35,18 @@ def write(name: str, count: int, animals: list[str], things: list[str]) -> None:
     (FOLDER / name).write_text("".join(lines))
 
 
+def write_questions(name: str, count: int, animals: list[str], things: list[str]) -> None:
+    """Write the task as questions for a chat model, with what its grader needs."""
+    draws = random.Random(0)
+    lines = []
+    for number in range(count):
+        animal = animals[number % len(animals)]
+        others = draws.sample(things, 2)
+        question = "Which is an animal: {}, {} or {}?".format(*draws.sample([animal, *others], 3))
+        lines.append(json.dumps({"question": question, "answer": animal, "others": others}) + "\n")
+    (FOLDER / name).write_text("".join(lines))
+
+
 def held_out(words: str) -> list[str]:
     return words.split()[::3]
 
@@ -46,3 +58,5 @@ def trained_on(words: str) -> list[str]:
 if __name__ == "__main__":
     write("animals.train.jsonl", 480, trained_on(ANIMALS), trained_on(THINGS))
     write("animals.eval.jsonl", 136, held_out(ANIMALS), held_out(THINGS))
+    write_questions("animal-questions.train.jsonl", 300, trained_on(ANIMALS), trained_on(THINGS))
+    write_questions("animal-questions.eval.jsonl", 136, held_out(ANIMALS), held_out(THINGS))

@@ -31,6 +31,7 @@ deployments:
   - {<<: *pipeline, entrypoint: flows.stages.evaluate_flow}
   - {<<: *pipeline, entrypoint: flows.stages.export_flow}
   - {<<: *pipeline, entrypoint: flows.stages.publish_flow}
+  - {<<: *pipeline, entrypoint: flows.generate.generate}
 
   # In a queue of its own, so that it never waits behind the runs that it cleans up after.
   - <<: *pipeline

@@ -1,5 +1,6 @@
 """The `retrain` flow is one tick of scheduled retraining."""
 
+from dataclasses import replace
 from typing import Literal
 
 from flows.endings import SKIPPED
@@ -9,10 +10,11 @@ from tasks.dispatch.leases.locks import lock_folder
 from tasks.pin import pin, read_recipe
 from tasks.prepare import prepare
 from tasks.release.run_result import RunResult
+from tasks.synthetic.generation import generations_of
 from tpu_engine.errors import Rejected
 from tpu_engine.protocol.stages.evaluate import EvaluateJob
 from tpu_engine.protocol.stages.export import ExportJob
-from tpu_engine.recipe import load_recipe
+from tpu_engine.recipe import Recipe, load_recipe
 from tpu_engine.storage import champions, records, store
 
 
@@ -35,16 +37,13 @@ def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "ch
     except BlockingIOError:
         return _skipped("the tick before this one is still running")
     with lock:
-        pinned = pin(settings, "prepare")
-        job = pinned.job(prepare(pinned))
-        # The champion is no input: promoting one, or rolling one back, is no reason to train.
-        decisions = settings.model_dump(mode="json", include={"gate", "publish"}, exclude_defaults=True)
-        stages = [EvaluateJob.of(job).key(), ExportJob.of(job).key()]
-        inputs = [job.run_dir.removeprefix(home), start, stages, decisions]
-        if last := records.recall(home, ".retrain", inputs):
-            return _skipped(f"nothing has changed since {last['run_dir']} was {last['status']}")
         if start == "champion" and (champion := champions.champion_of(home)):
             overrides |= starting_from(champion)
+        # A new champion is a reason to train only if it is the one to write the answers.
+        answers_itself = any(not generate.model for generate in settings.data.generations.values())
+        inputs = _inputs(load_recipe(recipe, overrides) if answers_itself else settings, home, start)
+        if last := records.recall(home, ".retrain", inputs):
+            return _skipped(f"nothing has changed since {last['run_dir']} was {last['status']}")
         try:
             result = finetune(recipe, overrides)
         except Rejected as rejection:
@@ -52,6 +51,20 @@ def retrain(recipe: str, overrides: Overrides = None, start: Literal["base", "ch
             raise
         records.remember(home, ".retrain", inputs, _brief(result))
         return result
+
+
+def _inputs(recipe: Recipe, home: str, start: str) -> list[object]:
+    """List all that decides a tick. Generated rows count by what they are made of, whether or not they are made."""
+    pinned = pin(recipe, "prepare")
+    generations = generations_of(pinned)
+    pinned = replace(pinned, made={generation.number: generation.draft() for generation in generations})
+    job = pinned.job(prepare(pinned))
+    decisions = recipe.model_dump(mode="json", include={"gate", "publish"}, exclude_defaults=True)
+    stages = [EvaluateJob.of(job).key(), ExportJob.of(job).key()]
+    stages += [generation.rows_folder.removeprefix(recipe.store) for generation in generations]
+    if recipe.evaluate.judge:
+        stages.append(recipe.evaluate.judge.identity())
+    return [job.run_dir.removeprefix(home), start, stages, decisions]
 
 
 def _brief(result: RunResult) -> RunResult:

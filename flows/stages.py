@@ -5,7 +5,7 @@ from typing import Any
 
 from prefect import get_run_logger
 
-from flows.finetune import assess, conclude
+from flows.finetune import assess, check_before_training, conclude
 from flows.pipeline import Overrides, pipeline
 from tasks.bench import bench
 from tasks.checks.run_warnings import warn_of_export
@@ -15,13 +15,16 @@ from tasks.dispatch import check_target
 from tasks.evaluate import evaluate
 from tasks.export import export, install_export
 from tasks.gate import compare_with_champion
+from tasks.generate import generate_alone
+from tasks.judge import judge
 from tasks.pin import pin, read_recipe
 from tasks.plan import fit_to_slice, plan
-from tasks.prepare import check_training, prepare
+from tasks.prepare import prepare
 from tasks.release.run_result import RunResult
 from tasks.report import report
 from tasks.reporting.warnings import warn
-from tasks.run import Run, lease_for, open_run, state
+from tasks.run import Run, begin_run, lease_for, open_run
+from tasks.stage import state
 from tasks.train import train
 from tpu_engine.errors import BadInput
 from tpu_engine.hardware import gpu_compiler
@@ -42,9 +45,14 @@ def convert_flow(recipe: str, overrides: Overrides = None) -> RunResult:
 
 @pipeline("prepare")
 def prepare_flow(recipe: str, overrides: Overrides = None) -> RunResult:
-    """Tokenise, pack and audit the recipe's data, without loading weights."""
-    data = prepare(pin(read_recipe(recipe, overrides), "prepare"))
-    return {"status": "completed", "stages": {"prepare": state(data.cached)}, "data": data.audit}
+    """Tokenise, pack and audit the recipe's data. Only a source with `generate` loads weights."""
+    pinned = pin(read_recipe(recipe, overrides), "prepare")
+    result = RunResult(status="completed", stages={})
+    if pinned.made:
+        pinned, generated = generate_alone(pinned)
+        result.update(generated)
+    data = prepare(pinned)
+    return result | {"stages": result["stages"] | {"prepare": state(data.cached)}, "data": data.audit}
 
 
 @pipeline("plan")
@@ -68,7 +76,10 @@ def plan_flow(
     rows = None
     if settings.data.train and not full_rows:
         try:
-            rows = prepare(pin(settings, "prepare")).train
+            with_data = pin(settings, "prepare")
+            if with_data.has_drafts:
+                raise BadInput("its answers are still to be generated")
+            rows = prepare(with_data).train
         except BadInput as error:
             warn(f"The data is not at hand, so rows are taken to be full: {error}", get_run_logger())
     if hardware:
@@ -129,10 +140,7 @@ def bench_flow(recipe: str, overrides: Overrides = None) -> dict[str, Any]:
 def train_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Train to the last checkpoint, without evaluating or exporting."""
     pinned = pin(read_recipe(recipe, overrides), "convert", "prepare", "train")
-    with open_run(pinned) as run:
-        check_training(run.train_job, pinned.model)
-        check_room(run.train_job, pinned)
-        fit_to_slice(run, pinned)
+    with begin_run(pinned, check_before_training) as run:
         with lease_for(run, run.train_job) as workers:
             run.outcomes["train"] = train(run, workers)
         return run.result()
@@ -142,7 +150,9 @@ def train_flow(recipe: str, overrides: Overrides = None) -> RunResult:
 def evaluate_flow(recipe: str, overrides: Overrides = None) -> RunResult:
     """Evaluate `model.source` on the recipe's evaluation data."""
     pinned = pin(read_recipe(recipe, overrides), "convert", "prepare", "evaluate")
-    with open_run(pinned) as opened:
+    if pinned.has_drafts and pinned.recipe.data.eval is None:  # The held-out rows are among those to be made.
+        pinned, _ = generate_alone(pinned)
+    with open_run(pinned, takes_drafts=True) as opened:
         run = opened.in_folder("")
         if not run.evaluate_job.has_work:
             raise BadInput("data.eval: there are no rows to evaluate on")
@@ -201,6 +211,8 @@ def publish_flow(recipe: str, overrides: Overrides = None) -> RunResult:
             fit_to_slice(run, pinned)
             with lease_for(run, run.evaluate_job) as workers:
                 run.outcomes["evaluate"] = evaluate(run, workers)
+        if run.is_judged:
+            run.outcomes["judge"] = judge(run)
         run.describe()  # A rollback publishes to where the run's recipe.yaml says.
         assess(run)
         return conclude(run)

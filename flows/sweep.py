@@ -3,33 +3,35 @@
 Each finds its own finished work, so a sweep that was killed resumes.
 """
 
+import contextlib
 import math
 from typing import Any
 
 from prefect import get_run_logger
 
-from flows.finetune import finetune, make_and_score
+from flows.finetune import check_before_training, finetune, make_and_score
 from flows.pipeline import Overrides, pipeline
+from tasks.checks.pinning import Pinned
 from tasks.checks.ranking import HeldOut, ranking_score
 from tasks.checks.run_warnings import warn_of_export
-from tasks.checks.store_access import check_room
 from tasks.dispatch import lending
 from tasks.dispatch.leases.lease import Lease
 from tasks.dispatch.leases.usage import stored_cost
 from tasks.export import install_export
 from tasks.gate import pin_champion
 from tasks.grid import grid_points, in_words
+from tasks.judge import judge
 from tasks.pin import pin, read_recipe
-from tasks.plan import fit_to_slice
-from tasks.prepare import check_training, prepare
+from tasks.prepare import prepare
 from tasks.release.catalogue import StoredRun
 from tasks.release.run_result import RunResult
 from tasks.report import report, restate
 from tasks.reporting import warnings
 from tasks.reporting.labels import label_flow_run
 from tasks.reporting.sweep_report import SweepResult, SweepRun, write_report
-from tasks.run import lease_for, open_run
+from tasks.run import Run, begin_run, lease_for
 from tpu_engine.errors import BadInput, PodtuneError, Rejected, Stopped
+from tpu_engine.evaluation.score_names import is_win_rate
 from tpu_engine.methods.registry import method_of, score_sign
 from tpu_engine.recipe import Recipe, load_recipe
 from tpu_engine.recipe.user_code import short_name
@@ -53,11 +55,18 @@ def sweep(recipe: str, overrides: Overrides = None, vary: Overrides = None, by: 
     score = _check_points([load_recipe(recipe, overrides | point) for point in points], by)
     identity = store.digest([settings.model_dump(mode="json", exclude={"compute"}), points])
     folder = store.join(settings.store, "sweeps", settings.name, identity)
-    with lending(settings, folder) as lender:
+    with contextlib.ExitStack() as hosts:
+        lender = hosts.enter_context(lending(settings, folder))
         ranked = []
         for number, point in enumerate(points, 1):
             get_run_logger().info(f"Run {number} of {len(points)}: {in_words(point)}")
             ranked.append(_try_point(recipe, overrides, point, score, lender))
+        if settings.evaluate.is_judged:
+            hosts.close()
+        if is_win_rate(settings, score):
+            trained = [run for run in ranked if run["run_dir"]]
+            ranked = [run for run in ranked if not run["run_dir"]]
+            ranked += [_try_point(recipe, overrides, run["overrides"], score, lender, judged=True) for run in trained]
         ranked.sort(key=lambda run: math.inf if run["score"] is None else -score_sign(settings, score) * run["score"])
         if ranked[0]["score"] is None:
             raise PodtuneError(f"every run of the sweep failed. The first: {ranked[0]['error']}")
@@ -79,27 +88,30 @@ def sweep(recipe: str, overrides: Overrides = None, vary: Overrides = None, by: 
 
 
 @pipeline("sweep-run")
-def sweep_run(recipe: str, overrides: Overrides = None, label: str = "") -> RunResult:
-    """Train, export and score one run of a sweep."""
+def sweep_run(recipe: str, overrides: Overrides = None, label: str = "", judged: bool = False) -> RunResult:
+    """Train, export and score one run of a sweep. With `judged`, its judge compares its answers too."""
     settings = read_recipe(recipe, overrides)
     label_flow_run(f"{settings.name}: {label}", [f"recipe:{settings.name}", f"method:{short_name(settings.method)}"])
     pinned = pin(settings, "convert", "prepare", "train", "publish")
-    with open_run(pinned) as run:
-        if not run.data.eval:
-            raise BadInput("data.eval: a sweep ranks its runs on held-out rows, and there are none")
-        check_training(run.train_job, pinned.model)
-        check_room(run.train_job, pinned)
-        fit_to_slice(run, pinned)
+    with begin_run(pinned, _check_point) as run:
         with lease_for(run, run.train_job, run.export_job, run.evaluate_job) as workers:
             make_and_score(run, workers)
+        if judged:
+            run.outcomes["judge"] = judge(run)
         warn_of_export(run)
         stored = StoredRun(run.directory)
-        is_judged = bool(settings.gate or settings.publish)
-        if is_judged and stored.was_promoted:  # Its result and its report say what the gate found.
+        is_gated = bool(settings.gate or settings.publish)
+        if is_gated and stored.was_promoted:  # Its result and its report say what the gate found.
             return run.result()
-        install_export(run, has_passed=not is_judged)
+        install_export(run, has_passed=not is_gated)
         # Until the ranks are known, the name goes on standing for the run that it stood for.
         return report(run, "completed" if stored.summary()["status"] == "completed" else "unranked")
+
+
+def _check_point(run: Run, pinned: Pinned) -> None:
+    if not run.data.eval:
+        raise BadInput("data.eval: a sweep ranks its runs on held-out rows, and there are none")
+    check_before_training(run, pinned)
 
 
 def _check_points(points: list[Recipe], by: str | None) -> str:
@@ -132,9 +144,11 @@ def _data_settings(recipe: Recipe) -> str:
     return store.digest([settings, model, recipe.train.start_from, method_of(recipe).example_type.name])
 
 
-def _try_point(recipe: str, overrides: dict[str, Any], point: dict[str, Any], score: str, lender: Lease) -> SweepRun:
+def _try_point(
+    recipe: str, overrides: dict[str, Any], point: dict[str, Any], score: str, lender: Lease, judged: bool = False
+) -> SweepRun:
     try:
-        result = sweep_run(recipe, overrides | point, in_words(point))
+        result = sweep_run(recipe, overrides | point, in_words(point), judged)
     except Exception as error:
         if isinstance(error, Stopped) or lender.has_failed_to_launch:  # The next run would fare no better.
             raise

@@ -18,13 +18,17 @@ from tasks.dispatch.targets import target_for
 from tasks.reporting.labels import label_flow_run
 from tasks.reporting.warnings import warn
 from tasks.stage import Relay, stage
+from tasks.synthetic.generation import with_rows_so_far
 from tpu_engine.data.preparation import pin_data
 from tpu_engine.errors import BadInput
 from tpu_engine.methods.registry import method_of
+from tpu_engine.methods.user_imports import user_functions
 from tpu_engine.models.families import architecture
 from tpu_engine.models.spec.mesh_sizes import mesh_sizes
+from tpu_engine.protocol.progress import reporting_progress
 from tpu_engine.protocol.stages.plan import DevicesJob
 from tpu_engine.recipe import Recipe, load_recipe
+from tpu_engine.recipe.endpoint import EndpointKeys
 from tpu_engine.recipe.reader import read_values, reset_warnings
 from tpu_engine.recipe.schema import METHODS
 from tpu_engine.recipe.user_code import short_name
@@ -43,7 +47,7 @@ def read_recipe(recipe: str, overrides: Mapping[str, Any] | None) -> Recipe:
 @stage(retry_delays=(2, 10))
 def pin(recipe: Recipe, *stages: str) -> Pinned:
     """Pin the recipe, and check what the named later stages will need. With `chain`, an earlier run will add to it."""
-    load_tokens(recipe.compute.secrets)
+    load_tokens([*recipe.compute.secrets, *_endpoint_keys(recipe)])
     method = method_of(recipe)
     if "train" in stages and not recipe.data.train:
         raise BadInput("data.train: name at least one source")
@@ -67,12 +71,21 @@ def pin(recipe: Recipe, *stages: str) -> Pinned:
         if "train" in stages and (sentence := storage_warning(recipe.publish, least_export_bytes(pinned))):
             warn(sentence, get_run_logger())
     if {"train", "evaluate"} & set(stages):
-        check_libraries(pinned)
+        check_libraries(pinned, user_functions(recipe))
         for sentence in check_secrets(pinned):
             warn(sentence, get_run_logger())
     if stages:
         check_writable(recipe.store)
-    return pinned
+    if "prepare" not in stages or not recipe.data.generations:
+        return pinned
+    with reporting_progress(Relay()):
+        return with_rows_so_far(pinned)
+
+
+def _endpoint_keys(recipe: Recipe) -> list[str]:
+    """Name the variables that hold the keys of the recipe's endpoints."""
+    endpoints: list[EndpointKeys | None] = [recipe.evaluate.judge, *recipe.data.generations.values()]
+    return [name for each in endpoints if each and each.url and (name := each.key_variable())]
 
 
 def _devices(recipe: Recipe) -> int | None:

@@ -23,8 +23,10 @@ from tpu_engine.storage.model_files import PinnedModel
 def prepare(pinned: Pinned) -> Prepared:
     with reporting_progress(Relay()):
         prepared = pinned.prepare()
-    check_cut_rows(pinned.recipe, prepared.audit)
     check_graders(pinned.recipe, pinned.code, prepared)
+    if pinned.has_drafts:  # Its figures would be of made-up answers.
+        return prepared
+    check_cut_rows(pinned.recipe, prepared.audit)
     for split, audit in audit_sides(prepared.audit).items():
         if audit["rows_read"]:
             dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in audit["dropped"].items())

@@ -1,23 +1,24 @@
 """A `Run` holds what the flows know of one run: its inputs, the outcomes of its stages, and its result.json."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from prefect import get_run_logger
 
 from tasks.checks.pinning import Pinned
 from tasks.convert import convert, convert_on_hosts, left_to_hosts
-from tasks.dispatch import Workers, lease, stop_local_jobs
+from tasks.dispatch import Workers, charge_to_run, lease, stop_local_jobs
 from tasks.dispatch.leases.usage import stored_cost
+from tasks.generate import generate
 from tasks.prepare import prepare
 from tasks.release.against_base import gain_on_base
 from tasks.release.pruning import protected
 from tasks.release.run_result import ChosenSetting, RunResult, Status
 from tasks.reporting import warnings
 from tasks.reporting.outcome import change_of
-from tasks.stage import Outcome
+from tasks.stage import Outcome, state
+from tasks.synthetic.generation import Generation, generations_of, with_rows_so_far
 from tpu_engine.data.audit.records import scores_training_data
 from tpu_engine.data.packed.earlier_runs import keep_trained_rows
 from tpu_engine.data.preparation import Prepared
@@ -43,6 +44,8 @@ class Run:
     choices: list[Choice]  # These are the values of the keys that the recipe left to `auto`.
     champion: str | None = None  # The gate compares with this run. It is empty if there was no champion.
     champion_model: str = ""  # The evaluation scores this conversion of that run's model.
+    generated: list[str] = field(default_factory=list)  # Its generated rows were made of these parts of the store.
+    hosts: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # It holds the workers that made them.
     is_uploaded: bool = False  # If true, the export's weights are on the Hub, ready for the commit.
 
     @property
@@ -53,6 +56,10 @@ class Run:
     def objection(self) -> str | None:
         """Return why the gate has rejected the run, if it has."""
         return self.outcomes["gate"].result["reason"] if "gate" in self.outcomes else None
+
+    @property
+    def is_judged(self) -> bool:
+        return self.recipe.evaluate.is_judged
 
     @property
     def directory(self) -> str:
@@ -73,7 +80,7 @@ class Run:
 
     def describe(self) -> None:
         """Write the run's recipe.yaml and lineage.json, and the keys of the rows that it trains on."""
-        runs.describe(self.directory, self.recipe, self.evaluate_job.inputs())
+        runs.describe(self.directory, self.recipe, self.evaluate_job.inputs() + self.generated)
         if self.data.train:
             keep_trained_rows(self.data.train, self.directory)
 
@@ -133,12 +140,48 @@ class Run:
         return store.join(self.export_folder(), name) if "export" in self.outcomes else None
 
 
-def state(cached: bool) -> Literal["cached", "ran"]:
-    return "cached" if cached else "ran"
+@contextlib.contextmanager
+def open_run(pinned: Pinned, takes_drafts: bool = False) -> Iterator[Run]:
+    """Yield the run that a recipe names. Work that reads no training rows can do with a draft of generated ones."""
+    if pinned.has_drafts and not takes_drafts:
+        raise BadInput("the generate stage is not done, so no run has this recipe's rows: run `podtune train` first")
+    with _open(pinned, generations_of(pinned)) as run:
+        yield run
 
 
 @contextlib.contextmanager
-def open_run(pinned: Pinned) -> Iterator[Run]:
+def begin_run(pinned: Pinned, check: Callable[[Run, Pinned], None]) -> Iterator[Run]:
+    """Generate any rows that are still to be made, and yield the run once it has passed `check`.
+
+    The rows name the run. So before they are paid for, a run of their draft has to pass too.
+    """
+    generations = generations_of(pinned)
+    with contextlib.ExitStack() as held:
+        hosts = held.enter_context(contextlib.ExitStack())
+        outcomes = {}
+        if pinned.has_drafts:
+            draft = prepare(pinned)
+            check(Run(pinned.job(draft), draft, held, {}, [], []), pinned)
+        if generations:
+            for uri in _inputs_of(generations):
+                held.enter_context(protected(pinned.recipe.store, uri))
+            outcomes["generate"] = generate(generations, hosts)
+            pinned = with_rows_so_far(pinned)
+        run = held.enter_context(_open(pinned, generations))
+        run.outcomes = outcomes | run.outcomes
+        run.hosts = hosts
+        for generation in generations:
+            charge_to_run(generation.folder, run.directory)
+        check(run, pinned)
+        yield run
+
+
+def _inputs_of(generations: list[Generation]) -> list[str]:
+    return [uri for generation in generations for uri in generation.inputs()]
+
+
+@contextlib.contextmanager
+def _open(pinned: Pinned, generations: list[Generation]) -> Iterator[Run]:
     """Convert and prepare side by side, and yield the run that they name. During the block it is safe from `prune`."""
     with contextlib.ExitStack() as held:
         for model in pinned.models():
@@ -154,6 +197,7 @@ def open_run(pinned: Pinned) -> Iterator[Run]:
         choices = pinned.choices(data.audit)
         job = pinned.job(data, choices)
         run = Run(job, data, held, {"convert": converted}, left_to_hosts(pinned), choices if data.train else [])
+        run.generated = _inputs_of(generations)
         if run.directory:
             get_run_logger().info(f"The run's folder is {run.directory}")
         for choice in run.choices:
@@ -169,7 +213,7 @@ def lease_for(run: Run, *jobs: RunJob) -> Iterator[Workers]:
 
     If one of these jobs is still to be done, they first convert the models that it needs.
     """
-    with lease(run.recipe, run.directory, jobs) as workers:
+    with run.hosts, lease(run.recipe, run.directory, jobs) as workers:
         is_needed = run.conversions and any(job.has_work and job.finished() is None for job in jobs)
         if is_needed and convert_on_hosts(run.conversions, workers):
             run.outcomes["convert"] = replace(run.outcomes["convert"], cached=False)

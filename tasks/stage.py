@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from prefect import Task, get_run_logger
 from prefect.cache_policies import NO_CACHE
@@ -36,6 +36,10 @@ class Outcome:
 
     result: Any  # `tpu_engine/protocol/` describes each stage's result.
     cached: bool
+
+
+def state(cached: bool) -> Literal["cached", "ran"]:
+    return "cached" if cached else "ran"
 
 
 class _Stage(Task[P, R]):

@@ -1,19 +1,17 @@
 """Load a model and generate with it from Python: `load(source).generate(prompt)`."""
 
-import json
 import math
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
 
-from tpu_engine.data.chat.format import ChatFormat, Prompt
-from tpu_engine.data.chat.tokenizer import RAW_PROMPTS, load_tokenizer
-from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.data.chat.format import Prompt
+from tpu_engine.data.chat.prompting import Prompter, as_trained
+from tpu_engine.data.chat.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.sampler import Shape, engine_for, in_order, sequences_of
 from tpu_engine.generation.sequences import Sampling
@@ -30,23 +28,15 @@ from tpu_engine.storage import exports
 from tpu_engine.storage.kept_checkpoints import checkpoint_at
 from tpu_engine.storage.model_files import PinnedModel
 from tpu_engine.training.checkpoint_model import CheckpointModel
-from tpu_engine.weights.convert.hf_checkpoint import open_checkpoint
+from tpu_engine.weights.convert.hf_checkpoint import main_dtype, open_checkpoint
 from tpu_engine.weights.convert.model_source import pin_source
 from tpu_engine.weights.sharded_model import ShardedModel, manifest
 
-MAX_CHARS_PER_TOKEN = 32  # This bounds a prompt's average. Prose has about four.
-
-
-class PromptTooLong(BadInput):
-    """The prompt leaves no room for its answer."""
-
 
 @dataclass(frozen=True)
-class LoadedModel:
+class LoadedModel(Prompter):
     setup: Setup
     weights: Weights
-    chat: ChatFormat
-    context: int
 
     @cached_property
     def decoding(self) -> DecodingModel:
@@ -59,23 +49,6 @@ class LoadedModel:
     @property
     def stop_ids(self) -> tuple[int, ...]:
         return self.chat.stop_ids
-
-    def encode(
-        self,
-        prompt: Prompt,
-        chat: bool | None = None,
-        tools: list[FunctionJson] | None = None,
-        chat_options: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """Return the ids of a prompt, in the model's chat format. Refuse one that is empty or far too long."""
-        text = json.dumps([prompt, tools, chat_options], ensure_ascii=False, default=str)
-        if len(text) > MAX_CHARS_PER_TOKEN * self.context:  # Tokenising takes over 100 bytes for each character.
-            raise PromptTooLong(f"the prompt has {len(text):,} characters, and the context is {self.context} tokens")
-        if found := re.search("[\ud800-\udfff]", text):
-            raise BadInput(f"the prompt has {found[0]!a}, which is half of a character")
-        if not (ids := self.chat.with_options(chat_options or {}).prompt_ids(prompt, tools, chat)):
-            raise BadInput("the prompt is empty")
-        return ids
 
     def generate(
         self,
@@ -114,11 +87,6 @@ class LoadedModel:
         ]
         return answers[0] if is_single else answers
 
-    def check_room(self, ids: list[int], max_new_tokens: int) -> None:
-        if len(ids) + max_new_tokens > self.context:
-            asked = f"{len(ids)} prompt tokens and {max_new_tokens} new ones"
-            raise PromptTooLong(f"{asked} pass the context of {self.context}")
-
     def sample(
         self, numbered_prompts: Iterable[tuple[int, list[int]]], sampling: Sampling, seed: int, shape: Shape
     ) -> Iterator[list[int]]:
@@ -156,8 +124,9 @@ def load(
     config = read_config(pinned.uri("config.json"))
     if architecture(config).scores:
         raise BadInput(f"{source} is a reward model, which writes no text")
-    model = _on_local_devices(recipe, config, dtype)
-    weights = model.read_untrained(open_checkpoint(pinned, config))
+    stored = open_checkpoint(pinned, config)
+    model = _on_local_devices(recipe, config, dtype, main_dtype(stored))
+    weights = model.read_untrained(stored)
     return _loaded(model, weights, load_tokenizer(pinned.side_folder(), Data()))
 
 
@@ -189,15 +158,14 @@ def _load_checkpoint(kept: CheckpointModel, dtype: str) -> LoadedModel:
     return _loaded(model, kept.weights(model), kept.tokenizer(model))
 
 
-def _on_local_devices(recipe: Recipe, config: Config, dtype: str) -> ShardedModel:
+def _on_local_devices(recipe: Recipe, config: Config, dtype: str, stored_dtype: str = "") -> ShardedModel:
     if not chips.count():
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # An installed libtpu would ask a metadata server that is not there.
     tp = math.gcd(jax.local_device_count(), architecture(config).heads)
     mesh = make_mesh({"dp": 1, "fsdp": jax.local_device_count() // tp, "tp": tp, "sp": 1}, jax.local_devices())
     settings = recipe.model.model_copy(update={"dtype": dtype, "attention": "auto"})
-    return ShardedModel.on(mesh, recipe.model_copy(update={"model": settings}), config)
+    return ShardedModel.for_inference(mesh, recipe.model_copy(update={"model": settings}), config, stored_dtype)
 
 
 def _loaded(model: ShardedModel, weights: Weights, tokenizer: Any) -> LoadedModel:
-    chat = ChatFormat(tokenizer, Data(chat=not tokenizer.init_kwargs.get(RAW_PROMPTS)))
-    return LoadedModel(model.setup, weights, chat, model.context)
+    return LoadedModel(as_trained(tokenizer), model.context, model.setup, weights)

@@ -156,7 +156,7 @@ COMMANDS: tuple[Callable[..., None], ...] = (
     retrain,
     plan,
     _command("bench", "stages:bench_flow", "Time the training step on the recipe's workers, with random weights."),
-    _command("data", "stages:prepare_flow", "Audit the data and show what would be trained, without loading weights."),
+    _command("data", "stages:prepare_flow", "Audit the data and show what would be trained, after any `generate`."),
     _command("convert", "stages:convert_flow", "Convert the model to Orbax."),
     _command("train", "stages:train_flow", "Train, without evaluating or exporting."),
     _command("eval", "stages:evaluate_flow", "Evaluate model.source on data.eval."),
@@ -176,6 +176,10 @@ def run_flow(
     from tpu_engine.recipe import load_recipe
 
     load_recipe(recipes[0], overrides)  # A typo is reported before Prefect starts.
+    return call_flow(flow, [*recipes, overrides], progress, show_every, **more)
+
+
+def call_flow(flow: str, arguments: list[Any], progress: str, show_every: int = 1, /, **more: Any) -> dict[str, Any]:
     # With no server configured, Prefect starts its own, which can be slow the first time.
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_ENABLED", "true")
     os.environ.setdefault("PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS", "180")
@@ -186,7 +190,7 @@ def run_flow(
         function = getattr(importlib.import_module(f"flows.{module}"), name)
     with signals.stoppable(), terminal.following(progress, show_every):
         try:
-            return function(*recipes, overrides, **more)
+            return function(*arguments, **more)
         except BadInput as error:
             error.args = (_with_options(error.args[0]), *error.args[1:])
             raise
@@ -194,7 +198,7 @@ def run_flow(
 
 def _with_options(message: str) -> str:
     """Call a flow's parameters by the names of their options. The flows word them for Prefect's form."""
-    return re.sub(r"the `(\w+)` parameter", r"--\1", message)
+    return re.sub(r"the `(\w+)` parameter", lambda found: "--" + found[1].replace("_", "-"), message)
 
 
 def override(assignment: str) -> tuple[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import App, Parameter, validators
+from rich import box
 from rich.table import Table
 
 from flows.cli import terminal
@@ -52,12 +53,18 @@ class StoreOptions:
     def show(self, value: Mapping[str, object], header: list[str], rows: list[list[Any]]) -> None:
         if self.json:
             return print(json.dumps({**value, "warnings": warnings.collected()}))
-        table = Table(*header, box=None, pad_edge=False)
-        for column in table.columns:
-            column.overflow = "fold"
-        for row in rows:
-            table.add_row(*map(printable, row))
-        terminal.console(sys.stdout).print(table)
+        _print_table(header, rows)
+
+
+def _print_table(header: list[str], rows: list[list[Any]], title: str | None = None) -> None:
+    """Print a table. One with a title holds long texts, so its rows are ruled."""
+    rules = box.HORIZONTALS if title else None
+    table = Table(*header, title=title, title_justify="left", box=rules, show_lines=bool(title), pad_edge=False)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*map(printable, row))
+    terminal.console(sys.stdout).print(table)
 
 
 DEFAULTS = StoreOptions()
@@ -121,8 +128,9 @@ def show(run: RunName, /, *, where: StoreOptions = DEFAULTS) -> None:
 
 @app.command
 def compare(first: RunName, second: RunName, /, *, where: StoreOptions = DEFAULTS) -> None:
-    """Two runs' differing settings and, if they were evaluated on the same rows, their paired scores."""
+    """Two runs' differing settings, their scores, and the answers that got better and worse."""
     from tasks.release import catalogue
+    from tasks.reporting.answers import change_tables
 
     found = catalogue.compare(where.find(first), where.find(second))
     rows = [[key, *values, ""] for key, values in found["settings"].items()]
@@ -131,6 +139,8 @@ def compare(first: RunName, second: RunName, /, *, where: StoreOptions = DEFAULT
         change = f"{score['difference']:+.3g}{interval}" if found["paired"] else "other rows"
         rows.append([name, *(f"{value:.4g}" for value in score["values"]), change])
     where.show(found, ["", *found["runs"], "second - first (95%)"], rows)
+    for title, answers in () if where.json else change_tables(found["answers"], ["first", "second"]):
+        _print_table(*answers, title=f"\n{title}")
 
 
 @app.command

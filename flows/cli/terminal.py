@@ -72,12 +72,12 @@ def summarise(result: CommandResult, console: Console) -> None:
         return console.print(bench_report(BenchResult.model_validate(result["bench"])), soft_wrap=True)
     if "fits" in result or "slices" in result:
         return _show_plans(result.get("slices", [result]), console)
-    if list(result["stages"]) == ["prepare"]:
+    if list(result["stages"]) in (["prepare"], ["generate", "prepare"]):
         from tasks.reporting.audit_report import show
 
         return show(result["data"], console)
     from tpu_engine.data.audit.records import scored_rows_label
-    from tpu_engine.protocol.stages.evaluate import numbers
+    from tpu_engine.protocol.stages.evaluate import measured_names, numbers
 
     scores = result.get("eval", {})
     for prompt in scores.get("base", {}).get("answers", ()):
@@ -86,8 +86,10 @@ def summarise(result: CommandResult, console: Console) -> None:
             console.print(f"{label}: {printable(found['answers'][prompt])}", soft_wrap=True)
     if numbers(scores.get("base", {})):
         table = Table(scored_rows_label(result["data"]), *scores)
-        for name in numbers(scores["base"]):
-            table.add_row(printable(name), *(f"{found[name]:.4f}" for found in scores.values()))
+        for name in measured_names(scores):
+            table.add_row(
+                printable(name), *(f"{found[name]:.4f}" if name in found else "" for found in scores.values())
+            )
         console.print("", table)
     if "summary" in result:
         console.print(printable(result["summary"]), soft_wrap=True)

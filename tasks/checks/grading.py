@@ -19,22 +19,22 @@ def check_graders(recipe: Recipe, code: dict[str, str], data: Prepared) -> None:
     for side, audit in audit_sides(data.audit).items():
         folder = data.train if side == "train" else data.eval
         names = graders_by_side(recipe)[side]
-        if not (folder and names):
+        if not folder or not (names or (side == "eval" and recipe.evaluate.answers_rows)):
             continue
         check_references(names, audit)
         if audit.get("desirable") != 0 and not Rows(folder).noted():  # Pinning says why bad answers alone will not do.
             raise BadInput(
-                "evaluate.metrics needs rows with a prompt and an answer, and the evaluation rows are plain text or "
-                "have their last answer past data.max_length"
+                f"{recipe.evaluate.answering_key} needs rows with a prompt and an answer, and the evaluation rows are "
+                "plain text or have their last answer past data.max_length"
             )
         for name in names:
             if name == "gsm8k":
-                _check_numbers(Rows(folder).notes(), side)
+                check_numbers(Rows(folder).notes(), side)
             elif is_users(name):
-                check_arguments(recipe, name, _written_arguments(name, code), side, folder)
+                check_arguments(recipe, name, written_arguments(name, code), side, folder)
 
 
-def _written_arguments(function: str, code: dict[str, str]) -> list[str]:
+def written_arguments(function: str, code: dict[str, str]) -> list[str]:
     """Return the required arguments of a function, if its file defines it plainly. The hosts check any other."""
     path, _, name = function.rpartition(":")
     tree = ast.parse(code[path])
@@ -55,7 +55,7 @@ def _binds(node: ast.AST, name: str) -> bool:
     return name in (getattr(node, "name", None), getattr(node, "asname", None))
 
 
-def _check_numbers(notes: Iterable[PromptNote], side: str) -> None:
+def check_numbers(notes: Iterable[PromptNote], side: str) -> None:
     references = (note["answer"] or "" for note in notes)
     others = [reference for reference in references if reference_number(reference) is None]
     if others:

@@ -9,13 +9,14 @@ from tasks.dispatch import check_target
 from tasks.dispatch.launch.libraries import extras_for, installation_files, pinned_versions
 from tasks.dispatch.targets import target_for
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.user_imports import certain_imports, user_functions
+from tpu_engine.methods.user_imports import certain_imports
+from tpu_engine.recipe.user_code import is_users
 from tpu_engine.storage import store
 from tpu_engine.worker.installed import unmet_requirements
 
 
-def check_libraries(pinned: Pinned) -> None:
-    """Hosts check for themselves before they train. This spares the wait and the bill for hosts that would refuse."""
+def check_libraries(pinned: Pinned, functions: list[str]) -> None:
+    """Check for hosts that are to run these functions. They check for themselves too, but only once they are billed."""
     recipe = pinned.recipe
     compute = check_target(recipe)
     target = target_for(compute)
@@ -32,7 +33,7 @@ def check_libraries(pinned: Pinned) -> None:
     if not target.is_replaceable:  # Hosts that last may have been given more by hand.
         return
     if not compute.packages and "PYTHONPATH" not in compute.env:  # What a package provides is not known until then.
-        _check_imports(pinned, set(pins))
+        _check_imports(pinned, functions, set(pins))
     folder = recipe.evaluate.task_folder
     if recipe.evaluate.tasks and store.is_local(folder or ""):
         from tpu_engine.evaluation.harness_tasks import find_tasks
@@ -40,8 +41,8 @@ def check_libraries(pinned: Pinned) -> None:
         find_tasks(recipe.evaluate, folder)
 
 
-def _check_imports(pinned: Pinned, installed: set[str]) -> None:
-    for function in user_functions(pinned.recipe):
+def _check_imports(pinned: Pinned, functions: list[str], installed: set[str]) -> None:
+    for function in filter(is_users, functions):
         modules = certain_imports(function, pinned.code)
         providers = metadata.packages_distributions() if modules else {}
         for module in modules:

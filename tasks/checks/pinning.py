@@ -9,9 +9,10 @@ from tpu_engine.data.audit.records import Audit
 from tpu_engine.data.chat.tokenizer import recipe_template
 from tpu_engine.data.preparation import Prepared, prepare
 from tpu_engine.data.rows import Rows
+from tpu_engine.data.sources.made import MadeRows
 from tpu_engine.errors import BadInput
 from tpu_engine.methods.registry import method_of, training_choices
-from tpu_engine.methods.user_imports import code_digests, read_wheels, summarise_code, user_functions
+from tpu_engine.methods.user_imports import code_digests, filter_code, read_wheels, summarise_code, user_functions
 from tpu_engine.models.spec.config import position_limit, read_config
 from tpu_engine.protocol.job import Wheels
 from tpu_engine.protocol.stages.convert import ConvertJob, SourceVersion
@@ -34,7 +35,7 @@ from tpu_engine.storage.kept_checkpoints import KeptCheckpoint
 from tpu_engine.storage.model_files import PinnedModel, blaming
 from tpu_engine.storage.task_folders import send_task_folder
 from tpu_engine.storage.user_modules import read_code
-from tpu_engine.weights.convert.model_source import pin_source, resolve_source
+from tpu_engine.weights.convert.model_source import ResolvedSource, pin_source, resolve_source
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,13 @@ class Pinned:
     others: dict[str, PinnedModel]  # These are the method's other models, by source.
     start: KeptCheckpoint | None = None
     wheels: Wheels = field(default_factory=dict)
+    teachers: dict[int, ResolvedSource] = field(default_factory=dict)  # These answer for the sources of these numbers.
+    made: dict[int, MadeRows] = field(default_factory=dict)  # These are the rows of the sources with `generate`.
+
+    @property
+    def has_drafts(self) -> bool:
+        """Tell whether some of the rows are still to be generated."""
+        return any(rows.figures is None for rows in self.made.values())
 
     @property
     def code(self) -> dict[str, str]:
@@ -72,7 +80,7 @@ class Pinned:
     def prepare(self) -> Prepared:
         """Prepare the recipe's data for its method and its model."""
         limit = position_limit(self.model.uri("config.json"))
-        return prepare(self.recipe, self.model, method_of(self.recipe).example_type, limit)
+        return prepare(self.recipe, self.model, method_of(self.recipe).example_type, limit, self.made)
 
     def choices(self, audit: Audit) -> list[Choice]:
         """Choose the keys that the recipe leaves to `auto`, for data with this audit."""
@@ -102,11 +110,12 @@ class Pinned:
         return replace(self, recipe=_with_summary(recipe, self.wheels))._job(data)
 
     def _job(self, data: Prepared) -> TrainJob:
-        check_score_names(self.recipe, has_rows=bool(data.eval))
-        if self.recipe.evaluate.metrics and data.eval and _has_images(Rows(data.eval)):
-            raise BadInput("evaluate.metrics: the sampler takes no images, and the evaluation rows have them")
-        if self.recipe.evaluate.metrics and (held_out := data.audit["eval"]) and held_out.get("desirable") == 0:
-            raise BadInput("evaluate.metrics compares with good answers, and every evaluation row is labelled false")
+        check_score_names(self.recipe, data.audit["eval"])
+        settings = self.recipe.evaluate
+        if settings.answers_rows and data.eval and _has_images(Rows(data.eval)):
+            raise BadInput(f"{settings.answering_key}: the sampler takes no images, and the evaluation rows have them")
+        if settings.answers_rows and (held_out := data.audit["eval"]) and held_out.get("desirable") == 0:
+            raise BadInput(f"{settings.answering_key} needs good answers, and every evaluation row is labelled false")
         run_dir = store.join(self.recipe.store, "runs", self.recipe.name, self._fingerprint(data))
         if self.start and data.train:
             require_start(self.start, run_dir)
@@ -155,8 +164,18 @@ def pin_recipe(recipe: Recipe) -> Pinned:
         named = _as_named(pinned)
         others[named.source] = pinned
         changes |= {other.source_key: named.source, other.revision_key: named.revision}
+    teachers = {}
+    for number, generate in recipe.data.generations.items():
+        if generate.model and not generate.url:
+            key = f"data.train.{number}.generate"
+            with blaming(f"{key}.model", f"{key}.revision"):
+                teachers[number] = resolve_source(
+                    Model(source=exports.model_of(generate.model), revision=generate.revision)
+                )
+            named = _as_named(teachers[number].model)
+            changes |= {f"{key}.model": named.source, f"{key}.revision": named.revision}
     pinned_recipe = make_recipe(with_values(recipe.model_dump(), changes), {}, recipe.name)
-    return Pinned(pinned_recipe.with_code(code), model, others, start, wheels)
+    return Pinned(pinned_recipe.with_code(code), model, others, start, wheels, teachers)
 
 
 def _read_code(recipe: Recipe) -> dict[str, str]:
@@ -166,7 +185,7 @@ def _read_code(recipe: Recipe) -> dict[str, str]:
             read_code([name])
         except BadInput as error:
             raise BadInput(f"{key}: {error}") from None
-    return read_code(user_functions(recipe))
+    return read_code(user_functions(recipe) + filter_code(recipe))
 
 
 def _with_summary(recipe: Recipe, wheels: Wheels) -> Recipe:

@@ -80,8 +80,8 @@ def check_model(recipe: Recipe, config: Config) -> None:
         lora.adapter_specs(config, asked.lora, asked.vision == "trained")
     if arch.scores and not method.trains_classifier:
         raise BadInput(f"model.source is a reward model, and method {recipe.method} needs a language model")
-    if method.trains_classifier and (recipe.evaluate.prompts or recipe.evaluate.metrics or recipe.evaluate.tasks):
-        raise BadInput("evaluate: a reward model writes no answers, so it has no prompts, metrics or tasks")
+    if method.trains_classifier and (recipe.evaluate.prompts or recipe.evaluate.answers_rows or recipe.evaluate.tasks):
+        raise BadInput("evaluate: a reward model writes no answers for prompts, metrics, tasks or a judge to compare")
     if recipe.evaluate.tasks and arch.encoder:
         raise BadInput("evaluate.tasks: the harness adapter is for decoders")
     if recipe.evaluate.tasks and not importlib.util.find_spec("lm_eval"):

@@ -13,6 +13,8 @@ from tpu_engine.data.packed.holdout import spread_evenly
 from tpu_engine.data.preparation import Prepared
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput
+from tpu_engine.evaluation.score_names import answer_scores, is_of_a_task, is_win_rate, known_scores, without_set
+from tpu_engine.methods.method import START_MODEL
 from tpu_engine.methods.registry import main_score, method_of
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.defaults import is_packed
@@ -62,8 +64,8 @@ def ranking_score(points: Sequence[Recipe], by: str | None, held_out: Sequence[H
     """
     recipe = points[0]
     asked = by or recipe.evaluate.best_by
-    known = [score.name for score in method_of(recipe).scores(recipe)] + _metrics(recipe)
-    if asked and asked not in known and not _is_of_a_task(recipe, asked):
+    known = known_scores(recipe, recipe.data.set_names)
+    if asked and asked not in known and not is_of_a_task(recipe, asked):
         raise BadInput(f"by: '{asked}' will not be measured; the scores are {', '.join(known)}")
     wanted = asked or main_score(recipe)
     problem = _why_incomparable(wanted, points, held_out)
@@ -81,7 +83,7 @@ def ranking_score(points: Sequence[Recipe], by: str | None, held_out: Sequence[H
 def _why_incomparable(name: str, points: Sequence[Recipe], held_out: Sequence[HeldOut]) -> str | None:
     """Return the cause and a remedy, if the score would not mean the same in every run."""
     recipe = points[0]
-    if _is_of_a_task(recipe, name):
+    if is_of_a_task(recipe, name):
         return None
     for other in points[1:]:
         if key := _rescaling_key(name, recipe, other):
@@ -96,9 +98,12 @@ def _why_incomparable(name: str, points: Sequence[Recipe], held_out: Sequence[He
 
 def _rescaling_key(name: str, first: Recipe, second: Recipe) -> str | None:
     """Return a key in which two recipes differ, and on which the meaning of this score depends."""
-    if name in _metrics(first):
+    if is_win_rate(first, name):
+        keys = [*START_MODEL, "evaluate.judge"]
+    elif _is_of_answers(first, name):
         return None
-    keys = [key for recipe in (first, second) for key in method_of(recipe).scale_keys(recipe, name)]
+    else:
+        keys = [key for each in (first, second) for key in method_of(each).scale_keys(each, without_set(each, name))]
     differing = differing_settings(first, second, inside_lists=True)
     return next((found for found in differing for key in keys if f"{found}.".startswith(f"{key}.")), None)
 
@@ -107,7 +112,7 @@ def _are_same_rows(name: str, recipe: Recipe, first: HeldOut, second: HeldOut) -
     """A metric or a share needs only the same rows. Any other score is a sum over their labels, and needs those too."""
     if first.is_training_data != second.is_training_data:
         return False
-    is_metric = name in _metrics(recipe)
+    is_metric = _is_of_answers(recipe, name)
     most = recipe.evaluate.max_generated if is_metric else None
     if sorted(spread_evenly(first.examples, most)) == sorted(spread_evenly(second.examples, most)):
         return True
@@ -115,16 +120,11 @@ def _are_same_rows(name: str, recipe: Recipe, first: HeldOut, second: HeldOut) -
         return False
     if most is not None:
         return len(first.examples) <= most or (first.is_in_file_order and second.is_in_file_order)
-    return name == method_of(recipe).stand_in_score or first.labels == second.labels
+    return without_set(recipe, name) == method_of(recipe).stand_in_score or first.labels == second.labels
 
 
-def _metrics(recipe: Recipe) -> list[str]:
-    return [metric.rpartition(":")[2] for metric in recipe.evaluate.metrics]
-
-
-def _is_of_a_task(recipe: Recipe, name: str) -> bool:
-    """Only the harness knows the names of its scores. Its tasks have their own rows."""
-    return "/" in name and bool(recipe.evaluate.tasks)
+def _is_of_answers(recipe: Recipe, name: str) -> bool:
+    return without_set(recipe, name) in answer_scores(recipe) or is_win_rate(recipe, name)
 
 
 def _examples(rows: Rows) -> Iterator[dict[str, np.ndarray]]:

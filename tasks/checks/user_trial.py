@@ -1,4 +1,4 @@
-"""The user's tools, environment and rewards are tried on this machine, in a process of their own, before any lease."""
+"""The user's tools, environment and graders are tried on this machine, in a process of their own, before any lease."""
 
 import os
 import subprocess
@@ -9,6 +9,7 @@ from tpu_engine.errors import BadInput
 from tpu_engine.methods.trial import EXIT_OF_THE_MACHINE, Trial
 from tpu_engine.methods.user_imports import sampling_code
 from tpu_engine.protocol.stages.train import TrainJob
+from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.credentials import redacted
 from tpu_engine.storage.model_files import PinnedModel
 
@@ -17,9 +18,17 @@ def try_user_code(job: TrainJob, model: PinnedModel) -> list[str]:
     """Refuse code that fails. If the hosts may have what this machine lacks, return a warning instead."""
     if not (job.train_data and sampling_code(job.recipe)) or job.finished():
         return []
-    compute = job.recipe.compute
-    runs_elsewhere = TARGETS[compute.target].is_remote or compute.python
-    trial = Trial(recipe=job.recipe, code=job.code, tokenizer_folder=str(model.side_folder()), rows=job.train_data)
+    return _try(Trial(recipe=job.recipe, code=job.code, tokenizer_folder=str(model.side_folder()), rows=job.train_data))
+
+
+def try_filters(recipe: Recipe, names: list[str], questions: str, runs_here: bool) -> list[str]:
+    """Try the user's graders on the first of a generating source's questions, in the same way."""
+    return _try(Trial(recipe=recipe, code=recipe.code, rows=questions, filters=names), runs_here)
+
+
+def _try(trial: Trial, runs_here: bool = False) -> list[str]:
+    compute = trial.recipe.compute
+    runs_elsewhere = (TARGETS[compute.target].is_remote or compute.python) and not runs_here
     tried = subprocess.run(
         [sys.executable, "-P", "-m", "tpu_engine.methods.trial"],
         input=trial.model_dump_json(),

@@ -7,13 +7,24 @@ from typing import Protocol
 
 from tasks.dispatch.launch.children import run_here, stop_local_jobs
 from tasks.dispatch.leases.lease import Lease, Loan, check_target
+from tasks.dispatch.leases.usage import move_spans
 from tasks.dispatch.targets import TARGETS
 from tasks.reporting.cost import Cost
 from tpu_engine.protocol.events import OnEvent, StageResult
 from tpu_engine.protocol.job import Job
 from tpu_engine.recipe import Recipe
 
-__all__ = ["Workers", "check_target", "has_remote_hosts", "lease", "lending", "run_here", "stop_local_jobs"]
+__all__ = [
+    "Workers",
+    "charge_to_run",
+    "check_target",
+    "has_remote_hosts",
+    "lease",
+    "lending",
+    "run_here",
+    "sharing_workers",
+    "stop_local_jobs",
+]
 
 _lender: ContextVar[Lease | None] = ContextVar("lender", default=None)
 
@@ -58,3 +69,25 @@ def lending(recipe: Recipe, folder: str) -> Iterator[Lease]:
     finally:
         _lender.reset(token)
         lender.release()
+
+
+@contextlib.contextmanager
+def sharing_workers(recipe: Recipe, charged_to: str) -> Iterator[None]:
+    """Have the leases of the block share their workers, as those in a sweep do already.
+
+    The time between those leases counts for the folder `charged_to`.
+    """
+    if _lender.get():
+        yield
+        return
+    with lending(recipe, "") as lender:
+        lender.target.meter.charge([charged_to])
+        yield
+
+
+def charge_to_run(folder: str, run_dir: str) -> None:
+    """Count for a run what was leased to generate the data in `folder`, unless an earlier run has paid for that."""
+    lender = _lender.get()
+    if lender and folder in lender.target.meter.folders:
+        lender.target.meter.charge([run_dir])
+    move_spans(folder, run_dir)

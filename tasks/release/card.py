@@ -9,6 +9,7 @@ from tasks.release.run_result import RunResult
 from tasks.reporting.markdown import card_text, fenced, table
 from tasks.reporting.score_tables import score_table, scores_heading
 from tpu_engine.data.audit.records import scores_training_data
+from tpu_engine.evaluation.score_names import is_of_a_task
 from tpu_engine.methods.registry import method_of
 from tpu_engine.protocol.stages.evaluate import numbers
 from tpu_engine.recipe import Recipe
@@ -29,7 +30,7 @@ def model_card(recipe: Recipe, result: RunResult) -> str:
         weights += " The LoRA update is merged in."
     indexed = scores
     if scores_training_data(result["data"]):  # The Hub shows its index as results on a test set.
-        indexed = {name: value for name, value in scores.items() if "/" in name}
+        indexed = {name: value for name, value in scores.items() if is_of_a_task(recipe, name)}
     parts = [
         f"---\n{_metadata(recipe, indexed).to_yaml()}\n---",
         f"# {card_text(recipe.name)}",
@@ -73,7 +74,7 @@ def _metadata(recipe: Recipe, scores: dict[str, float]) -> ModelCardData:
     held_out = _public((recipe.data.eval or recipe.data.train)[0].source)
     results = []
     for name, value in scores.items():
-        data_set = name.partition("/")[0] if "/" in name else held_out  # A harness task's score is TASK/METRIC.
+        data_set = name.partition("/")[0] if "/" in name else held_out  # A score may be SET/SCORE or TASK/METRIC.
         results.append(EvalResult(task, data_set, data_set, name.rpartition("/")[2], value))
     return ModelCardData(
         model_name=recipe.publish.repo.rpartition("/")[2],
@@ -100,6 +101,8 @@ def _origin(recipe: Recipe, result: RunResult) -> str:
         f" Its {other.role} model was {card_text(_public(other.source))}."
         for other in method_of(recipe).other_models(recipe)
     ]
+    for settings in recipe.data.generations.values():
+        others.append(f" {card_text(_public(settings.model or recipe.model.source))} generated answers for it.")
     return (
         f"{base}, fine-tuned with podtune for {result['train']['steps']:,} steps on {data['rows_used']:,} rows "
         f"({data['supervised_tokens']:,} supervised tokens) of {sources}.{''.join(others)}"

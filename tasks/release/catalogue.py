@@ -15,10 +15,12 @@ from tasks.reporting.warnings import warn
 from tpu_engine.data.audit.records import scores_training_data
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import intervals
+from tpu_engine.evaluation.changed_answers import Changes, changes_between
 from tpu_engine.methods.registry import main_score, score_sign
 from tpu_engine.protocol.stages.evaluate import numbers
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage import champions, exports, runs, standings, store
+from tpu_engine.storage.answers import read_answers
 
 NOT_OF_THE_MODEL = {"store", "compute", "gate", "publish", "wandb", "tensorboard"}
 REWRITE = "Run its recipe again to write it anew"
@@ -39,6 +41,7 @@ class RunComparison(TypedDict):
     settings: dict[str, list[Any]]  # Each key that differs has both its values here.
     paired: bool  # If true, both were evaluated on the same rows.
     scores: dict[str, Any]  # Each score has both `values` and, if paired, their `difference` and its `interval`.
+    answers: Changes  # These say which of the second's saved answers are better than the first's, and which worse.
 
 
 class _ResultFile(BaseModel):
@@ -218,7 +221,10 @@ def compare(first: StoredRun, second: StoredRun) -> RunComparison:
         for name, change in intervals.compare(new.counts, old.counts).items()
     }
     settings = differing_settings(first.recipe(), second.recipe())
-    return {"runs": [first.id, second.id], "settings": settings, "paired": is_paired, "scores": scores}
+    changes = changes_between(second.recipe(), *(read_answers(run.directory, "tuned") for run in (first, second)))
+    return RunComparison(
+        runs=[first.id, second.id], settings=settings, paired=is_paired, scores=scores, answers=changes
+    )
 
 
 def _counts(run: StoredRun) -> runs.ExampleCounts:

@@ -108,7 +108,7 @@ def _deletable_folder(root: str, uri: str) -> str | None:
     match (store.inside(root, uri) or "").split("/"):
         case ["runs", name, fingerprint, *_]:
             return store.join(root, "runs", name, fingerprint)
-        case ["converted" | "prepared" as kind, key, *_]:
+        case ["converted" | "prepared" | "generated" as kind, key, *_]:
             return store.join(root, kind, key)
     return None
 

@@ -42,6 +42,7 @@ class RunResult(Cost, total=False):
     adapter_dir: str | None
     report: str | None
     stages: dict[str, Literal["ran", "cached"]]
+    generate: StageResult  # Its `files` have the rows that each generating source made.
     convert: Conversion
     data: Audit
     chosen: list[ChosenSetting]
@@ -49,6 +50,7 @@ class RunResult(Cost, total=False):
     train: TrainResult
     export: ExportResult
     eval: Evaluation
+    judge: StageResult  # For the base and the champion, this counts the verdicts.
     gate: Verdict
     publish: Publication
     chain: dict[str, "RunResult"]  # Each run of a chain is here under its method.

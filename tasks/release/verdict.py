@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from tpu_engine.data.audit.records import SideAudit
 from tpu_engine.errors import BadInput
-from tpu_engine.methods.registry import main_score, method_of, score_sign
+from tpu_engine.evaluation.score_names import EVEN, WIN_RATE, WIN_RATES, is_of_a_task, is_win_rate, known_scores
+from tpu_engine.methods.registry import main_score, score_sign
 from tpu_engine.protocol.results import GateCheck, Verdict
 from tpu_engine.protocol.stages.evaluate import Evaluation, numbers
 from tpu_engine.recipe import Recipe
@@ -13,24 +15,25 @@ Limits = Mapping[str, float | str]
 """Each score has a limit. A string is a percentage of the other model's score."""
 
 
-def check_score_names(recipe: Recipe, has_rows: bool) -> None:
+def check_score_names(recipe: Recipe, held_out: SideAudit | None) -> None:
     """Refuse, before training, a recipe that decides by a score which will not be measured."""
-    if not has_rows and (recipe.evaluate.every or recipe.evaluate.metrics):
-        raise BadInput("evaluate.every and evaluate.metrics need evaluation rows, and there are none")
-    known = [score.name for score in method_of(recipe).scores(recipe)]
-    known += [metric.rpartition(":")[2] for metric in recipe.evaluate.metrics]
+    settings = recipe.evaluate
+    if not held_out and (settings.every or settings.answers_rows):
+        raise BadInput("evaluate.every, evaluate.metrics and evaluate.judge need evaluation rows, and there are none")
+    if both := set(recipe.data.set_names) & set(settings.tasks):
+        raise BadInput(f"data: {min(both)} names both a source and a task, whose scores could not be told apart")
 
-    def require(key: str, name: str) -> None:
-        if not (has_rows and name in known):
-            there = f"the scores are {', '.join(known)}" if has_rows else "there are no evaluation rows"
-            raise BadInput(f"{key}: '{name}' will not be measured; {there}")
+    def require(key: str, name: str, in_training: bool = False) -> None:
+        known = known_scores(recipe, held_out.get("sets", {}), in_training) if held_out else []
+        if name not in known:
+            there = f"the scores are {', '.join(known)}" if known else "there are no evaluation rows"
+            raise BadInput(f"{key}: '{name}' will not be measured{' in training' * in_training}; {there}")
 
-    if recipe.evaluate.selects:
-        require("evaluate.best_by", recipe.evaluate.best_by or main_score(recipe))
+    if settings.selects:
+        require("evaluate.best_by", settings.best_by or main_score(recipe), in_training=True)
     for rule, limits in _limits(recipe).items():
         for name in limits:
-            is_of_a_task = "/" in name and recipe.evaluate.tasks  # Only the harness knows those names.
-            if not is_of_a_task:
+            if not is_of_a_task(recipe, name):
                 require(f"gate.{rule}", name)
 
 
@@ -55,15 +58,38 @@ def _limits(recipe: Recipe) -> dict[str, Limits]:
 
 def _check(recipe: Recipe, scores: Evaluation, rule: str, name: str, limit: float | str) -> GateCheck:
     measured = numbers(scores["tuned"])
+    if is_win_rate(recipe, name):
+        return _check_win_rate(scores, rule, name, limit)
     if name not in measured:
         raise BadInput(f"gate.{rule}: '{name}' was not measured; the scores are {', '.join(measured)}")
     value = measured[name]
-    if rule == "min":
-        return GateCheck(passed=value >= float(limit), text=f"{name} is {value:.4g}; the minimum is {limit:.4g}")
-    if rule == "max":
-        return GateCheck(passed=value <= float(limit), text=f"{name} is {value:.4g}; the maximum is {limit:.4g}")
+    if rule in ("min", "max"):
+        return _check_bound(rule, name, value, float(limit))
     other = scores[rule][name]
-    allowed = abs(other) * float(limit.removesuffix("%")) / 100 if isinstance(limit, str) else limit
+    allowed = _allowance(limit, other)
     regression = score_sign(recipe, name) * (other - value)
     text = f"{name} is {value:.4g}; the {rule}'s is {other:.4g} and it may be worse by {allowed:.4g}"
     return GateCheck(passed=regression <= allowed + ROUNDING, text=text)
+
+
+def _check_win_rate(scores: Evaluation, rule: str, name: str, limit: float | str) -> GateCheck:
+    """Check a win rate. The rules for the base and the champion go by the rate against that model."""
+    own_name = name.removesuffix(WIN_RATE) + WIN_RATES.get(rule, WIN_RATE)
+    value = scores["tuned"].get(own_name)
+    if value is None:
+        return GateCheck(passed=False, text=f"there is no {own_name}, since most of the verdicts are unreadable")
+    if rule in ("min", "max"):
+        return _check_bound(rule, name, value, float(limit))
+    least = EVEN - _allowance(limit, EVEN)
+    text = f"{name} against the {rule} is {value:.4g}; the minimum is {least:.4g}"
+    return GateCheck(passed=value >= least - ROUNDING, text=text)
+
+
+def _check_bound(rule: str, name: str, value: float, limit: float) -> GateCheck:
+    if rule == "min":
+        return GateCheck(passed=value >= limit, text=f"{name} is {value:.4g}; the minimum is {limit:.4g}")
+    return GateCheck(passed=value <= limit, text=f"{name} is {value:.4g}; the maximum is {limit:.4g}")
+
+
+def _allowance(limit: float | str, other: float) -> float:
+    return abs(other) * float(limit.removesuffix("%")) / 100 if isinstance(limit, str) else limit

@@ -7,8 +7,11 @@ from tasks.release.run_result import RunResult
 from tasks.reporting.page import Section
 from tasks.reporting.score_tables import TextTable
 from tpu_engine.data.audit.records import DecodedSample, SamplePart, answer_label, scores_training_data, shortened
+from tpu_engine.evaluation.changed_answers import Changes, as_opponent, changes_between
 from tpu_engine.protocol.stages.evaluate import ShownAnswer
-from tpu_engine.storage import rollouts
+from tpu_engine.recipe import Recipe
+from tpu_engine.storage import rollouts, store
+from tpu_engine.storage.answers import FOLDER, read_answers
 from tpu_engine.storage.rollouts import Episode
 from tpu_engine.storage.runs import MetricsRow
 
@@ -30,6 +33,31 @@ def held_out_answers(result: RunResult) -> Section:
     rows = [list(cells) for cells in zip(*columns.values(), strict=True)]
     title = "Answers to training rows" if scores_training_data(result["data"]) else "Held-out answers"
     return Section(f"{title}, before and after", TextTable(list(columns), rows))
+
+
+def changed_answers(recipe: Recipe, result: RunResult) -> Iterator[Section]:
+    """Show the held-out rows whose scores the training changed the most, for the better and for the worse."""
+    if not (result["eval"] and result["model_dir"]):
+        return
+    folder = result["model_dir"].rpartition("/")[0]
+    base = as_opponent(read_answers(folder, "base"))
+    for title, found in change_tables(changes_between(recipe, base, read_answers(folder, "tuned")), ["base", "tuned"]):
+        yield Section(title, found, f"All the answers are in {store.join(folder, FOLDER)}.")
+
+
+def change_tables(changes: Changes, models: list[str]) -> Iterator[tuple[str, TextTable]]:
+    """Tabulate two models' answers side by side, under a title for each direction."""
+    for direction, changed in (("better", changes["better"]), ("worse", changes["worse"])):
+        rows = []
+        for row in changed["rows"]:
+            prompt = row["prompt"] if isinstance(row["prompt"], str) else rollouts.transcript(row["prompt"])
+            texts = [_with_cut_mark(shortened(x), cut) for x, cut in zip(row["answers"], row["are_cut"], strict=True)]
+            moved = "{} {:.3g} to {:.3g}".format(row["score"], *row["values"])
+            rows.append([shortened(prompt), *texts, shortened(row["reference"] or ""), moved])
+        shown = f"{len(rows)} of " if len(rows) < changed["count"] else ""
+        title = f"Rows that got {direction} ({shown}{changed['count']:,})"
+        if rows:
+            yield title, TextTable(["prompt", *models, "in the data", "score"], rows)
 
 
 def sampled_answers(run_dir: str, metrics: list[MetricsRow]) -> Iterator[Section]:

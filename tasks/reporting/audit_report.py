@@ -9,7 +9,16 @@ from rich.table import Table
 from rich.text import Text
 
 from tasks.reporting.markdown import fenced, table, text
-from tpu_engine.data.audit.records import Audit, DecodedSample, Place, SamplePart, SideAudit, answer_label, audit_sides
+from tpu_engine.data.audit.records import (
+    Audit,
+    DecodedSample,
+    Place,
+    SamplePart,
+    SideAudit,
+    Yield,
+    answer_label,
+    audit_sides,
+)
 from tpu_engine.errors import printable
 
 SHOWN = 5  # This many rows are named for each finding. The JSON has more.
@@ -54,14 +63,44 @@ def markdown(audit: Audit) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
+def yield_in_words(figures: Yield) -> str:
+    dropped = "".join(f", {count:,} dropped ({reason})" for reason, count in figures["dropped"].items())
+    return (
+        f"Of {figures['answers']:,} answers to {figures['prompts']:,} prompts, {figures['kept']:,} are kept{dropped}."
+    )
+
+
+def yield_rows(audit: Audit) -> list[list[str]]:
+    """Tabulate what each generating source made."""
+    rows = []
+    for source in audit["train"]["sources"] if audit["train"] else []:
+        if figures := source.get("generated"):
+            counts = {"rows read": figures["rows_read"]}
+            counts |= {f"rows dropped: {reason}": count for reason, count in figures["rows_dropped"].items()}
+            counts |= {"prompts held out": figures["held_out"], "prompts answered": figures["prompts"]}
+            counts |= {"answers": figures["answers"]}
+            counts |= {f"answers dropped: {reason}": count for reason, count in figures["dropped"].items()}
+            rows += [["source", source["source"]], *([label, f"{count:,}"] for label, count in counts.items())]
+            rows.append(["answers kept", f"{figures['kept']:,} ({figures['kept'] / figures['answers']:.1%})"])
+            rows += [[_place(row), f"dropped: {row['detail']}"] for row in figures["dropped_rows"][:SHOWN]]
+            rows.append(["file", figures["file"]])
+    return rows
+
+
 def _tables(audit: Audit) -> Iterator[_AuditTable]:
     sides = audit_sides(audit)
     yield _AuditTable("Sources", ["for", "source", "detected", "examples"], list(_sources(sides)))
+
+    if rows := yield_rows(audit):
+        yield _AuditTable("Generated data", ["", ""], rows)
 
     reasons = list(dict.fromkeys(reason for side in sides.values() for reason in side["dropped"]))
     columns = [_counts(side, reasons) for side in sides.values()]
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
     yield _AuditTable("Rows", ["", *sides], rows)
+
+    if sets := audit["eval"] and audit["eval"].get("sets"):
+        yield _AuditTable("Named sets", ["name", "examples"], [[name, f"{count:,}"] for name, count in sets.items()])
 
     if findings := [row for side in sides.values() for row in _findings(side)]:
         yield _AuditTable("Rows to look at", ["where", "what"], findings)

@@ -3,6 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 from tasks.release.verdict import ROUNDING
+from tpu_engine.evaluation.score_names import WIN_RATE
 from tpu_engine.methods.registry import main_score, score_sign
 from tpu_engine.protocol.stages.evaluate import Evaluation, numbers
 from tpu_engine.recipe import Recipe
@@ -15,7 +16,19 @@ class Change(NamedTuple):
 
 
 def change_of(recipe: Recipe, scores: Evaluation, is_training_data: bool = False) -> Change:
-    """Say how training changed the method's main score. A change is clear if its 95% interval leaves out zero."""
+    """Say how training changed the main score, and what the judge made of the answers."""
+    change = _change_of_main_score(recipe, scores, is_training_data)
+    tuned = scores.get("tuned", {})
+    if "judge" not in tuned or WIN_RATE not in tuned:
+        return change
+    judged = f"The judge gives it a win rate of {tuned[WIN_RATE]:.3g} against the base"
+    if interval := tuned["intervals"].get(WIN_RATE):
+        judged += " (95% interval {:.3g} to {:.3g})".format(*interval)
+    return change._replace(sentence=f"{change.sentence} {judged}.")
+
+
+def _change_of_main_score(recipe: Recipe, scores: Evaluation, is_training_data: bool) -> Change:
+    """A change is clear if its 95% interval leaves out zero."""
     name = main_score(recipe)
     if name not in scores.get("tuned", {}):
         return Change("unclear", "Unclear: there were no held-out rows to score it on.")

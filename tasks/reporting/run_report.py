@@ -9,12 +9,13 @@ from tasks.release.catalogue import StoredRun
 from tasks.release.run_result import RunResult
 from tasks.release.standing import standing_of
 from tasks.reporting import markdown
-from tasks.reporting.answers import held_out_answers, sample_blocks, sampled_answers
+from tasks.reporting.answers import changed_answers, held_out_answers, sample_blocks, sampled_answers
+from tasks.reporting.audit_report import yield_rows
 from tasks.reporting.charts import chart, held_out_line, training_line
 from tasks.reporting.cost import cost_in_words
 from tasks.reporting.outcome import change_of
 from tasks.reporting.page import Section, gate_section, model_places, rejection, render, with_rows
-from tasks.reporting.score_tables import TextTable, answer_table, score_table, scores_heading
+from tasks.reporting.score_tables import TextTable, answer_table, score_table, scores_heading, verdict_table
 from tasks.reporting.warnings import warn
 from tpu_engine.data.audit.records import audit_sides, scored_rows_label, scores_training_data
 from tpu_engine.methods.registry import method_of, training_figure
@@ -82,9 +83,12 @@ class Report:
         sections = [
             gate_section(self.result),
             Section(scores_heading(self.result["data"]), score_table(self.result["eval"])),
+            Section("The judge's verdicts", verdict_table(self.result["eval"])),
+            *changed_answers(self.recipe, self.result),
             held_out_answers(self.result),
             Section("Answers to the recipe's prompts", answer_table(self.result["eval"])),
             *sampled_answers(self.run.directory, self.rows),
+            Section("Generated data", TextTable(["", ""], yield_rows(self.result["data"])), stacks=False),
             Section("Data", self._data(), stacks=False),
             Section("Dropped rows", self._dropped()),
             Section("Settings that were chosen", self._chosen()),
@@ -128,6 +132,8 @@ class Report:
         rows += [[other.role, _at(other.source, other.revision)] for other in method.other_models(recipe)]
         rows += [["reward", grader] for grader in method.graders(recipe)]
         rows += [["data", _at(entry.source, entry.revision)] for entry in recipe.data.train]
+        for settings in recipe.data.generations.values():
+            rows.append(["answers by", _at(settings.model or recipe.model.source, settings.url or settings.revision)])
         rows += [
             ["method", recipe.method + (f", LoRA of rank {recipe.model.lora.rank}" if recipe.model.lora else "")],
             ["export", f"step {self.result['train']['final_step']}, {export['dtype']}. {export.get('note', '')}"],

@@ -2,6 +2,7 @@
 
 import datetime
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -76,10 +77,12 @@ def build(
             tokenizer.chat_template = on_day(tokenizer.chat_template, day)
         encoder = _encoder(tokenizer, model_folder, data, image_scratch)
         vocab_size = model_facts.vocab_size(model_folder) or len(encoder.tokenizer)
-        pool = ExamplePool(scratch, encoder, encoder.example_type(example_type), data, vocab_size)
+        pool = ExamplePool(
+            scratch, encoder, encoder.example_type(example_type), data, vocab_size, bool(recipe.evaluate.metrics)
+        )
         for source in sources:
             may_be_scored = source.side == "eval" or data.eval is None
-            pool.add(source, for_metrics=may_be_scored and bool(recipe.evaluate.metrics))
+            pool.add(source, for_metrics=may_be_scored)
         _check_end_of_turn(pool)
         _check_positions(position_limit, min(data.max_length, int(pool.index["needed"].max())))
         digests = {}
@@ -148,17 +151,23 @@ def _choose(pool: ExamplePool, recipe: Recipe) -> list[_Side]:
     is_train = np.arange(len(keys)) < train_count  # The training sources are read first.
     is_copy = np.concatenate([holdout.repeats(keys[is_train]), holdout.repeats(keys[~is_train])])
     overlaps = is_train & np.isin(keys, keys[~is_train])
-    is_eval = holdout.hold_out(keys, data.holdout, recipe.seed) if data.eval is None else ~is_train
+    is_eval = _held_out_slice(pool, recipe) if data.eval is None else ~is_train
 
     kept = np.ones(len(keys), bool)
     if data.remove_overlap:
         pool.count_as_dropped(np.flatnonzero(overlaps), BadRow("in_eval", "the evaluation data has the same row"))
         kept &= ~overlaps
+    if data.generations:
+        prompts = pool.index["prompt_key"]
+        is_asked = kept & ~is_eval & np.isin(prompts, prompts[is_eval])
+        pool.count_as_dropped(np.flatnonzero(is_asked), BadRow("in_eval", "its prompt is held out"))
+        kept &= ~is_asked
     if data.remove_duplicates:
         pool.count_as_dropped(np.flatnonzero(is_copy & kept), BadRow("duplicate", "an earlier row is the same"))
         kept &= ~is_copy
     if data.train and not (kept & ~is_eval).any():
-        raise BadInput("data.remove_overlap leaves nothing to train on: the evaluation data has every row")
+        cause = "data.remove_overlap" if data.remove_overlap else "data.train"
+        raise BadInput(f"{cause} leaves nothing to train on: the evaluation data has every row")
 
     def copies(on_side: np.ndarray) -> CopyFigures:
         examples = np.flatnonzero(is_copy & on_side)
@@ -170,6 +179,18 @@ def _choose(pool: ExamplePool, recipe: Recipe) -> list[_Side]:
     evaluation = _Side("eval", np.flatnonzero(kept & is_eval), copies(is_eval))
     evaluation.copies["held_out"] = data.eval is None
     return [train, evaluation]
+
+
+def _held_out_slice(pool: ExamplePool, recipe: Recipe) -> np.ndarray:
+    """Return a mask of the held-out rows. A generating source has held out its prompts already."""
+    is_made = np.zeros(len(pool.index), bool)
+    is_held_out = np.zeros(len(pool.index), bool)
+    for tally in (tally for tally in pool.tallies if tally.source.is_made):
+        is_made[tally.examples.start : tally.examples.stop] = True
+        is_held_out |= pool.is_from(tally.source.files[-1])
+    if not is_made.all():
+        is_held_out[~is_made] = holdout.hold_out(pool.index["key"][~is_made], recipe.data.holdout, recipe.seed)
+    return is_held_out
 
 
 def _without_trained(pool: ExamplePool, side: _Side, trained: np.ndarray, by_tokens: bool) -> _Side:
@@ -207,8 +228,7 @@ def _build_side(pool: ExamplePool, side: _Side, recipe: Recipe, folder: str) -> 
         del order, lengths
     else:
         row_sizes = np.ones(len(examples), np.int64)
-    for_metrics = side.name == "eval" and bool(recipe.evaluate.metrics)
-    digest, packed = _write(pool, examples, row_sizes, folder, recipe.seed, for_metrics)
+    digest, packed = _write(pool, examples, row_sizes, folder, recipe.seed, is_scored=side.name == "eval")
     if capacity < full:
         packed["narrowed_to"] = capacity
     sources = [describe_source(tally, len(own)) for tally, own in zip(tallies, by_source, strict=True)]
@@ -216,7 +236,7 @@ def _build_side(pool: ExamplePool, side: _Side, recipe: Recipe, folder: str) -> 
 
 
 def _write(
-    pool: ExamplePool, examples: np.ndarray, row_sizes: np.ndarray, folder: str, seed: int, for_metrics: bool
+    pool: ExamplePool, examples: np.ndarray, row_sizes: np.ndarray, folder: str, seed: int, is_scored: bool
 ) -> tuple[str, PackedFigures]:
     """Store the examples in this order, `row_sizes` of them to each row. Return their digest and their figures."""
 
@@ -238,7 +258,7 @@ def _write(
     writer.write_chunks("tokens", pool.example_type.token.descr, (tokens,), map(token_bytes, chunks))
     # Notes that only metrics read have a digest of their own, since the rows' digest may name a run.
     notes_writer = writer if pool.example_type.prompts_only else ArrayWriter(folder)
-    has_notes = pool.example_type.prompts_only or for_metrics
+    has_notes = pool.example_type.prompts_only or is_scored
     if has_notes:
         note_starts = _starts(column("note"))
         notes_writer.write_chunks("notes", "|u1", (int(note_starts[-1]),), map(pool.note_bytes, chunks))
@@ -250,6 +270,10 @@ def _write(
         cell_starts = _starts(column("cells"))
         ArrayWriter(folder).write_chunks("cells", "|u1", (int(cell_starts[-1]),), map(pool.cell_bytes, chunks))
         ArrayWriter(folder).write("cell_starts", cell_starts)
+    set_names = [tally.source.settings.name or "" for tally in pool.tallies]
+    sets = np.array(set_names)[column("source")] if is_scored and any(set_names) else None
+    if sets is not None:
+        writer.write("sets", sets)
     extras = pool.encoder.write_extras(column, starts["rows"], writer)
 
     widest = int(np.diff(starts["examples"][starts["rows"]]).max())
@@ -262,6 +286,8 @@ def _write(
     }
     if pool.example_type.is_judged:
         figures["desirable"] = int(column("is_desirable").sum())
+    if sets is not None:
+        figures["sets"] = dict(Counter(filter(None, sets.tolist())))
     digests = {"digest": writer.digest, "notes_digest": notes_writer.digest if has_notes else None}
     store.seal(folder, {**digests, **figures, **extras}, FORMAT)
     return writer.digest, figures

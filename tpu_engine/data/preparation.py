@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from tpu_engine.data.packed.earlier_runs import trained_before
 from tpu_engine.data.rows import FORMAT
 from tpu_engine.data.sources.files import unread_warning
 from tpu_engine.data.sources.locate import LocatedSource, locate
+from tpu_engine.data.sources.made import MadeRows, as_source
 from tpu_engine.errors import BadInput, SourceChanged
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import DataSource
@@ -27,7 +29,7 @@ from tpu_engine.storage import store
 from tpu_engine.storage.model_files import PinnedModel
 
 # Raise this when the same input would give other tokens or another audit, so that kept data is made again.
-REVISION = 7
+REVISION = 8
 KEY_VERSION = 4
 
 
@@ -56,19 +58,29 @@ def pin_data(recipe: Recipe, example_type: ExampleType) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.model_copy(update=pinned)})
 
 
-def prepare(recipe: Recipe, model: PinnedModel, example_type: ExampleType, position_limit: int = 0) -> Prepared:
+def prepare(
+    recipe: Recipe,
+    model: PinnedModel,
+    example_type: ExampleType,
+    position_limit: int = 0,
+    made: Mapping[int, MadeRows] | None = None,
+) -> Prepared:
     """Return the recipe's data as packed rows in the store, which are made now unless they are there.
 
-    If the model's positions end at `position_limit`, a longer example is refused.
+    If the model's positions end at `position_limit`, a longer example is refused. `made` has the rows of each source
+    with `generate`, by its number.
     """
+    made = made or {}
     sources = _locate(recipe, example_type)
+    for number in recipe.data.generations:
+        sources[number] = as_source(sources[number].key, sources[number].settings, made[number])
     earlier = trained_before(recipe)
     key = _cache_key(recipe, model, example_type, sources, earlier.keys)
     folder = store.join(recipe.store, "prepared", key)
     model.require_unchanged()
     names = [name for source in sources for name in (source.settings.source, *source.files)]
 
-    for_metrics = bool(recipe.evaluate.metrics and example_type.answers)  # Only then do held-out answers get notes.
+    for_metrics = bool(recipe.evaluate.metrics and example_type.answers)  # Only then do notes have columns.
 
     # The lock only saves work. Two machines that write at once write the same bytes, each file atomically.
     with FileLock(store.cache_dir("locks") / f"prepare-{store.digest(folder)}"):
@@ -87,6 +99,7 @@ def prepare(recipe: Recipe, model: PinnedModel, example_type: ExampleType, posit
 
     audit: Audit = _renamed(manifest["audit"], dict(zip(manifest["names"], names, strict=True)))
     _add_unread_files(audit, sources)
+    _add_yields(audit, made)
     for run_dir in earlier.unknown if audit["eval"] else ():
         audit["notes"].append(
             f"the rows that {run_dir} trained on are no longer stored, so the scores may include some; "
@@ -145,6 +158,8 @@ def _locate(recipe: Recipe, example_type: ExampleType) -> list[LocatedSource]:
     for source in [*data.train, *(data.eval or [])]:
         if "label" in source.columns | source.template and not example_type.is_judged:
             raise BadInput(f"{source.source}: a row's label is for method kto; {recipe.method} does not read it")
+    if data.generations and example_type.prompts_only:
+        raise BadInput(f"data.train: {recipe.method} samples its own answers, so its sources take no `generate`")
     if data.truncation == "split" and not example_type.takes_text:
         raise BadInput(f"data.truncation: split is for plain text, and does not apply to {recipe.method}")
     if not example_type.answers and data.completion_length >= data.max_length:
@@ -161,6 +176,12 @@ def _add_unread_files(audit: Audit, sources: list[LocatedSource]) -> None:
         entry["unread_files"] = [unread for unread in source.unread if unread["file"] not in read]
         if warning := unread_warning(source.key, source.settings, entry["unread_files"]):
             audit["notes"].append(warning)
+
+
+def _add_yields(audit: Audit, made: Mapping[int, MadeRows]) -> None:
+    for number, rows in made.items():
+        if audit["train"] and rows.figures:
+            audit["train"]["sources"][number]["generated"] = rows.figures
 
 
 def _renamed(value: Any, names: dict[str, str]) -> Any:

@@ -11,7 +11,7 @@ FREE_EXPANSION = 2**26
 MAX_EXPANSION = 200
 
 # A row that is dropped for one of these reasons was meant to be, and does not count as a loss.
-LEFT_OUT_ON_REQUEST = ("filtered", "switched_off", "tie")
+LEFT_OUT_ON_REQUEST = ("filtered", "switched_off", "tie", "cut_off")
 
 Row = dict[str, Any]
 """A row of the user's data maps each column's name to its cell."""

@@ -2,7 +2,8 @@
 
 `tokens.npy` holds a record for each token, row after row. `examples.npy` holds the token at which each example
 starts, and `rows.npy` the example at which each row starts; both end with the total. For rewards and metrics,
-`notes.npy` holds the bytes of a JSON object for each example, and `note_starts.npy` where each begins. With images,
+`notes.npy` holds the bytes of a JSON object for each example, and `note_starts.npy` where each begins. Where sources
+have names, `sets.npy` holds that of each held-out example. With images,
 `patches.npy` and `places.npy` hold an entry for each image token, and `image_rows.npy` where each row begins.
 """
 
@@ -98,9 +99,13 @@ class Rows:
     def noted(self) -> list[int]:
         """Return the indices of the examples with a note.
 
-        Every prompt has one, and so has any example that metrics score.
+        Every prompt has one, and so has any held-out example that has the last answer of its row.
         """
-        return np.flatnonzero(np.diff(self._arrays["note_starts"])).tolist()
+        return np.flatnonzero(np.diff(self._arrays.get("note_starts", [0]))).tolist()
+
+    def set_names(self) -> list[str]:
+        """Return the name of each example's set, which is empty if it is in none."""
+        return self._arrays["sets"].tolist() if "sets" in self._arrays else [""] * self.examples
 
     def notes(self) -> Iterator[PromptNote]:
         return map(self.note, self.noted())

@@ -1,20 +1,24 @@
 """A recipe's lm-evaluation-harness tasks are found, and tried without a model. This needs the `benchmarks` extra."""
 
 import difflib
+import functools
 import os
 from typing import Any, NamedTuple
 
+import jinja2
 from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 
+from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.model_facts import context_length
 from tpu_engine.errors import BadInput
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.recipe.scoring import Evaluate
 from tpu_engine.storage import store
 from tpu_engine.storage.task_folders import receive_task_folder
+from tpu_engine.weights.sharded_model import chat_format_of
 
 SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")  # Greedy answers do not depend on these.
 GREEDY_OPTIONS = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1}
@@ -63,11 +67,49 @@ def generation_of(request: Any, context: int | None) -> Generation:
     return generation
 
 
-class BlankModel(LM):
+def task_options(settings: Evaluate, chat: ChatFormat) -> dict[str, Any]:
+    """Return what the harness is told of the recipe's tasks, for a model of this chat format."""
+    if settings.apply_chat_template and not chat.tokenizer.chat_template:
+        raise BadInput("evaluate.apply_chat_template: the model has no chat template; set data.chat_template")
+    uses_template = chat.uses_chat if settings.apply_chat_template is None else settings.apply_chat_template
+    return {
+        "tasks": [*settings.tasks],
+        "num_fewshot": settings.num_fewshot,
+        "apply_chat_template": uses_template,
+        "fewshot_as_multiturn": uses_template,
+        "bootstrap_iters": 0,
+    }
+
+
+class TemplatedModel(LM):
+    """The harness has such a model write each conversation out as the text to ask with."""
+
+    tokenizer_name = "podtune"  # The harness would name a cache of prompts by this.
+
+    def __init__(self, chat: ChatFormat) -> None:
+        super().__init__()
+        self.chat = chat
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """Write a conversation as the harness's own models do: without its system turn, if the template has none."""
+        write = functools.partial(
+            self.chat.tokenizer.apply_chat_template,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            **self.chat.data.chat_options,
+        )
+        try:
+            return write(chat_history)
+        except jinja2.TemplateError:
+            return write([message for message in chat_history if message["role"] != "system"])
+
+
+class BlankModel(TemplatedModel):
     """This model gives every request a blank answer of the right type."""
 
-    def __init__(self, context: int | None) -> None:
-        super().__init__()
+    def __init__(self, chat: ChatFormat, context: int | None) -> None:
+        super().__init__(chat)
         self.context = context
         self.was_asked = False
 
@@ -90,11 +132,12 @@ def try_tasks(job: RunJob) -> None:
     """Score one document of each task with blank answers, which loads its data and imports what it needs."""
     settings = job.recipe.evaluate
     manager = find_tasks(settings, task_folder_of(job))
-    model = BlankModel(context_length(store.join(job.converted, "source")))
+    chat = chat_format_of(job.converted, job.recipe)
+    model = BlankModel(chat, context_length(store.join(job.converted, "source")))
     # The harness must not reseed this process.
     unseeded: Any = dict.fromkeys(("random_seed", "numpy_random_seed", "torch_random_seed"))
     try:
-        simple_evaluate(model, tasks=[*settings.tasks], task_manager=manager, limit=1, bootstrap_iters=0, **unseeded)
+        simple_evaluate(model, task_manager=manager, limit=1, **task_options(settings, chat), **unseeded)
     except ImportError as error:
         remedy = "Install what the task needs; for hosts, list it in compute.packages"
         raise BadInput(f"evaluate.tasks: {error}. {remedy}") from None

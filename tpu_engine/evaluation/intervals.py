@@ -34,12 +34,22 @@ def _scores(name: str, sums: np.ndarray) -> np.ndarray:
 
     Two numbers are a total and its weight; more are sacrebleu's n-gram counts.
     """
+    name = name.rpartition("/")[2]
     if sums.shape[1] > 2:
         metric = _corpus_metric(name)
         return np.array([metric._compute_score_from_stats(row).score for row in sums.astype(int).tolist()])
     # A resample may have none of the few examples that a reward applies to.
     means = np.divide(sums[:, 0], sums[:, 1], out=np.full(len(sums), np.nan), where=sums[:, 1] != 0)
     return np.exp(np.minimum(means, 700)) if name == "perplexity" else means
+
+
+def with_sets(counts: Counts, set_names: list[str]) -> Counts:
+    """Add NAME/SCORE for each named set, given each example's name."""
+    found = dict(counts)
+    for set_name in dict.fromkeys(filter(None, set_names)):
+        for name, rows in counts.items():
+            found[f"{set_name}/{name}"] = [row for row, own in zip(rows, set_names, strict=True) if own == set_name]
+    return found
 
 
 def point_scores(counts: Counts) -> dict[str, float]:

@@ -32,7 +32,7 @@ class Question(NamedTuple):
     """A question is the part of a held-out example that comes before its last answer."""
 
     prompt: list[int]
-    reference: list[int] | str  # This is the row's own answer. A row of a prompt alone has it as text.
+    reference: list[int] | str  # This is the row's own answer: its text or, for a call or plain text, its tokens.
     is_text: bool = False
 
 
@@ -52,6 +52,7 @@ def choose_questions(recipe: Recipe, rows: Rows) -> list[Question]:
     if not count or "patches" in rows.take([-1], rows.width):
         return []
     is_prompts = method_of(recipe).example_type.prompts_only
+    noted = set(rows.noted())
     by_prompt: dict[tuple[int, ...], Question] = {}
     for index in spread_evenly(list(range(rows.examples)), max(CANDIDATES, count)):
         tokens = rows.example(index)
@@ -59,6 +60,8 @@ def choose_questions(recipe: Recipe, rows: Rows) -> list[Question]:
             question = Question(tokens["ids"].tolist(), rows.note(index)["answer"] or "")
         elif tokens["supervised"][1:].any():
             question = _question_of(tokens)
+            if index in noted and (own_text := rows.note(index)["answer"]):
+                question = question._replace(reference=own_text)
         else:
             continue
         if question.reference or tuple(question.prompt) not in by_prompt:

@@ -110,6 +110,10 @@ class Engine:
 
     def visit(self, most_steps: int = MOST_STEPS) -> list[TokenSequence]:
         """Fill the free rows, decode for up to this many steps, and return the sequences whose answers have ended."""
+        with self.model.setup.exact_products():
+            return self._visit(most_steps)
+
+    def _visit(self, most_steps: int) -> list[TokenSequence]:
         rows = self._sized_rows()
         self.work.prefilled += rows.fill(self.waiting)
         running = [each if each and each.finish_reason is None else None for each in rows.sequences]

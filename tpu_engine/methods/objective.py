@@ -20,6 +20,7 @@ from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage.answers import ScoredAnswer
 from tpu_engine.storage.rollouts import Episode
 from tpu_engine.storage.runs import MetricsRow
 from tpu_engine.weights.sharded_model import ShardedModel, bytes_per_device
@@ -128,6 +129,7 @@ class BatchSource:
     def __init__(self, objective: Objective, model: ShardedModel, rows: Rows, others: Batch | None = None) -> None:
         """`others` has a `BatchModel` for each of the objective's `models_in_batch`."""
         self.objective = objective
+        self.scored_answers: list[ScoredAnswer] = []  # If `measure` grades sampled answers, it adds them here.
         self.others = others or {}
         self.model = model
         self.rows = rows

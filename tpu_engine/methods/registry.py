@@ -10,7 +10,7 @@ from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.agent import AgentKeys
 from tpu_engine.recipe.defaults import Choice, DataSize, choose_training
 from tpu_engine.recipe.schema import METHODS
-from tpu_engine.recipe.user_code import is_users
+from tpu_engine.recipe.user_code import is_users, short_name
 
 # Among the scores of harness tasks and of a user's functions, these are the ones in which less is better.
 LOWER_IS_BETTER = ("loss", "perplexity", "nll", "word_perplexity", "byte_perplexity", "bits_per_byte", "ter")
@@ -53,7 +53,12 @@ def training_choices(recipe: Recipe, config: Config, size: DataSize | None) -> l
 
 
 def main_score(recipe: Recipe) -> str:
-    return method_of(recipe).scores(recipe)[0].name
+    """Name the score by which a run is judged.
+
+    That is the method's first, unless the run trains on what a grader passed and that grader is among its metrics.
+    """
+    graded = [metric for metric in recipe.evaluate.metrics if metric in recipe.filters()]
+    return short_name(graded[0]) if graded else method_of(recipe).scores(recipe)[0].name
 
 
 def training_figure(recipe: Recipe, row: Mapping[str, object]) -> str:
@@ -63,7 +68,10 @@ def training_figure(recipe: Recipe, row: Mapping[str, object]) -> str:
 
 
 def score_sign(recipe: Recipe, name: str) -> int:
-    """Return 1 if more of a score is better, and otherwise -1. A harness task's score is named TASK/METRIC."""
+    """Return 1 if more of a score is better, and otherwise -1. A score may be named SET/SCORE or TASK/METRIC."""
     own = dict(method_of(recipe).scores(recipe))
-    lower_is_better = own.get(name, name.rpartition("/")[2] in LOWER_IS_BETTER)
+    prefix, _, rest = name.partition("/")
+    lower_is_better = own.get(
+        rest if prefix in recipe.data.set_names else name, name.rpartition("/")[2] in LOWER_IS_BETTER
+    )
     return -1 if lower_is_better else 1

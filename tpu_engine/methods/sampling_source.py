@@ -22,11 +22,10 @@ from tpu_engine.hardware.sharding import round_up
 from tpu_engine.methods.batches import Batch, RowTable, load_batch, row_width
 from tpu_engine.methods.objective import BatchSource, Mean, Means, Objective
 from tpu_engine.methods.registry import agent_of, longest_prompt
-from tpu_engine.methods.user_imports import sampling_code
+from tpu_engine.methods.user_imports import load_sampling_code
 from tpu_engine.models.setup import Weights
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.storage.runs import MetricsRow
-from tpu_engine.storage.user_modules import load_all_named
 from tpu_engine.weights.sharded_model import ShardedModel, chat_format_of
 
 WIDTHS = 4  # A batch has one of so many, so that short answers cost little and few programs are compiled.
@@ -52,7 +51,7 @@ class SamplingSource(BatchSource):
         sampling = objective.sampling(model.recipe, self.chat.stop_ids)
         assert sampling
         self.sampling: Sampling = sampling
-        self.user_code = load_all_named(sampling_code(job.recipe), job.code)
+        self.user_code = load_sampling_code(job.recipe)
         agent = agent_of(job.recipe)
         self.toolbox = Toolbox(agent, self.user_code, job.recipe.compute.secrets) if agent else None
         self.sampling_seconds = 0.0  # The latest episodes took this long.

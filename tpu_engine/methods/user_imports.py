@@ -4,11 +4,13 @@ import ast
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tpu_engine.errors import BadInput
+from tpu_engine.generation.graders.loading import load_graders
 from tpu_engine.methods.registry import agent_of, method_of
 from tpu_engine.methods.user_method import summarise
 from tpu_engine.protocol.job import Wheels
@@ -28,6 +30,16 @@ def sampling_code(recipe: Recipe) -> list[str]:
     """List the FILE.py:NAME of each reward, of each tool and of the environment."""
     agent = agent_of(recipe)
     return [*filter(is_users, method_of(recipe).graders(recipe)), *(agent.agent_code if agent else [])]
+
+
+def load_sampling_code(recipe: Recipe) -> dict[str, Any]:
+    """Return what each reward, each tool and the environment stand for."""
+    return load_graders([*method_of(recipe).graders(recipe), *sampling_code(recipe)], recipe)
+
+
+def filter_code(recipe: Recipe) -> list[str]:
+    """List the FILE.py:NAME of each grader that chooses among generated answers."""
+    return list(filter(is_users, recipe.filters()))
 
 
 def read_wheels(recipe: Recipe, code: dict[str, str]) -> Wheels:
@@ -77,7 +89,9 @@ def summarise_code(recipe: Recipe, wheels: Wheels) -> CodeSummary:
 
 
 def _named_files(recipe: Recipe, code: dict[str, str]) -> list[UserFile]:
-    return [UserFile(function.rpartition(":")[0], code.get) for function in user_functions(recipe)]
+    return [
+        UserFile(function.rpartition(":")[0], code.get) for function in user_functions(recipe) + filter_code(recipe)
+    ]
 
 
 def certain_imports(function: str, code: dict[str, str]) -> list[str]:

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from tpu_engine.recipe.generate import Generate
 from tpu_engine.recipe.section import Auto, Listed, Section, Source, anchored
 
 BUNDLED_TEMPLATES = ("chatml", "mistral")  # In tpu_engine/data/chat/templates/.
@@ -51,6 +52,11 @@ class DataSource(Section):
 
     source: Source
     """A file, folder, glob or `save_to_disk` folder, local or on `gs://`; or a Hub data set."""
+    name: str | None = Field(default=None, pattern=r"^[\w-]{1,100}$")
+    """Its held-out rows also get [scores of their own](evaluation.md#named-sets), such as `NAME/loss`. Under `train` it
+    names the source's part of the held-out slice."""
+    generate: Generate | None = None
+    """Under `train`: a model writes the answers to the source's prompts."""
     config: str | None = None
     """A Hub data set's configuration, or a workbook's sheet."""
     split: str | None = None
@@ -214,8 +220,23 @@ class Data(Section):
         """Whether plain text that is longer than `max_length` goes on in further examples."""
         return self.truncation in ("auto", "split")
 
+    @property
+    def set_names(self) -> list[str]:
+        """List the names of the held-out sets that have scores of their own."""
+        sources = self.train if self.eval is None else self.eval
+        return list(dict.fromkeys(source.name for source in sources if source.name))
+
+    @property
+    def generations(self) -> dict[int, Generate]:
+        """Return the `generate` section of each training source that has one, by the source's number."""
+        return {number: source.generate for number, source in enumerate(self.train) if source.generate}
+
     @model_validator(mode="after")
     def _consistent(self) -> "Data":
+        if any(source.generate for source in self.eval or ()):
+            raise ValueError("an eval source takes no generate; leave eval out to hold out some generated prompts")
+        if self.eval is not None and any(source.name for source in self.train):
+            raise ValueError("a train source's name is for its part of the held-out slice; with eval, name those")
         if any(source.weight for source in self.eval or ()):
             raise ValueError("an eval source has no weight: each of its rows counts once")
         if taken := self.chat_options.keys() & RESERVED_CHAT_OPTIONS:

@@ -153,11 +153,11 @@ def steps_in(epochs: float, epoch_steps: int) -> int:
 
 
 def choose_answer_length(recipe: Recipe, usual_answer: float | None) -> list[Choice]:
-    """Choose how long the answers that `evaluate.metrics` scores may be.
+    """Choose how long the answers to held-out prompts may be.
 
     `usual_answer` is the mean length of the evaluation rows' own answers, or None if the rows are prompts.
     """
-    if recipe.evaluate.max_new_tokens is not None or not recipe.evaluate.metrics:
+    if recipe.evaluate.max_new_tokens is not None or not recipe.evaluate.answers_rows:
         return []
     if usual_answer is None:
         limit = max(recipe.data.completion_length, SHORTEST_ANSWER_LIMIT)

@@ -45,7 +45,7 @@ def _message(problem: ErrorDetails) -> str:
     if unknown := _unknown_key(problem):
         return unknown.describe(_other_places(_path(problem)))
     message = problem["msg"].removeprefix("Value error, ")
-    may_be_secret = not {"env", "secrets"}.isdisjoint(problem["loc"][:2])
+    may_be_secret = not {"env", "secrets"}.isdisjoint(problem["loc"][:2]) or "api_key_variable" in problem["loc"]
     if isinstance(problem["input"], dict | list) or may_be_secret:
         return message
     return f"{message} (got {_without_credentials(repr(problem['input'])):.200})"

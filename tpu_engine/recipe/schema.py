@@ -22,6 +22,7 @@ from tpu_engine.methods.orpo.settings import Orpo
 from tpu_engine.methods.reward.settings import Reward
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.data import Data
+from tpu_engine.recipe.endpoint import JUDGE
 from tpu_engine.recipe.scoring import Evaluate, Gate
 from tpu_engine.recipe.section import Auto, Duration, Listed, Location, Quantization, Section, Source
 from tpu_engine.recipe.user_code import CodeSummary, built_in_or_users, for_editors, is_users
@@ -351,6 +352,10 @@ class Recipe(Section):
         copy._code_summary = summary
         return copy
 
+    def filters(self) -> list[str]:
+        """List the graders that choose among generated answers."""
+        return [name for settings in self.data.generations.values() for name in settings.keep]
+
     def training_code(self) -> dict[str, str]:
         """Return the FILE.py:NAME of the method and of the optimizer, by their dotted keys, where they are a user's."""
         named = {"method": self.method, "train.optimizer": self.train.optimizer}
@@ -361,6 +366,16 @@ class Recipe(Section):
         sections = self.model_fields_set.intersection(METHODS)
         if sections and "method" not in self.model_fields_set:
             raise ValueError(f"there is a {min(sections)} section and no method; add `method: {min(sections)}`")
+        return self
+
+    @model_validator(mode="after")
+    def _judge_grades_by_a_rubric(self) -> "Recipe":
+        judge = self.evaluate.judge
+        graders = [source.builtin for source in self.grpo.rewards] + self.filters()
+        if JUDGE in graders and not (judge and judge.rubric):
+            raise ValueError("the grader `judge` needs evaluate.judge, with a rubric")
+        if judge and not judge.compare and JUDGE not in graders:
+            raise ValueError("evaluate.judge does not compare, and neither grpo.rewards nor a `keep` lists `judge`")
         return self
 
     @model_validator(mode="after")

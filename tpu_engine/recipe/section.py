@@ -45,7 +45,7 @@ def anchored(path: str, info: ValidationInfo) -> str:
     return paths.join(folder, os.path.normpath(path))
 
 
-def _path_or_hub_id(source: str, info: ValidationInfo) -> str:
+def path_or_hub_id(source: str, info: ValidationInfo) -> str:
     path = anchored(source, info)
     could_be_id = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source)
     return source if could_be_id and not paths.exists(path) else path
@@ -65,7 +65,7 @@ def _seconds(value: Any) -> Any:
 Location = Annotated[str, Field(min_length=1), AfterValidator(anchored)]
 """A location is a path or a URI. After validation it is absolute."""
 
-Source = Annotated[str, Field(min_length=1), AfterValidator(_path_or_hub_id)]
+Source = Annotated[str, Field(min_length=1), AfterValidator(path_or_hub_id)]
 """A source is a `Location`, or a Hub id: a bare `name` or `owner/name` that is not on disk, and is left as written."""
 
 Auto = BeforeValidator(lambda value: None if value == "auto" else value)

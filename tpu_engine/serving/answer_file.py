@@ -1,35 +1,29 @@
-"""Answer a file of prompts into a JSON Lines file from which the work resumes."""
+"""Answer a file of prompts into a JSON Lines file from which the work resumes. Nothing here loads JAX."""
 
-import base64
 import itertools
-import json
-import math
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from filelock import FileLock, Timeout
 
+from tpu_engine.data.chat.prompting import Prompter
 from tpu_engine.data.chat.reply_reader import Reply
-from tpu_engine.data.conversations.training_keys import OFF_SWITCHES, SWITCHES, VERDICTS
+from tpu_engine.data.conversations.training_keys import NOT_OF_PROMPTS
 from tpu_engine.data.encoding.example_types import PROMPT
+from tpu_engine.data.layouts.generated_answers import ADDED, ANSWER, answer_columns
 from tpu_engine.data.layouts.sample import Sample
 from tpu_engine.data.layouts.to_sample import RowParser
 from tpu_engine.data.record import BadRow, Row
 from tpu_engine.data.sources.locate import LocatedSource, SourceReader, locate
 from tpu_engine.errors import BadInput
-from tpu_engine.generation.sampler import Shape
-from tpu_engine.generation.sequences import Sampling
-from tpu_engine.inference import LoadedModel, content_digest, load
-from tpu_engine.protocol.events import OnEvent, ProgressEvent
+from tpu_engine.generation.synthetic.samples import NumberedPrompt
+from tpu_engine.protocol.stages.generate import Draws
 from tpu_engine.recipe.data import DataSource
+from tpu_engine.serving.output_file import OutputFile
 from tpu_engine.storage import store
 
-ANSWER = "generated"
-ADDED = ("finish_reason", "reasoning", "tool_calls")  # An input's column of such a name is kept as input_NAME.
-REMEDY = "Choose another --output, or delete it"
+SAMPLE = "sample"
 
 
 @dataclass(frozen=True)
@@ -48,11 +42,35 @@ class AnswerSettings:
     seed: int
     split: str | None = None
     config: str | None = None
+    samples: int = 1
+
+    @property
+    def draws(self) -> Draws:
+        return Draws(**{name: getattr(self, name) for name in Draws.model_fields})
 
 
 class AnswerCounts(NamedTuple):
     rows: int
     answered_before: int
+
+
+Prompts = Callable[[], Iterator[NumberedPrompt]]
+"""Each call reads the prompts anew."""
+
+
+class Answerer(Protocol):
+    """An answerer is the model: on this machine's devices, or on a recipe's hosts."""
+
+    def digest(self) -> str:
+        """Return a digest of the model's content."""
+
+    def prompter(self) -> Prompter: ...
+
+    def replies(self, prompts: Prompts) -> Iterator[list[Reply]]:
+        """Check every prompt, and return an iterator over the replies to each."""
+
+    def discard_work(self) -> None:
+        """Remove what was kept to resume from, now that the output is whole."""
 
 
 class _Question(NamedTuple):
@@ -61,61 +79,58 @@ class _Question(NamedTuple):
     sample: Sample
 
 
-def answer_file(
-    source: str, output: Path, settings: AnswerSettings, batch_size: int, on_event: OnEvent
-) -> AnswerCounts:
+def as_named(source: str) -> str:
+    """Return a model's or an adapter's name as the settings hold it: a path is absolute, and a Hub id stays."""
+    return store.absolute(source) if store.exists(source) else source
+
+
+def usual_temperature(samples: int) -> float:
+    return 1.0 if samples > 1 else 0.0
+
+
+def answer_file(source: str, output: str, settings: AnswerSettings, answerer: Answerer) -> AnswerCounts:
     """Answer the rows of `source` that `output` lacks. Every row is checked before the first is answered."""
+    if settings.samples > 1 and settings.temperature == 0:
+        raise BadInput("--samples: at temperature 0 all samples are the same")
     try:
-        with FileLock(store.cache_dir("locks") / f"generate-{store.digest(str(output.resolve()))}", timeout=0):
-            return _answer_rest(source, output, settings, batch_size, on_event)
+        with FileLock(store.cache_dir("locks") / f"generate-{store.digest(store.real(output))}", timeout=0):
+            rows = _locate_input(source, output, settings)
+            with OutputFile(output) as file:
+                counts = _answer_rest(rows, file, settings, answerer)
+            answerer.discard_work()
+            return counts
     except Timeout:
         raise BadInput(f"another podtune process is writing {output}") from None
 
 
-def _answer_rest(
-    source: str, output: Path, settings: AnswerSettings, batch_size: int, on_event: OnEvent
-) -> AnswerCounts:
-    rows = _locate_input(source, output, settings)
-    total = sum(1 for _ in _questions(rows))
+def _answer_rest(rows: LocatedSource, file: OutputFile, settings: AnswerSettings, answerer: Answerer) -> AnswerCounts:
+    total = settings.samples * sum(1 for _ in _questions(rows))
     if not total:
-        raise BadInput(f"--input: {source} has no rows")
-    model_digest = content_digest(settings.model, settings.adapter)
-    before = _resume(rows, output, settings, model_digest)
+        raise BadInput(f"--input: {rows.settings.source} has no rows")
+    begun_with = asdict(settings) | {"model_digest": answerer.digest()}
+    before = file.resume(begun_with, _rows_to_answer(rows, settings), rows.settings.source)
     if before == total:
         return AnswerCounts(total, before)
-    model = load(settings.model, dtype=settings.dtype, adapter=settings.adapter)
-    if content_digest(settings.model, settings.adapter) != model_digest:
-        raise BadInput(f"{settings.model} changed while it was being loaded; run the same command again")
-    as_chat = not model.chat.is_raw("", settings.chat)
+    prompter = answerer.prompter()
+    as_chat = not prompter.chat.is_raw("", settings.chat)
+    first, written = divmod(before, settings.samples)
 
-    def unanswered() -> Iterator[tuple[_Question, list[int]]]:
-        for question in itertools.islice(_questions(rows, as_chat), before, None):
-            yield question, _encode(model, question, settings)
+    def prompts() -> Iterator[NumberedPrompt]:
+        unanswered = itertools.islice(enumerate(_questions(rows, as_chat)), first, None)
+        return (_encode(prompter, number, question, settings) for number, question in unanswered)
 
-    shape = Shape(min(batch_size, total), max(len(prompt) for _, prompt in unanswered()))
-    store.write_json(str(_settings_file(output)), asdict(settings) | {"model_digest": model_digest})
-
-    sampling = Sampling(settings.max_new_tokens, model.stop_ids, settings.temperature, settings.top_k, settings.top_p)
-    to_ask, to_write = itertools.tee(unanswered())
-    answers = model.sample(enumerate((prompt for _, prompt in to_ask), before), sampling, settings.seed, shape)
-    with output.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        for done, ((question, prompt), ids) in enumerate(zip(to_write, answers, strict=True), before + 1):
-            is_raw = model.chat.is_raw(question.sample.prompt, settings.chat)
-            reply = model.chat.read(prompt, ids, question.sample.tools, is_raw)
-            file.write(_as_json(question.row | _answer_columns(reply)) + "\n")
-            file.flush()
-            if (done - before) % batch_size == 0 or done == total:
-                on_event(ProgressEvent(work="answering", done=done, total=total))
+    replies = itertools.islice(itertools.chain.from_iterable(answerer.replies(prompts)), written, None)
+    unanswered_rows = itertools.islice(_rows_to_answer(rows, settings), before, None)
+    file.append(begun_with, (row | answer_columns(reply) for row, reply in zip(unanswered_rows, replies, strict=True)))
     return AnswerCounts(total, before)
 
 
-def _locate_input(source: str, output: Path, settings: AnswerSettings) -> LocatedSource:
+def _locate_input(source: str, output: str, settings: AnswerSettings) -> LocatedSource:
     """Find the input, and pin a Hub data set to one commit. An output in the input's folder is not read as input."""
     columns = {"prompt": settings.prompt_column} if settings.prompt_column else {}
     entry: dict[str, Any] = {"source": source, "columns": columns, "split": settings.split, "config": settings.config}
-    entry["ignore"] = sorted(VERDICTS | SWITCHES | OFF_SWITCHES)  # They say what to train on, not what to answer.
-    located = locate("--input", DataSource.model_validate(entry))
-    others = tuple(uri for uri in located.files if store.real(uri) != store.real(str(output)))
+    located = locate("--input", DataSource.model_validate(entry | {"ignore": NOT_OF_PROMPTS}))
+    others = tuple(uri for uri in located.files if store.real(uri) != store.real(output))
     if located.files and not others:
         raise BadInput(f"--output: {output} is the input; choose another file")
     return replace(located, files=others)
@@ -136,95 +151,27 @@ def _questions(rows: LocatedSource, as_chat: bool = True) -> Iterator[_Question]
             raise BadInput(f"{place}: {error}{hint}") from None
         if ANSWER in record.value:
             raise BadInput(f"{place} has a column `{ANSWER}`, which its answer would replace; rename it")
-        row = {f"input_{name}" if name in ADDED else name: value for name, value in record.value.items()}
-        yield _Question(place, row, sample)
+        yield _Question(place, record.value, sample)
 
 
-def _answer_columns(reply: Reply) -> Row:
-    columns: Row = {ANSWER: reply.content, "finish_reason": reply.finish_reason}
-    if reply.reasoning:
-        columns["reasoning"] = reply.reasoning
-    if reply.calls:
-        columns["tool_calls"] = [call.as_json(f"call{number:05}") for number, call in enumerate(reply.calls, 1)]
-    return columns
+def _rows_to_answer(rows: LocatedSource, settings: AnswerSettings) -> Iterator[Row]:
+    """Yield each row of the output as it is before its answer. A column that would be replaced becomes input_NAME."""
+    added = (*ADDED, SAMPLE) if settings.samples > 1 else ADDED
+    for question in _questions(rows):
+        row = {f"input_{name}" if name in added else name: value for name, value in question.row.items()}
+        for number in range(settings.samples):
+            yield row | {SAMPLE: number} if settings.samples > 1 else row
 
 
-def _encode(model: LoadedModel, question: _Question, settings: AnswerSettings) -> list[int]:
+def _encode(prompter: Prompter, number: int, question: _Question, settings: AnswerSettings) -> NumberedPrompt:
+    prompt = question.sample.prompt
+    tools = question.sample.tools
     try:
-        ids = model.encode(question.sample.prompt, settings.chat, question.sample.tools)
-        model.check_room(ids, settings.max_new_tokens)
+        ids = prompter.encode(prompt, settings.chat, tools)
+        prompter.check_room(ids, settings.max_new_tokens)
     except BadInput as error:
         raise BadInput(f"{question.place}: {error}") from None
-    return ids
-
-
-def _resume(rows: LocatedSource, output: Path, settings: AnswerSettings, model_digest: str) -> int:
-    """Return how many rows the output has. A last line that a kill cut short is removed, and nothing else ever is."""
-    if not output.exists() or not output.stat().st_size:
-        return 0
-    _check_same_settings(output, settings, model_digest)
-    count = 0
-    size = 0
-    with output.open("rb") as file:
-        starts = (_start_of_line(question.row) for question in _questions(rows))
-        for line in file:
-            start = next(starts, None)
-            if not (start and (line.startswith(start) or start.startswith(line))):
-                source = rows.settings.source
-                raise BadInput(f"line {count + 1} of {output} does not answer that row of {source}. {REMEDY}")
-            if line.endswith(b"\n"):
-                count += 1
-                size += len(line)
-    if size == output.stat().st_size:
-        return count
-    if _is_whole(line):  # An editor may have saved it so, with the user's corrections.
-        with output.open("ab") as appended:
-            appended.write(b"\n")
-        return count + 1
-    os.truncate(output, size)
-    return count
-
-
-def _check_same_settings(output: Path, settings: AnswerSettings, model_digest: str) -> None:
-    try:
-        earlier = store.read_json(str(_settings_file(output)))
-    except (FileNotFoundError, ValueError):
-        raise BadInput(f"{output} exists, and `podtune generate` did not write it. {REMEDY}") from None
-    if changed := [f"{key} {earlier.get(key)}" for key, value in asdict(settings).items() if earlier.get(key) != value]:
-        raise BadInput(f"{output} was begun with {', '.join(changed)}. {REMEDY}")
-    if "model_digest" not in earlier:
-        raise BadInput(f"{output} was begun by a release that did not note which model answered. {REMEDY}")
-    if earlier["model_digest"] != model_digest:
-        named = " with ".join(filter(None, [settings.model, settings.adapter]))
-        raise BadInput(f"{output} was begun with another model: {named} has changed since. {REMEDY}")
-
-
-def _is_whole(line: bytes) -> bool:
-    try:
-        json.loads(line)
-    except ValueError:
-        return False
-    return True
-
-
-def _start_of_line(row: Row) -> bytes:
-    return _as_json(row | {ANSWER: ""}).removesuffix('"}').encode(errors="backslashreplace")
-
-
-def _as_json(row: Row) -> str:
-    return json.dumps(_json_value(row), ensure_ascii=False, default=str)
-
-
-def _json_value(value: Any) -> Any:
-    """Make a value fit for JSON, with null for each number that JSON lacks, and with bytes in base64."""
-    if isinstance(value, dict):
-        return {key: _json_value(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_json_value(item) for item in value]
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _settings_file(output: Path) -> Path:
-    return output.with_name(f".{output.name}.settings")
+    is_raw = prompter.chat.is_raw(prompt, settings.chat)
+    return NumberedPrompt(
+        number=number, prompt=prompt, tools=tools, ids=ids, is_raw=is_raw, room=settings.max_new_tokens
+    )

@@ -16,12 +16,13 @@ from pydantic import ValidationError
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
+from tpu_engine.data.chat.prompting import PromptTooLong
 from tpu_engine.data.chat.reply_reader import Delta
 from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.batcher import Batcher
 from tpu_engine.generation.sequences import Sampling, Seed, TokenSequence
-from tpu_engine.inference import LoadedModel, PromptTooLong
+from tpu_engine.inference import LoadedModel
 from tpu_engine.serving.bodies import ChatBody, CompletionBody, Refusal, RequestBody
 from tpu_engine.serving.guard import error_response
 from tpu_engine.serving.replies import Choice, OpenAiJson, reply_head, usage

@@ -10,7 +10,7 @@ from typing import Any
 
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.schema import Model
-from tpu_engine.storage import champions, records, runs, standings, store
+from tpu_engine.storage import answers, champions, records, runs, standings, store
 from tpu_engine.storage.export_journal import ExportJournal
 from tpu_engine.storage.kept_checkpoints import checkpoint_at
 from tpu_engine.storage.model_files import is_hub_id
@@ -95,7 +95,10 @@ def install(run_dir: str) -> None:
     for folder in FOLDERS:
         for name in store.files(store.join(run_dir, folder)).keys() - record.outputs.get(folder, {}).keys():
             store.remove(store.join(run_dir, folder, name))
-    for path in ("scores.json", "stages/evaluate.json"):
+    if store.exists(records.record_path(staged, "evaluate")):
+        store.remove(store.join(run_dir, answers.FOLDER))
+    saved_answers = [f"{answers.FOLDER}/{name}" for name in store.files(store.join(staged, answers.FOLDER))]
+    for path in (*saved_answers, "scores.json", "stages/evaluate.json"):
         if store.exists(store.join(staged, path)):
             store.copy(store.join(staged, path), store.join(run_dir, path))
     records.save_record(run_dir, "export", record)

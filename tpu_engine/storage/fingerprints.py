@@ -42,14 +42,14 @@ def fingerprint(
         unused.add("epochs")
     train = stated_settings(recipe.train, NOT_IN_FINGERPRINT | unused)
     settings = {
-        "method": _by_content(recipe.method, contents),
+        "method": by_content(recipe.method, contents),
         "seed": recipe.seed,
         "model": stated_settings(recipe.model, MODEL_KEYS_LEFT_OUT),
-        "train": _by_content(train, contents),
+        "train": by_content(train, contents),
         **more,
     }
     if section:
-        settings[section] = _by_content(stated_settings(getattr(recipe, section), METHOD_KEYS_LEFT_OUT), contents)
+        settings[section] = by_content(stated_settings(getattr(recipe, section), METHOD_KEYS_LEFT_OUT), contents)
     if recipe.evaluate.selects:
         settings["evaluate"] = _selection(recipe, contents)
     return store.digest([model_digest, data_digest, settings])
@@ -58,18 +58,21 @@ def fingerprint(
 def _selection(recipe: Recipe, contents: Mapping[str, str]) -> list[Any]:
     """List the settings that decide which step's weights are final."""
     evaluate = recipe.evaluate
-    found = [evaluate.model_dump(include={"every", "best_by", "keep_best", "patience"}), contents.get("data.eval")]
-    if evaluate.best_by and evaluate.metrics:
-        found.append(_by_content(evaluate.model_dump(include={"metrics", "max_new_tokens", "max_generated"}), contents))
+    found: list[Any] = [evaluate.model_dump(include={"every", "best_by", "keep_best", "patience"})]
+    found.append(contents.get("data.eval"))
+    if (evaluate.best_by or recipe.filters()) and evaluate.metrics:
+        found.append(by_content(evaluate.model_dump(include={"metrics", "max_new_tokens", "max_generated"}), contents))
+    if "pass@" in (evaluate.best_by or ""):
+        found.append([evaluate.samples, evaluate.temperature])
     return found
 
 
-def _by_content(value: Any, contents: Mapping[str, str]) -> Any:
+def by_content(value: Any, contents: Mapping[str, str]) -> Any:
     """Return the settings with a digest in the place of each path, also in FILE.py:FUNCTION."""
     if isinstance(value, dict):
-        return {key: _by_content(item, contents) for key, item in value.items()}
+        return {key: by_content(item, contents) for key, item in value.items()}
     if isinstance(value, list):
-        return [_by_content(item, contents) for item in value]
+        return [by_content(item, contents) for item in value]
     if not isinstance(value, str):
         return value
     path = value.rpartition(":")[0]

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import json
+import math
 from importlib import metadata
 from typing import Any
 
@@ -16,6 +17,7 @@ from tpu_engine.storage import store
 
 FORMAT = 1
 """Converted models and a run's records are written in this version of their format."""
+COUNTS_FORMAT = 2  # In format 1, a harness task's perplexity was kept as it is, and not as its logarithm.
 CODE_SUMMARY = "user_code.json"
 
 MetricsRow = dict[str, Any]
@@ -47,7 +49,7 @@ class Lineage(BaseModel):
 class ExampleCounts(BaseModel):
     """A run's `scores.json` has the tuned model's numbers for each example, with which two runs are compared."""
 
-    format: int = FORMAT
+    format: int = COUNTS_FORMAT
     rows: str | None
     """This digest identifies the examples."""
     counts: dict[str, list[list[float]]]
@@ -104,9 +106,13 @@ def write_counts(folder: str, counts: ExampleCounts) -> None:
 def read_counts(folder: str) -> ExampleCounts:
     """Read a run's `scores.json`. The counts are empty if the run was not evaluated."""
     try:
-        return store.read_stored(store.join(folder, "scores.json"), ExampleCounts, FORMAT)
+        kept = store.read_stored(store.join(folder, "scores.json"), ExampleCounts, COUNTS_FORMAT)
     except FileNotFoundError:
         return ExampleCounts(rows=None, counts={})
+    for name, rows in kept.counts.items():
+        if kept.format == 1 and name.endswith("/perplexity"):
+            kept.counts[name] = [[math.log(value), weight] for value, weight in rows]
+    return ExampleCounts(rows=kept.rows, counts=kept.counts)
 
 
 def read_metrics(folder: str) -> list[MetricsRow]:

@@ -11,7 +11,7 @@ import numpy as np
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation.intervals import point_scores
-from tpu_engine.evaluation.scorecard import held_out_counts
+from tpu_engine.evaluation.scorecard import score_held_out
 from tpu_engine.methods.batches import prefetched
 from tpu_engine.methods.objective import BatchSource, Objective
 from tpu_engine.methods.other_models import loading_once
@@ -117,7 +117,8 @@ class Trainer:
     def held_out_scores(self, weights: Weights) -> dict[str, float]:
         assert self.held_out
         self._tell(self.held_out)
-        return point_scores(held_out_counts(self.job, self.held_out, self.frozen | weights))
+        with_answers = bool(self.job.recipe.evaluate.metrics)
+        return point_scores(score_held_out(self.job, self.held_out, self.frozen | weights, with_answers).counts)
 
     def reference_seconds(self) -> float:
         return sum(source.reference_seconds for source in (self.source, self.held_out) if source)

@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.tokenizer import load_tokenizer, recipe_tokenizer
-from tpu_engine.data.model_facts import context_of
 from tpu_engine.data.rows import Rows
 from tpu_engine.hardware.sharding import (
     chip_of,
@@ -23,7 +22,7 @@ from tpu_engine.hardware.sharding import (
     sharding,
     shards,
 )
-from tpu_engine.models.families import Config, architecture, tensor_table
+from tpu_engine.models.families import Config, architecture, context_limit, tensor_table
 from tpu_engine.models.kernels.splash import SHORT_EXAMPLE
 from tpu_engine.models.offloaded import HOST_MEMORY, in_memory, is_on_host
 from tpu_engine.models.quantized import Quantized
@@ -57,6 +56,7 @@ class ShardedModel:
     setup: Setup
     new_head: bool = False  # If set, the model gets a reward model's head, which the source lacks.
     frozen_format: FrozenFormat = "plain"
+    resident_dtype: str | None = None  # If set, the other models that stay on the devices compute in this type.
 
     @classmethod
     def on(
@@ -81,6 +81,15 @@ class ShardedModel:
             setup = replace(setup, lora_scale=lora.scale, lora_dropout=lora.dropout)
         return cls(recipe, config, setup, new_head, recipe.model.quantize or "plain")
 
+    @classmethod
+    def for_inference(cls, mesh: Mesh, recipe: Recipe, config: Config, stored_dtype: str) -> "ShardedModel":
+        """Describe a model that only writes. Under `auto`, float32 files stay so if they fit, as they were scored."""
+        model = cls.on(mesh, recipe, config, dropout=False)
+        may_widen = recipe.model.dtype == "auto" and not model.is_quantized
+        if may_widen and stored_dtype == "float32" and model.has_room_for_float32():
+            return cls.on(mesh, with_dtype(recipe, "float32"), config, dropout=False)
+        return model
+
     @property
     def is_quantized(self) -> bool:
         return self.frozen_format in INTEGER_FORMATS
@@ -92,9 +101,7 @@ class ShardedModel:
     @property
     def context(self) -> int:
         """The context is the most tokens that the model was made for."""
-        if self.setup.arch.rope_limit:
-            return self.setup.arch.rope_limit
-        return context_of(self.config) or 2048
+        return context_limit(self.config)
 
     def added_specs(self) -> dict[str, Spec]:
         """Describe what trains whether or not the source's weights do: the adapter, and a reward model's head."""
@@ -143,6 +150,10 @@ class ShardedModel:
             elif self.frozen_format == "host":
                 weights[name] = in_memory(weights[name], HOST_MEMORY)
         return weights
+
+    def for_residents(self) -> "ShardedModel":
+        """Return the model beside which a teacher or a reward model is described."""
+        return replace(self, recipe=with_dtype(self.recipe, self.resident_dtype)) if self.resident_dtype else self
 
     def alongside(self, config: Config, frozen_format: FrozenFormat = "plain") -> "ShardedModel":
         """Describe another model on the same mesh, such as a reference, a teacher or a reward model."""
@@ -257,6 +268,10 @@ class ShardedModel:
         """Estimate what the weights, their gradients and the optimizer's state leave of a device's memory."""
         state = 4 * bytes_per_device(self.trained()) + bytes_per_device(self.frozen())
         return device_memory(self.setup.mesh) - state
+
+
+def with_dtype(recipe: Recipe, dtype: str) -> Recipe:
+    return recipe.model_copy(update={"model": recipe.model.model_copy(update={"dtype": dtype})})
 
 
 def manifest(converted: str) -> dict[str, Any]:

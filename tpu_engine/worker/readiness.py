@@ -9,6 +9,7 @@ from tpu_engine.methods.grader_arguments import check_arguments, graders_by_side
 from tpu_engine.methods.user_imports import certain_imports, user_functions
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.job import Job, RunJob
+from tpu_engine.protocol.stages.generate import GradeJob
 from tpu_engine.storage import disk, store
 from tpu_engine.storage.user_modules import load_named
 from tpu_engine.worker.installed import differing_module, installed_versions, package_names, unmet_requirements
@@ -17,6 +18,9 @@ from tpu_engine.worker.installed import differing_module, installed_versions, pa
 def check_ready(job: Job) -> None:
     """Refuse a job that this host lacks the disk, the packages or the graders for."""
     _check_room_for_data(job)
+    if isinstance(job, GradeJob):
+        _check_packages(job)
+        _check_wheels(job)
     if not (isinstance(job, RunJob) and job.grades_answers):
         return
     _check_packages(job)
@@ -39,7 +43,7 @@ def _check_packages(job: Job) -> None:
         raise BadInput(f"compute.packages: {compute.python} lacks {unmet}. Install that there, or unset compute.python")
 
 
-def _check_wheels(job: RunJob) -> None:
+def _check_wheels(job: RunJob | GradeJob) -> None:
     """Refuse another build of a listed wheel, since results are kept under the wheels' content."""
     for name, files in job.wheels.items():
         if module := differing_module(name, files):

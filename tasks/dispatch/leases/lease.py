@@ -202,7 +202,7 @@ def end_loan(lease_uri: str, on_event: OnEvent, unless_from: str = "") -> None:
     """Free the workers of a dead sweep, whose job may still be training this run. The caller has the run's lock."""
     loan = loan_uri(lease_uri)
     if store.exists(loan) and (lender := store.read_bytes(loan).decode()) != unless_from:
-        on_event(LogEvent(message="Freeing the workers that an earlier sweep left with this run"))
+        on_event(LogEvent(message="Freeing the workers that an earlier flow left with this run"))
         free_if_abandoned(lender)
         store.remove(loan)
 
@@ -313,7 +313,7 @@ class Loan:
             self.held.callback(store.remove, loan_uri(self.own_lease))
         meter = self.lender.target.meter
         self.held.callback(meter.charge, meter.folders)
-        meter.charge([*meter.folders, self.run_dir])
+        meter.charge(list(dict.fromkeys([*meter.folders, self.run_dir])))
         self.lender.compute = self.compute
         self.lender.target.time_limit = TimeLimit()
         self.is_taken = True

@@ -116,6 +116,13 @@ def close_abandoned(folder: str) -> None:
             span.save()
 
 
+def move_spans(folder: str, to_folder: str) -> None:
+    """Count a folder's finished spans for another folder in its place."""
+    for span in _stored_spans(folder):
+        span.model_copy(update={"folders": [to_folder]}).save()
+        store.remove(store.join(folder, FOLDER, f"{span.id}.json"))
+
+
 def _stored_spans(folder: str) -> list[Span]:
     spans = []
     for name in store.files(store.join(folder, FOLDER)):

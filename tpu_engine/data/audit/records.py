@@ -52,6 +52,21 @@ class DecodedSample(Place):
     desirable: NotRequired[bool]  # Only examples with a label have this.
 
 
+class Yield(TypedDict):
+    """These figures say what a source's `generate` made of its rows."""
+
+    file: str  # This file has the rows to train on.
+    rows_read: int
+    rows_dropped: dict[str, int]
+    dropped_rows: list[DroppedRow]
+    held_out: int
+    prompts: int  # So many were answered for training.
+    answers: int
+    kept: int
+    dropped: dict[str, int]  # These count the answers that were not kept.
+    rows: int  # A pair is one row of two answers.
+
+
 class SourceAudit(TypedDict):
     source: str
     layouts: dict[str, int]
@@ -59,6 +74,7 @@ class SourceAudit(TypedDict):
     examples: int
     notes: list[FileNote]
     unread_files: NotRequired[list[UnreadFile]]  # It is not stored, since such files do not change the rows.
+    generated: NotRequired[Yield]
 
 
 class RowFigures(TypedDict):
@@ -89,6 +105,7 @@ class PackedFigures(TypedDict):
     fill: float
     narrowed_to: NotRequired[int]  # This is the room in a packed row, where that is less than a full row's.
     desirable: NotRequired[int]  # Only examples with a label have this.
+    sets: NotRequired[dict[str, int]]  # This counts the examples of each named set.
 
 
 class CopyFigures(TypedDict):

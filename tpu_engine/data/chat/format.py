@@ -133,6 +133,14 @@ class ChatFormat:
         """Return whether the template writes calls in a way that can be read back."""
         return self._turn.syntax.calls is not None
 
+    @property
+    def end_of_reasoning(self) -> str | None:
+        """Return the mark after which an answer follows its reasoning, if the template has a place for that."""
+        syntax = self._turn.syntax
+        if not (self.uses_chat and syntax.knows_reasoning and syntax.reasoning):
+            return None
+        return syntax.body or syntax.reasoning[1]
+
     def ids_of(self, passage: Passage) -> list[int]:
         (encoding,) = self.encoder.encode([passage])
         return self.encoder.tokens(passage, encoding)["ids"].tolist()

@@ -33,6 +33,15 @@ class Reply:
             return "length"
         return "tool_calls" if self.calls else "stop"
 
+    def as_message(self) -> dict[str, Any]:
+        """Return the turn as chat templates read it."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.calls:
+            message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in self.calls]
+        return message
+
 
 class Delta(NamedTuple):
     """A delta is what the newest tokens added to a turn. It is never taken back."""

@@ -11,6 +11,7 @@ WEIGHTS = {"weight", "lossweight", "lossscale", "sampleweight"}
 SWITCHES = {"loss", "train", "training", "trainable", "lossmask", "stepmask", "steplossmask", "computeloss", "learn"}
 OFF_SWITCHES = {"masked", "noloss", "ignoreloss"}  # In these, true means "do not train".
 VERDICTS = {"label", "ktotag", "ktolabel", "desirable"}  # In these, false marks a bad answer.
+NOT_OF_PROMPTS = sorted(VERDICTS | SWITCHES | OFF_SWITCHES)  # These say what to train on, not what to answer.
 MASKS = {"traindetail", "trainingdetail", "mask", "completionmask", "assistantmask", "assistantmasks"}
 MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
 TEMPLATE_OPTIONS = {"chattemplatekwargs", "enablethinking"}

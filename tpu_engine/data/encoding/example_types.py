@@ -54,6 +54,11 @@ class ExampleType:
         """Return whether a row may be plain text, with no prompt."""
         return self.answers == 1 and not self.is_judged
 
+    @property
+    def learns_from_pairs(self) -> bool:
+        """Return whether the method needs bad answers beside the good ones."""
+        return self.answers == 2 or self.is_judged
+
     def widest_row(self, data: Data) -> int:
         """Return the most tokens that a prepared row can have."""
         return data.max_length * self.answers if self.answers else data.max_length - data.completion_length

@@ -25,8 +25,9 @@ from tpu_engine.data.conversations.messages import (
     system_text,
 )
 from tpu_engine.data.conversations.tools import as_tools, calling, holds_calls
-from tpu_engine.data.conversations.training_keys import VERDICTS, ColumnGuard, bears_on_training
-from tpu_engine.data.encoding.example_types import SINGLE, ExampleType
+from tpu_engine.data.conversations.training_keys import NOT_OF_PROMPTS, VERDICTS, ColumnGuard, bears_on_training
+from tpu_engine.data.encoding.example_types import PROMPT, SINGLE, ExampleType
+from tpu_engine.data.layouts import generated_answers
 from tpu_engine.data.layouts.detect import DetectedLayout, detect_layout
 from tpu_engine.data.layouts.providers import in_usual_columns
 from tpu_engine.data.layouts.published_sets import in_known_shapes
@@ -48,6 +49,7 @@ from tpu_engine.data.rows import PromptNote
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import ROLE_OF, DataSource
 
+ANSWER_PARTS = ("completion", "reasoning", "label")
 LABEL_HINT = "give the row a true or false `label`, or the source `columns: {label: COLUMN}`"
 _MESSAGES_AS_JSON = re.compile(r'\[\s*\{\s*"(role|from)"|\{\s*"from": ?"gpt"')
 
@@ -83,6 +85,12 @@ class RowParser:
         if not isinstance(row, dict):
             raise BadRow("not_a_row", f"a row is an object with named columns, and this is {str(row)[:60]!r}")
         self.log.add_columns(row)
+        if self.example_type.answers == 1 and generated_answers.holds_generated_answer(row, self.source, self.log):
+            _, asked = self._of_questions.read(generated_answers.as_asked(row))
+            _, sample = self._of_answers.read(
+                generated_answers.with_generated_answer(row, asked, self.source, self.log)
+            )
+            return generated_answers.ANSWER, sample
         provider, row = in_usual_columns(row, self.source)
         if provider is None:
             provider, row = in_known_shapes(row, self.source, self.example_type.prompts_only)
@@ -122,6 +130,23 @@ class RowParser:
         if layout.name == "text" and sample.prompt == []:
             return "transcript", sample
         return label, sample
+
+    @functools.cached_property
+    def _of_questions(self) -> "RowParser":
+        """This parser reads a row as `podtune generate` did. The keys that bear on training are left to the next."""
+        columns = {part: name for part, name in self.source.columns.items() if part not in ANSWER_PARTS}
+        ignored = [*self.source.ignore, *NOT_OF_PROMPTS]
+        return RowParser(self.source.model_copy(update={"columns": columns, "ignore": ignored}), self.chat, PROMPT)
+
+    @functools.cached_property
+    def _of_answers(self) -> "RowParser":
+        """This parser reads a row that has been rewritten with its generated answer."""
+        columns = {part: name for part, name in self.source.columns.items() if part == "label"}
+        source = self.source.model_copy(update={"columns": columns, "template": {}, "languages": None})
+        parser = RowParser(source, self.chat, self.example_type, self.for_metrics)
+        parser.log = self.log
+        parser.guard = self.guard
+        return parser
 
     def _shape(self, names: tuple[str, ...]) -> _RowShape:
         layout = detect_layout(names, self.source, self.example_type)

@@ -21,6 +21,7 @@ from tpu_engine.data.layouts.detect import PAIR_HINT
 from tpu_engine.data.layouts.to_sample import RowParser
 from tpu_engine.data.record import BadRow, Record
 from tpu_engine.data.sources.locate import LocatedSource, SourceReader
+from tpu_engine.data.sources.made import with_own_reference
 from tpu_engine.data.sources.tally import PLACES_KEPT, SourceTally
 from tpu_engine.errors import BadInput
 from tpu_engine.protocol.progress import Progress
@@ -42,6 +43,7 @@ FIELDS = {
     "cells": "i",
     "supervised": "i",
     "needed": "i",
+    "source": "H",
     "file": "i",
     "line": "I",
     "cut": "i",
@@ -77,8 +79,16 @@ class ExamplePool:
     """A pool numbers the rows of all sources in the order in which they were read. The pieces of split rows follow."""
 
     def __init__(
-        self, scratch: IO[bytes], encoder: TextEncoder, example_type: ExampleType, data: Data, vocab_size: int
+        self,
+        scratch: IO[bytes],
+        encoder: TextEncoder,
+        example_type: ExampleType,
+        data: Data,
+        vocab_size: int,
+        keeps_columns: bool,
     ) -> None:
+        """With `keeps_columns`, the note of an example with an answer has the row's other columns, for metrics."""
+        self.keeps_columns = keeps_columns
         self.encoder = encoder
         self.example_type = example_type
         self.data = data
@@ -155,6 +165,10 @@ class ExamplePool:
     def place(self, example: int) -> Place:
         entry = self.index[example]
         return {"file": list(self._file_numbers)[entry["file"]], "line": int(entry["line"])}
+
+    def is_from(self, file: str) -> np.ndarray:
+        """Return a mask of the examples that were read from this file."""
+        return self.index["file"] == self._file_numbers.get(file, -1)
 
     def first_places(self, examples: np.ndarray) -> list[Place]:
         return [self.place(example) for example in examples[:PLACES_KEPT]]
@@ -237,6 +251,10 @@ class ExamplePool:
         if isinstance(record.value, dict):
             check_where(record.value, parser.source.where)
         layout, sample = self.encoder.read(parser, record.value, file)
+        if self.tallies[-1].source.is_made:
+            sample = with_own_reference(sample, record.value)
+        if sample.note and not (self.keeps_columns or self.example_type.prompts_only):
+            sample.note["columns"] = {}
         if len(sample.answers) < self.example_type.answers:
             problem = f"this method needs chosen and rejected answers, and the row is {layout}"
             raise BadRow("not_a_pair", f"{problem}; give the source {PAIR_HINT}, or use `method: sft`")
@@ -277,7 +295,7 @@ class ExamplePool:
                 if error.reason in ("no_labels", "too_long"):
                     tally.overlong.append(needed)
                 continue
-            if row.note and self.example_type.answers and not reaches_last_answer(pieces[0], sequences[0]):
+            if cut and row.note and self.example_type.answers and not reaches_last_answer(pieces[0], sequences[0]):
                 row.note = b""
             self._store(row, pieces, needed, cut)
 
@@ -286,6 +304,8 @@ class ExamplePool:
     ) -> tuple[list[np.ndarray], int]:
         """Return the tokens of each example that a row makes, and how many tokens were cut."""
         max_length = self.data.max_length
+        if self.tallies[-1].source.is_made and (longest := max(map(len, sequences))) > max_length:
+            raise BadRow("too_long", f"with its answer it has {longest} tokens, and data.max_length is {max_length}")
         if row.is_text and self.data.splits_text and len(sequences[0]) > max_length:
             ends = np.cumsum(piece_lengths(len(sequences[0]), max_length))
             return np.split(in_pieces(sequences[0], max_length), ends[:-1]), 0
@@ -339,6 +359,7 @@ class ExamplePool:
             "cells": len(row.cells),
             "supervised": np.count_nonzero(tokens["supervised"]),
             "needed": needed,
+            "source": len(self.tallies) - 1,
             "file": self._file_numbers.setdefault(row.file, len(self._file_numbers)),
             "line": row.line,
             "cut": cut,

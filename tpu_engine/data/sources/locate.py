@@ -42,6 +42,8 @@ class LocatedSource:
     """These files are read. A data set on the Hub has none."""
     unread: tuple[UnreadFile, ...] = ()
     """These are the other files of the source's folder or glob."""
+    is_made: bool = False
+    """If true, the files are those that its `generate` made: the rows to train on, and then the held-out ones."""
 
     @property
     def side(self) -> str:
@@ -50,7 +52,8 @@ class LocatedSource:
     def identity(self) -> list[Any]:
         """Return all that decides the source's rows, for a cache key. Its path is no part of that."""
         content = [(format_of(uri), store.file_digest(uri)) for uri in self.files] or self.settings.source
-        return [self.side, content, self.settings.model_dump(exclude={"source"})]
+        left_out = {"source", "generate"} if self.settings.name else {"source", "generate", "name"}
+        return [self.side, content, self.settings.model_dump(exclude=left_out)]
 
 
 class SourceReader:

@@ -39,12 +39,7 @@ class Trajectory:
         self.log_probs += answer.log_probs
         self.candidates += answer.candidates
         self.replies.append(reply)
-        message: Message = {"role": "assistant", "content": reply.content}
-        if reply.reasoning:
-            message["reasoning_content"] = reply.reasoning
-        if reply.calls:
-            message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in reply.calls]
-        self.messages.append(message)
+        self.messages.append(reply.as_message())
 
     def add_results(self, results: list[str], ids: list[int]) -> None:
         """Add the results of the last turn's calls, with the tokens that hold them and open the next turn."""

@@ -59,7 +59,7 @@ NEED_REFERENCES = ("exact_match", "gsm8k", "math", "bleu", "chrf")
 # A function can take these besides columns, and a reward the second ones too.
 ARGUMENTS = ("completions", "full_completions", "prompts", "answers", "answer")
 REWARD_ARGUMENTS = ("completion_ids", "environments", "trainer_state", "log_metric", "log_extra")
-_REFERENCE_REMEDY = "give each row an `answer`, or name its column in the source's `columns: {completion: COLUMN}`"
+REFERENCE_REMEDY = "give each row an `answer`, or name its column in the source's `columns: {completion: COLUMN}`"
 
 
 def check_references(names: list[str], side: SideAudit) -> None:
@@ -69,7 +69,7 @@ def check_references(names: list[str], side: SideAudit) -> None:
         first = side["unreferenced_rows"][0]
         raise BadInput(
             f"{needing[0]} compares with a reference answer, and {side['unreferenced']:,} of {side['rows_used']:,} "
-            f"rows have none, first at {first['file']}, line {first['line']}; {_REFERENCE_REMEDY}"
+            f"rows have none, first at {first['file']}, line {first['line']}; {REFERENCE_REMEDY}"
         )
 
 
@@ -91,7 +91,7 @@ class Grader(NamedTuple):
     def arguments(self, notes: list[PromptNote], replies: list[Reply], more: dict[str, Any]) -> dict[str, Any]:
         """Return those arguments that the function takes. `more` adds to the usual ones, or replaces them."""
         if self.name in NEED_REFERENCES and any(note["answer"] is None for note in notes):
-            raise BadInput(f"{self.name} compares with a reference answer, and a row has none; {_REFERENCE_REMEDY}")
+            raise BadInput(f"{self.name} compares with a reference answer, and a row has none; {REFERENCE_REMEDY}")
         # These few rows may all lack a column that others have.
         given: dict[str, Any] = {name: [None] * len(notes) for name in required_arguments(self.function)}
         given["answer"] = [note["answer"] for note in notes]

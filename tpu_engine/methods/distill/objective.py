@@ -45,7 +45,7 @@ class DistillObjective(Objective):
         settings = job.recipe.distill
         assert settings.teacher
         converted = job.others[settings.teacher]
-        teacher, weights = load_other(model, converted, settings.quantize or "plain")
+        teacher, weights = load_other(model.for_residents(), converted, settings.quantize or "plain")
         tokenizer = tokenizer_of(job.converted, job.recipe.data)
         end = max(tokenizer.get_vocab().values()) + 1
         teacher_has_more = len(tokenizer_of(converted, Data())) > len(tokenizer)

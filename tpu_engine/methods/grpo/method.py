@@ -10,6 +10,7 @@ from tpu_engine.methods.method import AGENT_SCORES, SAMPLE_LENGTH, Method, Other
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.agent import AgentKeys
 from tpu_engine.recipe.defaults import UsualRate
+from tpu_engine.recipe.endpoint import JUDGE
 
 
 def _objective(recipe: Recipe) -> object:
@@ -27,6 +28,8 @@ def _scale_keys(recipe: Recipe, score: str) -> list[str]:
     """The total depends on every reward and its weight, and one reward's own score only on which reward that is."""
     sampling = ["grpo.temperature", "grpo.top_k", "grpo.top_p", *SAMPLE_LENGTH]
     sampling += [f"grpo.{key}" for key in AgentKeys.model_fields]
+    if JUDGE in _graders(recipe) and score in ("reward", f"reward_{JUDGE}"):
+        sampling.append("evaluate.judge")
     if score == "reward":
         return [*sampling, "grpo.rewards"]
     numbers = [number for number, source in enumerate(recipe.grpo.rewards) if score == f"reward_{source.name}"]
@@ -76,6 +79,13 @@ def _keeps_start_model(recipe: Recipe) -> bool:
     return recipe.grpo.beta > 0 and not is_frozen_base
 
 
+def _also_fingerprinted(recipe: Recipe) -> dict[str, object]:
+    settings: dict[str, object] = {"sampled": [recipe.data.completion_length, recipe.data.max_length]}
+    if recipe.evaluate.judge and JUDGE in _graders(recipe):
+        settings[JUDGE] = recipe.evaluate.judge.identity()
+    return settings
+
+
 ON_PROMPTS = Method(
     example_type=example_types.PROMPT,
     section="grpo",
@@ -91,7 +101,7 @@ ON_PROMPTS = Method(
     row_width=_row_width,
     export_checks_own_loss=False,
     keeps_start_model=_keeps_start_model,
-    also_fingerprinted=lambda recipe: {"sampled": [recipe.data.completion_length, recipe.data.max_length]},
+    also_fingerprinted=_also_fingerprinted,
 )
 IN_ENVIRONMENT = replace(ON_PROMPTS, example_type=example_types.TASK)
 

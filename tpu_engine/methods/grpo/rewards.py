@@ -120,7 +120,7 @@ class RewardModel:
 
     def __init__(self, job: RunJob, policy: ShardedModel, source: str) -> None:
         self.source = source
-        self.model, self.weights = load_other(policy, job.others[source])
+        self.model, self.weights = load_other(policy.for_residents(), job.others[source])
         data = job.recipe.data.model_copy(update={"chat_template": None})
         self.chat = ChatFormat(tokenizer_of(job.others[source], data), data)
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from tpu_engine.data.layouts.generated_answers import scored_answer
 from tpu_engine.generation.episodes.trajectory import Trajectory
 from tpu_engine.methods.grpo.settings import Grpo
 from tpu_engine.methods.sampling_source import agent_figures
+from tpu_engine.storage.answers import ScoredAnswer
 from tpu_engine.storage.rollouts import Episode
 
 COLUMN_TYPES = {
@@ -100,6 +102,17 @@ class Groups:
                 if group.extras[number]:
                     episode["extras"] = group.extras[number]
                 found.append(episode)
+        return found
+
+    def scored_answers(self, set_names: list[str]) -> list[ScoredAnswer]:
+        """Return the episodes of held-out prompts as a run saves them, given the set of each group."""
+        found = []
+        for group, set_name in zip(self.groups, set_names, strict=True):
+            for number, each in enumerate(group.episodes):
+                scores = {"reward": _or_none(group.total[number])}
+                scores |= {f"reward_{name}": _or_none(values[number]) for name, values in group.rewards.items()}
+                answer = scored_answer({**each.note, "prompt": each.prompt}, each.replies[-1], scores, set_name, number)
+                found.append(answer | {"messages": each.messages} if len(each.messages) > 1 else answer)
         return found
 
     def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:

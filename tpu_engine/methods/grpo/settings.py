@@ -15,7 +15,7 @@ MOST_CANDIDATES = 128
 class RewardSource(Section):
     """One reward: give one of `builtin`, `function` and `model`. A bare string is a built-in's name or a function."""
 
-    builtin: Literal["gsm8k", "math", "xml_format", "xml_tags", "exact_match"] | None = None
+    builtin: Literal["gsm8k", "math", "xml_format", "xml_tags", "exact_match", "judge"] | None = None
     """[alignment.md](alignment.md#grpo) says what each one gives."""
     function: Function | None = None
     """Your own, as `FILE.py:FUNCTION`."""

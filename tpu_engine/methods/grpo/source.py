@@ -30,6 +30,7 @@ class RolloutSource(SamplingSource):
     ) -> None:
         super().__init__(objective, job, model, rows)
         self.score = score
+        self.set_names = [] if training else rows.set_names()
         self.settings = model.recipe.grpo
         self.rewards = Rewards(job, model, self.user_code)
         self.updates = objective.updates(model.recipe)
@@ -63,7 +64,9 @@ class RolloutSource(SamplingSource):
     def measure(self, loaded: ChosenPrompts, weights: Weights) -> Means:
         """Give each prompt the mean of its episodes' scores. It weighs less where some of those were not rewarded."""
         means = {}
-        for name, values in Groups(self._play(loaded, weights, 0).groups, self.settings).scores().items():
+        groups = Groups(self._play(loaded, weights, 0).groups, self.settings)
+        self.scored_answers += groups.scored_answers([self.set_names[index] for index in loaded.indices])
+        for name, values in groups.scores().items():
             means[name] = Mean(np.nan_to_num(values).mean(1), 1 - np.isnan(values).mean(1))
         return means
 

@@ -5,6 +5,7 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
+from tpu_engine.data.model_facts import context_of
 from tpu_engine.errors import BadInput
 from tpu_engine.models.families import (
     falcon,
@@ -121,3 +122,8 @@ def loaded_name(config: Config, name: str) -> str:
         if name.startswith(saved):
             return loaded + name.removeprefix(saved)
     return name
+
+
+def context_limit(config: Config) -> int:
+    """Return the most tokens that a model of this config was made for."""
+    return architecture(config).rope_limit or context_of(config) or 2048

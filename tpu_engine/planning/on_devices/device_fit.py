@@ -40,7 +40,7 @@ def _with_answers_that_fit(job: EvaluateJob, model: ShardedModel) -> ShardedMode
     """Compile the sampling of the report's answers. They are turned off after any fault, and change no setting."""
     memory = device_memory(model.setup.mesh)
     try:
-        faults = (_compile(part, "answering", memory) for part in shown_answers_parts(job, model))
+        faults = (compile_part(part, "answering", memory) for part in shown_answers_parts(job, model))
         problem = next((fault.message for fault in faults if fault), None)
     except Exception as error:
         problem = f"{type(error).__name__}: {error}"[:QUOTED_CHARACTERS]
@@ -93,7 +93,7 @@ def _first_failure(model: ShardedModel, programs: list[JobProgram]) -> _Failure 
     for program in programs:
         emit(LogEvent(message=f"Compiling the {program.name} program for these devices."))
         for part in program.parts(model):
-            own = _compile(part, program.name, device_memory(model.setup.mesh))
+            own = compile_part(part, program.name, device_memory(model.setup.mesh))
             if agreed := first_finding(own.model_dump_json() if own else None):
                 return _Failure(program, Fault.model_validate_json(agreed))
     return None
@@ -109,7 +109,7 @@ def _kernel_fault(model: ShardedModel, program: JobProgram) -> Fault | None:
     return None
 
 
-def _compile(part: Part, program: str, memory: int) -> Fault | None:
+def compile_part(part: Part, program: str, memory: int) -> Fault | None:
     """Compile a part, which leaves it in the compilation cache. A GPU's compiler refuses none for its size."""
     try:
         compiled = part.lowered.compile()

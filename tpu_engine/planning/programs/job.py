@@ -110,13 +110,14 @@ def _scoring_programs(job: RunJob, config: Config, rows: Rows | None, prompts: l
     recipe = job.recipe
     work = _workload(job, config, rows)
     scores = JobProgram("evaluate", job, work, rows)
-    if prompts or recipe.evaluate.metrics or objective_for(recipe).sampling(recipe, ()):
+    answers_rows = recipe.evaluate.answers_rows if isinstance(job, EvaluateJob) else recipe.evaluate.metrics
+    if prompts or answers_rows or objective_for(recipe).sampling(recipe, ()):
         chat = chat_format_of(job.converted, recipe)
-        to_answer = [[chat.prompt_ids(prompt) for prompt in prompts]]
-        if rows and recipe.evaluate.metrics:
-            to_answer.append([ids for ids, _ in held_out_cases(recipe, chat, rows)])
-        shapes = tuple(answer_shape(recipe, each) for each in to_answer if each)
-        scores = replace(scores, stop_ids=chat.stop_ids, answer_shapes=shapes)
+        shapes = [answer_shape(recipe, [chat.prompt_ids(prompt) for prompt in prompts])] if prompts else []
+        if rows and answers_rows:
+            held_out = [case.prompt for case in held_out_cases(recipe, chat, rows)]
+            shapes += [answer_shape(recipe, held_out, samples) for samples in (1, recipe.evaluate.samples or 1)]
+        scores = replace(scores, stop_ids=chat.stop_ids, answer_shapes=tuple(dict.fromkeys(shapes)))
     if rows and "reference" in work.programs and "sample" not in work.programs:
         return [scores, JobProgram("reference", job, work, rows)]
     return [scores]
@@ -125,7 +126,7 @@ def _scoring_programs(job: RunJob, config: Config, rows: Rows | None, prompts: l
 def _workload(job: RunJob, config: Config, rows: Rows | None) -> Workload:
     """Describe a job's work on these rows. It leaves out the answers and the tasks, whose shapes it would guess."""
     recipe = job.recipe
-    rows_alone = recipe.evaluate.model_copy(update={"metrics": [], "prompts": [], "tasks": []})
+    rows_alone = recipe.evaluate.model_copy(update={"metrics": [], "prompts": [], "tasks": [], "judge": None})
     others = method_of(recipe).other_models(recipe)
     if isinstance(job, ExportJob):  # It needs no teacher or reward model.
         others = [other for other in others if not other.stays_loaded]

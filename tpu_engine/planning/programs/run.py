@@ -44,7 +44,7 @@ class Programs:
         self.objective = objective_for(work.recipe)
         self.weights = model.frozen() | model.trained()
         self.state = abstract_state(model, self.objective)
-        self.residents = [model.alongside(*resident) for resident in work.residents]
+        self.residents = [model.for_residents().alongside(*resident) for resident in work.residents]
         self.resident = bytes_per_device([other.untrained() for other in self.residents])
         named = zip(self.objective.models_in_batch, self.residents, strict=False)
         self.in_batch: Batch = {name: BatchModel(other.setup, other.untrained()) for name, other in named}
@@ -123,8 +123,8 @@ class Programs:
             batch = self._batch(self.model, 1, self.work.width, self.objective.extra_columns) | self.in_batch
             traced = measure_batch.trace(setup, self.objective, self.weights, batch)
             yield Part(traced, other_bytes - bytes_per_device(self.in_batch))
-        if settings.metrics or settings.prompts or settings.tasks:
-            prompts = prompts_at_once(recipe) if settings.metrics or settings.tasks else len(settings.prompts)
+        if settings.answers_rows or settings.prompts or settings.tasks:
+            prompts = prompts_at_once(recipe) if settings.answers_rows or settings.tasks else len(settings.prompts)
             yield from self._sampler(Sampling(settings.answer_length, (0,)), prompts, other_bytes)
         if settings.tasks:
             shape = (endings_at_once(setup), coarse_width(min(TASK_TOKENS, self.model.context), setup))

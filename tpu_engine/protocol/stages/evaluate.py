@@ -11,7 +11,10 @@ from tpu_engine.storage import runs, store
 from tpu_engine.storage.records import StageRecord
 
 ModelScores = dict[str, Any]
-"""These are one model's scores by name, beside `intervals`, `answers`, `shown_answers` and the tuned one's `versus`."""
+"""These are one model's scores by name, beside `intervals`, `answers` and `shown_answers`.
+
+The tuned model also has `versus` and, once it is judged, `judge`.
+"""
 
 Evaluation = dict[str, ModelScores]
 """The scores stand under `base`, `tuned` and `champion`."""
@@ -29,6 +32,11 @@ class ShownAnswer(TypedDict):
 def numbers(scores: ModelScores) -> dict[str, float]:
     """Return a model's scores, without its intervals and answers."""
     return {name: value for name, value in scores.items() if isinstance(value, float)}
+
+
+def measured_names(scores: Evaluation) -> list[str]:
+    """Name every score that some model has. Only the tuned one has win rates."""
+    return list(dict.fromkeys(name for found in scores.values() for name in numbers(found)))
 
 
 class EvaluateJob(RunJob[Evaluation]):
@@ -57,6 +65,11 @@ class EvaluateJob(RunJob[Evaluation]):
         return settings
 
     def finished_record(self) -> StageRecord | None:
+        place = self.finished_place()
+        return place[1] if place else None
+
+    def finished_place(self) -> tuple[str, StageRecord] | None:
+        """Find the record that still stands, with the folder that holds it and the answers."""
         exported = ExportJob.of(self).current_export()
         if exported is None:
             return None
@@ -64,7 +77,7 @@ class EvaluateJob(RunJob[Evaluation]):
             for same_job in self._with_same_rows(folder):
                 record = same_job.whole_record(folder, read=exported.digest)
                 if record and self._has_scored_champion(record) and _has_whole_counts(folder):
-                    return record
+                    return folder, record
         return None
 
     def _with_same_rows(self, folder: str) -> Iterator[Self]:

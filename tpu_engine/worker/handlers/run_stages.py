@@ -11,6 +11,7 @@ from tpu_engine.hardware.sharding import platform
 from tpu_engine.methods.placement import open_model
 from tpu_engine.planning.on_devices.device_fit import fit_to_devices
 from tpu_engine.protocol.job import RunJob
+from tpu_engine.recipe import Recipe
 from tpu_engine.storage import records, runs, store
 from tpu_engine.weights.sharded_model import ShardedModel
 from tpu_engine.worker import memory
@@ -18,15 +19,24 @@ from tpu_engine.worker import memory
 
 def open_run_model(job: RunJob, devices: Sequence[Any]) -> ShardedModel:
     """Place the job's converted model on the devices, with settings that fit them, and load no weights yet."""
-    if store.sealed(job.converted, runs.FORMAT) is None:  # The flow looked when it began, which may be days ago.
-        raise DamagedConversion(job.converted)
-    _keep_compiled_programs(job.recipe.store)
-    model = open_model(job.recipe, job.converted, devices)
+    begin_with_model(job.recipe, job.converted)
+    return fitted(job, open_model(job.recipe, job.converted, devices))
+
+
+def fitted(job: RunJob, model: ShardedModel) -> ShardedModel:
+    """Return the model with settings under which the job's programs fit the devices."""
     if platform(model.setup.mesh) == "cpu":  # It has no memory of a fixed size, and no kernel that tests have not run.
         return model
     model = fit_to_devices(job, model)
     memory.free_devices()  # The programs that were tried take room too. The compilation cache keeps them.
     return model
+
+
+def begin_with_model(recipe: Recipe, converted: str) -> None:
+    """Check that the converted model is whole, and keep the programs that are compiled from here on."""
+    if store.sealed(converted, runs.FORMAT) is None:  # The flow looked when it began, which may be days ago.
+        raise DamagedConversion(converted)
+    _keep_compiled_programs(recipe.store)
 
 
 def _keep_compiled_programs(root: str) -> None:
