@@ -33,7 +33,7 @@ pytest_plugins = ["tests.quick_compiles", "tests.standins.gcs"]
 pytest_plugins += ["tests.standins.prefect_server"]
 pytest_plugins += ["tests.standins.sshd", "tests.standins.tpu_api", "tests.standins.kubernetes"]
 pytest_plugins += ["tests.reference.fixture"]
-pytest_plugins += ["tests.standins.hub"]
+pytest_plugins += ["tests.standins.hub", "tests.standins.endpoint"]
 pytest_plugins += ["tests.inprocess", "tests.shared_steps", "tests.order", "tests.skips"]
 
 MAPS = Path("/proc/self/maps")

@@ -5,7 +5,10 @@ import numpy as np
 
 from tasks.checks import preflight
 from tasks.checks.pinning import pin_recipe
+from tasks.synthetic.generation import generations_of, with_rows_so_far
 from tpu_engine.data.rows import Rows
+from tpu_engine.generation.endpoint import Endpoint
+from tpu_engine.generation.synthetic.by_endpoint import sample_by_endpoint
 from tpu_engine.methods.objective import objective_for
 from tpu_engine.methods.placement import open_model
 from tpu_engine.models.quantized import Quantized
@@ -22,6 +25,9 @@ class Engine:
     def __init__(self, path, overrides=None, devices=1):
         pinned, self.devices = pin_recipe(load_recipe(path, overrides)), jax.devices()[:devices]
         preflight.check_models(pinned)
+        for generation in generations_of(pinned):
+            make_rows_by_endpoint(generation)
+        pinned = with_rows_so_far(pinned)
         self.data = pinned.prepare()
         self.train_job = pinned.job(self.data)
         self.recipe = self.train_job.recipe
@@ -58,6 +64,13 @@ class Engine:
             [{name: x[i][segments == s].tolist() for name, x in batch.items()} for s in range(1, segments.max() + 1)]
             for i, segments in enumerate(batch["segments"])
         ]
+
+
+def make_rows_by_endpoint(generation):
+    with Endpoint(generation.key, generation.settings, generation.recipe.store) as endpoint:
+        sample_by_endpoint(generation.samples_folder, endpoint, generation.questions.prompts, generation.draws)
+    handlers.run(generation.grade_job())
+    generation.write_rows()
 
 
 def whole_gradient(engine, noise=0.1, alter=lambda batch: batch, start=None):

@@ -3,6 +3,7 @@
 Each seed draws a recipe. `COMBINATIONS=100` runs so many seeds in place of the usual few. A new feature joins `draw`.
 """
 
+import itertools
 import json
 import os
 import random
@@ -26,6 +27,7 @@ from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import generated
 from tpu_engine.generation.batcher import Batcher
 from tpu_engine.generation.sampler import in_order
+from tpu_engine.generation.synthetic import on_devices
 from tpu_engine.models.families.multimodal import TOWERS
 from tpu_engine.serving.api import make_api
 
@@ -60,8 +62,9 @@ RECORDER = """
 import json
 
 def seen(completions, full_completions):
-    with open({path!r}, "w") as file:
-        json.dump(full_completions, file)
+    if len(completions) == 1:
+        with open({path!r}, "w") as file:
+            json.dump(full_completions, file)
     return [0] * len(completions)
 """
 
@@ -80,6 +83,8 @@ class Drawn(NamedTuple):
     simpo: bool  # It takes the place of the drawn method, if that trains on pairs.
     remat: str
     resamples: bool  # GRPO then samples among a few candidates, and replaces groups.
+    generates: bool  # An endpoint then writes the training answers, if the method learns from written ones.
+    names_set: bool  # The held-out row then has a name, and is sampled for pass@k too.
 
 
 def draw(seed):
@@ -99,10 +104,12 @@ def draw(seed):
         simpo=rng.random() < 0.5,
         remat=rng.choice(["none", "dots", "full"]),
         resamples=rng.random() < 0.5,
+        generates=rng.random() < 0.5,
+        names_set=rng.random() < 0.5,
     )
 
 
-def write_project(folder, drawn, reference):
+def write_project(folder, drawn, reference, endpoint):
     """The recipe, its overrides, and the one held-out row."""
     recipe = cases.write_project(folder, cases.CASES[drawn.family], reference, train={"steps": 2, "batch_size": 2})
     shutil.copytree(folder / "model", folder / "teacher")
@@ -120,6 +127,13 @@ def write_project(folder, drawn, reference):
     overrides["train.remat"] = drawn.remat
     if drawn.resamples and drawn.method == "grpo":
         overrides |= {"grpo.top_k": 5, "grpo.resample": 1}
+    if drawn.generates and drawn.method != "grpo":
+        replies = itertools.cycle(["LOUD<mark>" if drawn.own_token else "LOUD", "quiet"])
+        endpoint.reply = lambda text: next(replies)
+        teacher = {"url": endpoint.url, "model": "m", "concurrency": 1}
+        overrides["data.train.0.generate"] = teacher | {"samples": 2, "keep": ["rewards.py:capitals"]}
+    if drawn.names_set:
+        overrides |= {"data.eval.0.name": "one", "evaluate.samples": 2}
     write_examples(folder)
     if drawn.muon:
         overrides["train.optimizer"] = MUON
@@ -194,10 +208,10 @@ def served(model, prompt):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_way_of_asking_agrees(seed, tmp_path, reference, monkeypatch):
+def test_every_way_of_asking_agrees(seed, tmp_path, reference, endpoint, monkeypatch):
     drawn = draw(seed)
     print(drawn)
-    recipe, overrides, row = write_project(tmp_path, drawn, reference)
+    recipe, overrides, row = write_project(tmp_path, drawn, reference, endpoint)
     try:
         engine = Engine(recipe, overrides)
         check_stop_is_learnable(engine.job("train"), pin_recipe(engine.recipe).model)
@@ -209,11 +223,13 @@ def test_every_way_of_asking_agrees(seed, tmp_path, reference, monkeypatch):
         return
 
     in_evaluation = spy_on_sampler(monkeypatch, generated)
-    engine.run("train", "export", "evaluate")
-    expected = in_evaluation[-1]
+    scores = engine.run("train", "export", "evaluate")["tuned"]
+    assert ("one/pass@2" in scores) == drawn.names_set
+    expected = in_evaluation[-3 if drawn.names_set else -1]
     (scored,) = json.loads((tmp_path / "seen.json").read_text())
     prompt = as_asked(row, drawn)
 
+    in_generate = spy_on_sampler(monkeypatch, on_devices)
     in_inference = spy_on_sampler(monkeypatch, inference)
     output = tmp_path / "answers.jsonl"
     generate(engine.dir, input=str(tmp_path / "eval.jsonl"), output=str(output), max_new_tokens=NEW_TOKENS)
@@ -223,8 +239,8 @@ def test_every_way_of_asking_agrees(seed, tmp_path, reference, monkeypatch):
     in_server, message = served(model, prompt)
     asked = {"prompt": prompt, "most": NEW_TOKENS}
     found = {
-        "generate": in_inference[0],
-        "load": in_inference[1],
+        "generate": in_generate[0],
+        "load": in_inference[0],
         "serve": in_server,
         "transformers": reference("shipped.export_answer", folder=f"{engine.dir}/model", **asked),
     }

@@ -58,7 +58,7 @@ class Evaluate(Section):
     """Evaluate every so many steps of training too, without `prompts`, `tasks` and `judge`; the scores go under `eval`
     in that step's metrics row."""
     best_by: str | None = None
-    """The score that `keep_best` and `patience` go by. Absent, `loss`; for GRPO, `reward`."""
+    """The score that `keep_best` and `patience` go by. Absent, [the main score](evaluation.md#the-gate)."""
     keep_best: bool = False
     """Export the best evaluated step, not the last."""
     patience: PositiveInt | None = None
@@ -125,6 +125,6 @@ class Gate(Section):
     """The most that each named score may be: `{loss: 1.5}`."""
     base: dict[str, Allowance] | None = None
     """The largest regression from the base model in each named score: `{loss: 0}` or `{loss: 1%}`. Absent, none in
-    `loss` (for GRPO, `reward`). `{}` turns the check off, and also accepts a model that training did not change."""
+    the main score. `{}` turns the check off, and also accepts a model that training did not change."""
     champion: dict[str, Allowance] | None = None
     """The same, from the champion."""

@@ -14,7 +14,7 @@ from tpu_engine.errors import BadInput
 from tpu_engine.storage import store
 from tpu_engine.storage.json_lines import as_line, plain_json
 
-REMEDY = "Choose another --output, or delete it"
+REMEDY = "Choose another file for --output, or delete it"
 
 
 def hidden_beside(output: str, suffix: str) -> str:

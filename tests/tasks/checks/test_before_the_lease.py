@@ -13,6 +13,7 @@ from tests import tiny
 from tests.engine import Engine
 from tests.standins.tpu_api import TPU
 from tpu_engine.errors import BadInput
+from tpu_engine.methods.user_imports import user_functions
 from tpu_engine.recipe import load_recipe
 from tpu_engine.recipe.compute import Compute
 from tpu_engine.recipe.schema import Publish
@@ -84,7 +85,8 @@ def test_an_import_that_the_hosts_lack(tmp_path, gcs):
 
     def check(source, packages=()):
         (tmp_path / "rewards.py").write_text(source + tiny.REWARDS)
-        check_libraries(pin_recipe(load_recipe(recipe, {"compute.packages": list(packages)})))
+        pinned = pin_recipe(load_recipe(recipe, {"compute.packages": list(packages)}))
+        check_libraries(pinned, user_functions(pinned.recipe))
 
     check("import json, numpy\ntry:\n    import absent\nexcept ImportError:\n    pass\n")
     check("import hypothesis\n", ["hypothesis"])

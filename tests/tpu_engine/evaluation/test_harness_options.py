@@ -7,10 +7,11 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine
+from tests.test_combinations import OPEN_THOUGHT
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation.harness import HarnessModel
 from tpu_engine.evaluation.harness_tasks import generation_of
-from tpu_engine.weights.sharded_model import tokenizer_of
+from tpu_engine.weights.sharded_model import chat_format_of
 from tpu_engine.worker.readiness import check_ready
 
 
@@ -19,12 +20,13 @@ def request(**options):
 
 
 def test_every_spelling_of_the_limit_reaches_the_sampler(tmp_path, monkeypatch):
-    def answer(model, weights, chat, prompts, most, raw, stops):
-        return [SimpleNamespace(content=f"{most} tokens") for _ in prompts]
+    def answer_ids(model, weights, prompts, sampling):
+        return [chat.tokenizer.encode(f"{sampling.max_new_tokens} tokens") for _ in prompts]
 
-    monkeypatch.setattr("tpu_engine.evaluation.harness.answer", answer)
+    monkeypatch.setattr("tpu_engine.evaluation.harness.answer_ids", answer_ids)
     engine = Engine(tiny.write_project(tmp_path))
-    model = HarnessModel(SimpleNamespace(context=512), {}, tokenizer_of(engine.converted, engine.recipe.data))
+    chat = chat_format_of(engine.converted, engine.recipe)
+    model = HarnessModel(SimpleNamespace(context=512, recipe=engine.recipe), {}, chat)
     requests = [
         request(max_gen_toks=1, until=" "),
         request(max_new_tokens=2, num_beams=1, until=["", " tok"]),
@@ -33,6 +35,23 @@ def test_every_spelling_of_the_limit_reaches_the_sampler(tmp_path, monkeypatch):
         request(),
     ]
     assert model.generate_until(requests) == ["1", "2", "3 tokens", "4 tokens", "256 tokens"]
+
+
+@pytest.mark.parametrize(
+    ("template", "mark", "expected"),
+    [(OPEN_THOUGHT, None, "7"), (OPEN_THOUGHT, "", "<think>1"), (None, None, "<think>1"), (None, "2", "</think>")],
+)
+def test_a_task_sees_what_follows_the_end_of_reasoning(tmp_path, monkeypatch, template, mark, expected):
+    def answer_ids(model, weights, prompts, sampling):
+        assert (sampling.stop_strings is None) == (expected != "<think>1")
+        return [chat.tokenizer.encode("<think>1\n\n2</think>\n\n7\n\nmore<|im_end|>")]
+
+    monkeypatch.setattr("tpu_engine.evaluation.harness.answer_ids", answer_ids)
+    evaluate = {"tasks": ["own"], "think_end_token": mark}
+    engine = Engine(tiny.write_project(tmp_path, data={"chat_template": template}, evaluate=evaluate))
+    chat = chat_format_of(engine.converted, engine.recipe)
+    model = HarnessModel(SimpleNamespace(context=512, recipe=engine.recipe), {}, chat)
+    assert model.generate_until([request(until=["\n\n"])]) == [expected]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import generated, intervals
 from tpu_engine.protocol.stages.evaluate import numbers
 from tpu_engine.recipe import Recipe
+from tpu_engine.storage.answers import read_answers
 
 TRUTHS = [
     "the cat sat on the red mat today",
@@ -143,14 +144,24 @@ def test_harness_scores_equal_those_of_its_hf_back_end(tmp_path, reference, monk
         (tmp_path / f"tasks/{name}.yaml").write_text(
             json.dumps({"task": name, "test_split": "test", "doc_to_text": asked, **source, **task})
         )
-    recipe = tiny.write_project(
-        tmp_path, evaluate={"tasks": list(tasks), "task_folder": "tasks"}, train={"steps": 150, "save_every": 150}
-    )
+    evaluate = {"tasks": list(tasks), "task_folder": "tasks", "apply_chat_template": False}
+    recipe = tiny.write_project(tmp_path, evaluate=evaluate, train={"steps": 150, "save_every": 150})
     engine = Engine(recipe)
     found = numbers(engine.run("train", "export", "evaluate")["tuned"])
-    expected = reference(
-        "harness.scores", folder=str(Path(engine.dir, "model")), task_folder=str(tmp_path / "tasks"), tasks=list(tasks)
-    )
-    print(expected)
+    places = {"folder": str(Path(engine.dir, "model")), "task_folder": str(tmp_path / "tasks")}
+    expected, _ = reference("harness.scores", **places, tasks=list(tasks))
     assert {name: x for name, x in found.items() if "/" in name} == pytest.approx(expected, rel=1e-4)
     assert min(expected["write/exact_match"], expected["next/acc"], expected["choose/acc"]) > 0
+
+    for name in ("choose", "write"):
+        task = {"task": name, "test_split": "test", "description": "Shout.", **source, **tasks[name]}
+        (tmp_path / f"tasks/{name}.yaml").write_text(json.dumps(task | {"doc_to_text": "prompt"}))
+    for options in ({}, {"num_fewshot": 2}, {"num_fewshot": 1, "think_end_token": "E"}):
+        asked = {"tasks": ["choose", "write"], **options}
+        scores = Engine(recipe, {"evaluate": {"task_folder": "tasks", "shown_answers": 0, **asked}}).run("evaluate")
+        expected, documents = reference("harness.scores", **places, **asked, apply_chat_template=True)
+        assert {name: x for name, x in numbers(scores["tuned"]).items() if "/" in name} == pytest.approx(expected)
+        saved = read_answers(engine.dir, "tuned")
+        assert [(row["prompt"], row["generated"]) for row in saved if row["task"] == "write"] == documents["write"]
+        assert [row["prompt"] for row in saved if row["task"] == "choose"] == [x for x, _ in documents["choose"]]
+        assert saved[0]["prompt"].count("<|im_start|>assistant") == 1 + options.get("num_fewshot", 0)

@@ -10,6 +10,8 @@ from tests.command import podtune
 from tpu_engine.errors import BadInput
 from tpu_engine.inference import load
 from tpu_engine.serving.answer_file import AnswerSettings, answer_file
+from tpu_engine.serving.local_answerer import LocalAnswerer
+from tpu_engine.storage import store
 
 ROWS = [{"id": number, "prompt": "é" * number + "?", "answer": "unseen"} for number in range(5)]
 
@@ -24,7 +26,11 @@ def settings(tmp_path_factory):
 
 def answer(rows, folder, settings, batch_size=2):
     source = tiny.write_rows(folder / "in.jsonl", rows)
-    return answer_file(str(source), folder / "out.jsonl", settings, batch_size, lambda event: None)
+    return answer_here(str(source), folder / "out.jsonl", settings, batch_size)
+
+
+def answer_here(source, output, settings, batch_size=2):
+    return answer_file(source, str(output), settings, LocalAnswerer(settings, str(output), batch_size))
 
 
 def test_rows_are_answered_in_order_and_a_cut_file_resumes_to_the_same(settings, tmp_path):
@@ -59,6 +65,32 @@ def test_a_bad_row_is_found_before_any_is_answered(settings, tmp_path, row, caus
     with pytest.raises(BadInput, match=cause):
         answer([*ROWS, row], tmp_path, settings)
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_samples_are_rows_that_resume_within_a_prompt(settings, tmp_path):
+    settings, output = replace(settings, samples=3), tmp_path / "out.jsonl"
+    rows = [row | {"sample": "mine"} for row in ROWS]
+    assert answer(rows, tmp_path, settings) == (15, 0)
+    lines = output.read_bytes().splitlines(keepends=True)
+    found = list(map(json.loads, lines))
+    assert [(row["id"], row["sample"], row["input_sample"]) for row in found[2:4]] == [(0, 2, "mine"), (1, 0, "mine")]
+    assert len({row["generated"] for row in found}) > 12
+    output.write_bytes(b"".join(lines[:7]))
+    assert answer(rows, tmp_path, settings) == (15, 7) and output.read_bytes() == b"".join(lines)
+    with pytest.raises(BadInput, match="all samples are the same"):
+        answer(rows, tmp_path, replace(settings, temperature=0))
+
+
+def test_a_buckets_output_is_the_same_grows_with_its_input_and_replaces_nothing(settings, tmp_path, gcs):
+    answer(ROWS, tmp_path, settings)
+    for count, counts in ((2, (2, 0)), (5, (5, 2)), (5, (5, 5))):
+        store.write_bytes(f"{gcs}/in.jsonl", tiny.write_rows(tmp_path / "part.jsonl", ROWS[:count]).read_bytes())
+        assert answer_here(f"{gcs}/in.jsonl", f"{gcs}/out.jsonl", settings) == counts
+    assert store.read_bytes(f"{gcs}/out.jsonl") == (tmp_path / "out.jsonl").read_bytes()
+    assert sorted(store.files(gcs)) == [".out.jsonl.settings", "in.jsonl", "out.jsonl"]
+    store.write_bytes(f"{gcs}/mine.jsonl", b"mine")
+    with pytest.raises(BadInput, match="did not write it"):
+        answer_here(f"{gcs}/in.jsonl", f"{gcs}/mine.jsonl", settings)
 
 
 def test_a_file_of_someone_elses_is_left_alone(settings, tmp_path):
@@ -98,7 +130,7 @@ def test_the_input_may_be_a_folder_that_holds_the_output(settings, tmp_path):
     tiny.write_rows(tmp_path / "test.jsonl", ROWS[2:])
 
     def answer_folder(name, settings):
-        return answer_file(str(tmp_path), tmp_path / name, settings, 2, lambda event: None)
+        return answer_here(str(tmp_path), tmp_path / name, settings)
 
     assert [answer_folder("out.jsonl", settings) for _ in range(2)] == [(2, 0), (2, 2)]
     assert answer_folder("other.jsonl", replace(settings, split="test[1:]")) == (2, 0)
@@ -112,7 +144,7 @@ def test_the_input_may_be_a_hub_data_set(settings, tmp_path, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.dataset_info", lambda name, revision: SimpleNamespace(sha="a" * 40))
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert answer_file("owner/set", tmp_path / "out.jsonl", settings, 2, lambda event: None) == (2, 0)
+    assert answer_here("owner/set", tmp_path / "out.jsonl", settings) == (2, 0)
 
 
 @pytest.mark.full

@@ -18,6 +18,7 @@ from tests.tpu_engine.data.workshop import assistant, user
 from tpu_engine import inference
 from tpu_engine.data.chat.tokenizer import recipe_template
 from tpu_engine.generation.batcher import Batcher
+from tpu_engine.generation.synthetic import on_devices
 from tpu_engine.recipe.data import Data
 from tpu_engine.serving.api import make_api
 from tpu_engine.worker import handlers
@@ -128,7 +129,7 @@ def test_text_streams_while_tools_are_offered_and_calls_come_whole(tmp_path):
 
 def test_generate_reads_rows_as_training_does_and_writes_json(tmp_path, monkeypatch):
     model = write_speaker(tmp_path / "model", ["Yes."])
-    seen = spy_on_sampler(monkeypatch, inference)
+    seen = spy_on_sampler(monkeypatch, on_devices)
     rows = [{"system": "S", "prompt": "q", "label": False, "reasoning": "r"}, {"text": "Human: q\n\nAssistant: a"}]
     tiny.write_rows(tmp_path / "in.jsonl", rows)
     first, _ = answers(tmp_path, model, "in.jsonl")
