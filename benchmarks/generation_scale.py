@@ -33,7 +33,13 @@ def commands(folder: Path, count: int, cluster: Cluster) -> dict[str, list[str]]
     (folder / "model/generation_config.json").write_text(json.dumps({"eos_token_id": [2, *range(100, 190)]}))
     (folder / "graders.py").write_text(GRADER)
     source = tiny.write_rows(folder / "prompts.jsonl", [{"prompt": f"{number:06}?"} for number in range(count)])
-    answering = ["generate", folder / "model", f"--input={source}", f"--max-new-tokens={NEW_TOKENS}", "--batch-size=128"]
+    answering = [
+        "generate",
+        folder / "model",
+        f"--input={source}",
+        f"--max-new-tokens={NEW_TOKENS}",
+        "--batch-size=128",
+    ]
     return {
         "generate": command_line(*answering, "--output", folder / "here.jsonl"),
         "generate on two hosts": command_line(*answering, "--output", folder / "hosts.jsonl", "--recipe", recipe),
@@ -63,7 +69,9 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 for way, command in commands(Path(folder), count, cluster).items():
                     print(json.dumps({"way": way, "rows": count, **measure(command, cluster)}), flush=True)
-                here, on_hosts = (Path(folder, name).read_bytes().splitlines() for name in ("here.jsonl", "hosts.jsonl"))
+                here, on_hosts = (
+                    Path(folder, name).read_bytes().splitlines() for name in ("here.jsonl", "hosts.jsonl")
+                )
                 differing = sum(first != second for first, second in zip(here, on_hosts, strict=True))
                 print(json.dumps({"rows": count, "differing": differing}), flush=True)
 

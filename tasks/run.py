@@ -102,13 +102,14 @@ class Run:
 
     def result(self, status: Status = "completed") -> RunResult:
         stages = {name: state(outcome.cached) for name, outcome in self.outcomes.items()}
+        made = {"generate": stages["generate"]} if "generate" in stages else {}  # It comes before all the others.
         result = RunResult(
             format=runs.FORMAT,
             status=status,
             run_dir=self.directory or None,
             model_dir=self._exported("model"),
             report=store.join(self.directory, "report.html") if "export" in self.outcomes else None,
-            stages={"prepare": state(self.data.cached), **stages},
+            stages={**made, "prepare": state(self.data.cached), **stages},
             data=self.data.audit,
             chosen=[ChosenSetting(key=key, value=value, reason=reason) for key, value, reason in self.choices],
             eval={},

@@ -15,6 +15,7 @@ DESCRIPTIONS = {  # Each artifact's key has a description.
     "training": "The loss and the speed at some of the steps.",
     "export": "The exported files, as they were read back and checked.",
     "evaluation": "Scores and answers, before and after.",
+    "judge": "The judge's verdicts on the tuned model's answers.",
     "gate": "Each of the gate's checks.",
     "published-model": "The model on the Hub.",
     "report": "The verdict, the curves and the scores of the whole run.",

@@ -14,6 +14,7 @@ from tasks.reporting.outcome import score_title
 from tasks.reporting.page import Section, gate_section, model_places, rejection, render, with_rows
 from tasks.reporting.score_tables import TextTable
 from tpu_engine.data.audit.records import scores_training_data
+from tpu_engine.evaluation.score_names import EVEN
 from tpu_engine.methods.registry import training_figure
 from tpu_engine.storage import runs, store
 
@@ -90,5 +91,5 @@ def _charts(result: SweepResult) -> dict[str, str]:
 
     draw(f"Training {figure}", {rank: training_line(figure, rows) for rank, rows in metrics.items()}, [])
     held_out = {rank: held_out_line(score, rows) for rank, rows in metrics.items()}
-    draw(evaluated[0].upper() + evaluated[1:], held_out, [winner["eval"]["base"][score]])
+    draw(evaluated[0].upper() + evaluated[1:], held_out, [winner["eval"]["base"].get(score, EVEN)])
     return charts

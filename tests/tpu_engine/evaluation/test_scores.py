@@ -153,6 +153,7 @@ def test_harness_scores_equal_those_of_its_hf_back_end(tmp_path, reference, monk
     assert {name: x for name, x in found.items() if "/" in name} == pytest.approx(expected, rel=1e-4)
     assert min(expected["write/exact_match"], expected["next/acc"], expected["choose/acc"]) > 0
 
+    tasks["write"]["generation_kwargs"]["until"] = ["\n"]
     for name in ("choose", "write"):
         task = {"task": name, "test_split": "test", "description": "Shout.", **source, **tasks[name]}
         (tmp_path / f"tasks/{name}.yaml").write_text(json.dumps(task | {"doc_to_text": "prompt"}))

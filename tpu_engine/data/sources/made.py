@@ -29,9 +29,9 @@ def as_source(key: str, asked: DataSource, made: MadeRows) -> LocatedSource:
 
 
 def with_own_reference(sample: Sample, row: Row) -> Sample:
-    """Have metrics compare with the source's own reference, where it has one, and give them its columns."""
-    if sample.note is None:
-        return sample
+    """Have metrics see a held-out row as the graders saw it, with the source's own reference where it has one."""
     origin = row[ORIGIN]
+    if sample.note is None or "prompt" not in origin:
+        return sample
     reference = origin["reference"] or sample.note["answer"]
-    return replace(sample, note={**sample.note, "answer": reference, "columns": origin.get("columns", {})})
+    return replace(sample, note={"prompt": origin["prompt"], "answer": reference, "columns": origin["columns"]})

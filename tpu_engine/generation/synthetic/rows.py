@@ -139,5 +139,5 @@ def as_row(question: Question, sample: Sample, example_type: ExampleType, grades
     if given := [each for each in grades if each]:
         origin["grades"] = given
     if question["is_held_out"]:
-        origin["columns"] = question["note"]["columns"]
+        origin |= {"prompt": question["note"]["prompt"], "columns": question["note"]["columns"]}
     return row | {ORIGIN: origin}
