@@ -60,7 +60,7 @@ def prompts_in(uri):
 
 
 def teach(endpoint):
-    """Each question gets, in any order: the right answer twice, a wrong one, one that is cut off, and one that thinks."""
+    """Each question gets, in any order: the right answer twice, a wrong one, one cut off, and one that thinks."""
     turns = {}
 
     def reply(text):
@@ -201,7 +201,7 @@ def test_the_flow_needs_no_recipe_and_names_its_parameters(tmp_path, jobs, monke
         "generate", "model", "--input=questions.jsonl", "--output=here.jsonl", "--samples=2", "--max-new-tokens=4"
     )
     assert Path("out.jsonl").read_bytes() == Path("here.jsonl").read_bytes()
-    with pytest.raises(BadInput, match="was begun with .* Choose another file for the `output` parameter"):
+    with pytest.raises(BadInput, match=r"was begun with .* Choose another file for the `output` parameter"):
         generate("model", "questions.jsonl", "out.jsonl")
     with pytest.raises(BadInput, match="would change nothing"):
         generate("model", "questions.jsonl", "other.jsonl", overrides={"train.steps": 1})

@@ -102,7 +102,7 @@ def test_changed_rows_are_matched_by_their_prompts(tmp_path):
         return [{"prompt": name, "reference": "r", "generated": f"{name}{x}", "scores": {"m": x}} for name, x in scores]
 
     first = rows([("a", 0), ("b", 1), ("c", 1), ("d", 0), ("only", 0)])
-    second = rows([("d", 0.5), ("c", 0), ("b", 1), ("a", 1)]) + [rows([("b", 0)])[0] | {"sample": 0}]
+    second = [*rows([("d", 0.5), ("c", 0), ("b", 1), ("a", 1)]), rows([("b", 0)])[0] | {"sample": 0}]
     changes = changes_between(load_recipe(tiny.write_project(tmp_path)), first, second)
     assert [row["answers"] for row in changes["better"]["rows"]] == [["a0", "a1"], ["d0", "d0.5"]]
     assert (changes["worse"]["count"], changes["worse"]["rows"][0]["values"]) == (1, [1, 0])
