@@ -49,13 +49,13 @@ docs: install
 	$(BIN)/python -m docs.make_recipe_page
 
 constraints: install
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra tpu --extra serve --extra vision --extra benchmarks --extra gke --extra gpu-compiler --group dev \
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra tpu --extra serve --extra benchmarks --extra gke --extra gpu-compiler --group dev \
 		--no-header --no-annotate pyproject.toml -o constraints.txt
 
 # libtpu is built for x86-64 Linux only, and some registries do not serve it. Everything else works without it.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/python -m pip install --quiet -c constraints.txt uv; }
-	$(INSTALL) --python $(VENV) -c constraints.txt -e '.[serve,benchmarks,vision,gke,gpu-compiler]' --group dev
+	$(INSTALL) --python $(VENV) -c constraints.txt -e '.[serve,benchmarks,gke,gpu-compiler]' --group dev
 	@$(INSTALL) --python $(VENV) -c constraints.txt libtpu || echo '$(NO_COMPILER)' >&2
 	touch $@
 

@@ -11,7 +11,7 @@ from tpu_engine.protocol.stages.plan import BenchJob
 
 @stage(retry_delays=(2,))
 def bench(pinned: Pinned, train_data: str) -> BenchResult:
-    job = BenchJob(recipe=pinned.recipe, train_data=train_data, plan=plan_request(pinned, tpu=""))
+    job = BenchJob(recipe=pinned.recipe, train_data=train_data, plan=plan_request(pinned, "", train_data))
     with lease(pinned.recipe, "") as workers:
         result = BenchResult.model_validate(workers.run(job, Relay()))
     show_markdown(bench_report(result), key="bench")

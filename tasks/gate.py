@@ -3,6 +3,7 @@
 from prefect import get_run_logger
 
 from tasks.checks import preflight
+from tasks.checks.images import check_same_images, has_images
 from tasks.checks.pinning import Pinned
 from tasks.checks.prompting import check_prompting, compares_tasks_only
 from tasks.convert import convert, left_to_hosts
@@ -62,6 +63,8 @@ def pin_champion(challenger: Pinned, data: Prepared, champion: str, chat: bool) 
     model = Model(source=exports.model_of(champion))
     rival = Pinned(challenger.recipe.model_copy(update={"model": model}), pin_source(model), {})
     preflight.check_champion(challenger.recipe, rival.model)
+    if has_images(data.audit):
+        check_same_images(challenger.recipe, challenger.model, rival.model, f"gate.champion: {rival.model.source}")
     check_prompting(challenger, data, rival.model, chat)
     _check_rows_are_new_to(champion, challenger.recipe, data)
     return rival

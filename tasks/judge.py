@@ -12,6 +12,8 @@ from tasks.reporting.score_tables import verdict_table
 from tasks.reporting.warnings import warn
 from tasks.run import Run
 from tasks.stage import Outcome, Relay, stage
+from tpu_engine.data.images.stored import StoredImages
+from tpu_engine.data.rows import Rows
 from tpu_engine.errors import PodtuneError
 from tpu_engine.evaluation import win_rate
 from tpu_engine.evaluation.intervals import Counts
@@ -39,7 +41,8 @@ def judge(run: Run) -> Outcome:
             raise PodtuneError(f"{run.directory} was evaluated anew meanwhile. Running the recipe again judges that.")
         cached = record.result["tuned"].get("judge", {}).get("id") == identity
         if not cached:
-            record.result["tuned"] = _judged_scores(run.recipe, folder, record.result)
+            images = Rows(run.data.eval).images if run.data.eval and run.train_job.has_images else None
+            record.result["tuned"] = _judged_scores(run.recipe, folder, record.result, images)
             record.result["tuned"]["judge"]["id"] = identity
             records.save_record(folder, "evaluate", record)
     run.outcomes["evaluate"] = Outcome(record.result, run.outcomes["evaluate"].cached)
@@ -48,13 +51,15 @@ def judge(run: Run) -> Outcome:
     return Outcome(counted, cached)
 
 
-def _judged_scores(recipe: Recipe, folder: str, scores: Evaluation) -> ModelScores:
+def _judged_scores(recipe: Recipe, folder: str, scores: Evaluation, images: StoredImages | None) -> ModelScores:
     assert recipe.evaluate.judge
     saved = answers.read_answers(folder, "tuned")
     tuned = list(filter(win_rate.is_compared, saved))
     others = {model: _answers_to_same(tuned, folder, model) for model in WIN_RATES if model in scores}
     with JudgeClient(recipe.evaluate.judge, recipe.store) as client, reporting_progress(Relay()):
-        comparisons = {model: win_rate.compare_answers(client, tuned, theirs) for model, theirs in others.items()}
+        comparisons = {
+            model: win_rate.compare_answers(client, tuned, theirs, images) for model, theirs in others.items()
+        }
     set_names = [answer.get("set", "") for answer in tuned]
     counts = {model: win_rate.win_counts(found, set_names) for model, found in comparisons.items()}
 

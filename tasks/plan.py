@@ -16,6 +16,7 @@ from tasks.stage import Outcome, Relay, stage
 from tpu_engine.errors import BadInput
 from tpu_engine.hardware.specs import TPU_CHIPS
 from tpu_engine.methods.registry import method_of
+from tpu_engine.models.families import for_images
 from tpu_engine.models.spec.config import read_config
 from tpu_engine.planning.hardware import GpuHost, hardware_named
 from tpu_engine.planning.plans import Plan, plan_table
@@ -29,15 +30,22 @@ PLANNED_SECTIONS = ("method", "model", "data", "train", "evaluate", "export")
 
 
 @stage(retry_delays=(2,))
-def plan(pinned: Pinned, hardware: str, train_data: str | None, hlo: str | None = None, lower: bool = True) -> Outcome:
+def plan(
+    pinned: Pinned,
+    hardware: str,
+    train_data: str | None,
+    hlo: str | None = None,
+    lower: bool = True,
+    has_images: bool = False,
+) -> Outcome:
     """Plan the run for a slice or a host of GPUs, or for the smallest slice that fits if `hardware` is a generation.
 
-    `hlo` is a folder for the programs' text.
+    `hlo` is a folder for the programs' text. `has_images` says that the held-out rows have some.
     """
     recipe = pinned.recipe
     named = None if hardware in TPU_CHIPS else hardware_named(hardware)
     has_compiler = isinstance(named, GpuHost) or bool(importlib.util.find_spec("libtpu"))
-    request = plan_request(pinned, named.name if named else hardware)
+    request = plan_request(pinned, named.name if named else hardware, train_data, has_images)
     request = request.model_copy(update={"hlo": hlo, "compile": has_compiler, "lower": lower})
     if not has_compiler:
         message = "The TPU compiler is not installed (the tpu extra), so this plan's memory is an estimate."
@@ -59,10 +67,13 @@ def plan(pinned: Pinned, hardware: str, train_data: str | None, hlo: str | None 
     return Outcome(found, cached)
 
 
-def plan_request(pinned: Pinned, tpu: str) -> PlanRequest:
+def plan_request(pinned: Pinned, tpu: str, train_data: str | None, has_images: bool = False) -> PlanRequest:
     """Build a plan's request, with the configs of all the models that the recipe's method runs."""
     recipe = pinned.recipe
-    config = read_config(pinned.model.uri("config.json"))
+    has_images |= _stores_images(train_data) if train_data else recipe.expects_images
+    config = preflight.with_trained_tower(recipe, read_config(pinned.model.uri("config.json")))
+    if has_images:
+        config = for_images(config)
     preflight.check_model(recipe, config)
     others = method_of(recipe).other_models(recipe)
     configs = {other.source: read_config(pinned.others[other.source].uri("config.json")) for other in others}
@@ -74,6 +85,10 @@ def plan_request(pinned: Pinned, tpu: str) -> PlanRequest:
         reference=next((configs[other.source] for other in others if not other.stays_loaded), None),
         mesh=recipe.compute.mesh,
     )
+
+
+def _stores_images(folder: str) -> bool:
+    return "images" in store.read_json(store.join(folder, store.MANIFEST))
 
 
 def fit_to_slice(run: Run, pinned: Pinned) -> None:
@@ -89,7 +104,7 @@ def fit_to_slice(run: Run, pinned: Pinned) -> None:
         SliceType.named(compute.tpu.type)
     except BadInput as error:
         return warn(f"Memory is not checked: {error}.", get_run_logger())
-    run.outcomes["plan"] = plan(pinned, compute.tpu.type, run.data.train)
+    run.outcomes["plan"] = plan(pinned, compute.tpu.type, run.data.train, has_images=run.train_job.has_images)
     found = Plan.model_validate(run.outcomes["plan"].result)
     if not found.fits:
         problem = "; ".join(

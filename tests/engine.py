@@ -48,7 +48,7 @@ class Engine:
         return [handlers.run(self.job(name), self.devices) for name in names][-1]
 
     def model(self):
-        return open_model(self.recipe, self.converted, self.devices)
+        return open_model(self.recipe, self.converted, self.devices, self.train_job.has_images)
 
     def start_weights(self):
         return self.model().load_frozen(self.converted) | self.model().load_start(self.converted)
@@ -59,7 +59,11 @@ class Engine:
     def examples(self, side="train"):
         """For each prepared row, its examples as lists: what a reference is given."""
         rows = Rows(getattr(self.data, side))
-        batch = {name: x for name, x in rows.take(range(len(rows)), rows.width).items() if not name.endswith("_at")}
+        batch = {
+            name: x
+            for name, x in rows.take(range(len(rows)), rows.width).items()
+            if not name.endswith("_at") and x.ndim == 2
+        }
         return [
             [{name: x[i][segments == s].tolist() for name, x in batch.items()} for s in range(1, segments.max() + 1)]
             for i, segments in enumerate(batch["segments"])

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +13,10 @@ import jax
 from tpu_engine.data.chat.format import Prompt
 from tpu_engine.data.chat.prompting import Prompter, as_trained
 from tpu_engine.data.chat.tokenizer import load_tokenizer
+from tpu_engine.data.conversations.training_keys import NO_IMAGES
+from tpu_engine.data.images.processor import ImageLimit
+from tpu_engine.data.images.references import find_images, load_image
+from tpu_engine.data.record import BadRow
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.sampler import Shape, engine_for, in_order, sequences_of
 from tpu_engine.generation.sequences import Sampling
@@ -19,18 +24,23 @@ from tpu_engine.generation.weights import DecodingModel, for_decoding
 from tpu_engine.hardware import chips
 from tpu_engine.hardware.sharding import make_mesh
 from tpu_engine.methods.registry import method_of
-from tpu_engine.models.families import Config, architecture
+from tpu_engine.models.families import Config, architecture, for_images, image_processor
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.models.spec.config import read_config
+from tpu_engine.models.spec.config import image_reader, read_config
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage import exports
 from tpu_engine.storage.kept_checkpoints import checkpoint_at
 from tpu_engine.storage.model_files import PinnedModel
 from tpu_engine.training.checkpoint_model import CheckpointModel
-from tpu_engine.weights.convert.hf_checkpoint import main_dtype, open_checkpoint
+from tpu_engine.weights.convert.hf_checkpoint import main_dtype, open_with_format
 from tpu_engine.weights.convert.model_source import pin_source
+from tpu_engine.weights.files.carried_tower import tower_weights
+from tpu_engine.weights.files.read import StoredTensor
+from tpu_engine.weights.files.source_format import SourceFormat
 from tpu_engine.weights.sharded_model import ShardedModel, manifest
+
+NOT_LOADED = "the model was loaded with images=False"
 
 
 @dataclass(frozen=True)
@@ -73,7 +83,7 @@ class LoadedModel(Prompter):
             raise BadInput(f"max_new_tokens is at least 1, not {max_new_tokens}")
         is_single = isinstance(prompt, str) or any(isinstance(item, dict) for item in prompt)
         prompts: list[Any] = [prompt] if is_single else list(prompt)
-        encoded = [self.encode(each, chat) for each in prompts]
+        encoded = [self._encode_with_images(each, chat) for each in prompts]
         for ids in encoded:
             self.check_room(ids, max_new_tokens)
         if not encoded:
@@ -86,6 +96,15 @@ class LoadedModel(Prompter):
             for each, ids, written in zip(prompts, encoded, sampled, strict=True)
         ]
         return answers[0] if is_single else answers
+
+    def _encode_with_images(self, prompt: Prompt, chat: bool | None) -> list[int]:
+        if isinstance(prompt, str):
+            return self.encode(prompt, chat)
+        try:
+            marked, files = find_images(prompt, load_image)
+            return self.encode(marked, chat, images=self.read_images(files))
+        except BadRow as error:
+            raise BadInput(f"the prompt cannot be used: {error}") from None
 
     def sample(
         self, numbered_prompts: Iterable[tuple[int, list[int]]], sampling: Sampling, seed: int, shape: Shape
@@ -106,10 +125,12 @@ def load(
     dtype: str = "auto",
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    images: bool = True,
 ) -> LoadedModel:
     """Load a Hub id, a model's folder, a run, one of its checkpoints or a name's best, over this machine's devices.
 
     `adapter` is a PEFT adapter to merge in, as a recipe's `model.adapter`. An adapter alone will do as the source.
+    Without `images`, a model's vision tower is not loaded.
     """
     if dtype not in ("auto", "float32", "bfloat16", "float16"):
         raise BadInput(f"dtype is auto, float32, bfloat16 or float16, not {dtype}")
@@ -119,15 +140,28 @@ def load(
             raise BadInput(f"revision applies to Hub models, and {source} is a checkpoint")
         if adapter:
             raise BadInput(f"{source} is a checkpoint, which takes no adapter; export it first")
-        return _load_checkpoint(CheckpointModel.open(checkpoint), dtype)
+        return _load_checkpoint(CheckpointModel.open(checkpoint), dtype, images)
     pinned = _pin_files(recipe)
     config = read_config(pinned.uri("config.json"))
     if architecture(config).scores:
         raise BadInput(f"{source} is a reward model, which writes no text")
-    stored = open_checkpoint(pinned, config)
+    stored, source_format = open_with_format(pinned, config)
+    no_images = _why_no_images(config, source_format.carried) if images else NOT_LOADED
+    config = for_images(config, not no_images)
+    stored |= tower_weights(config, source_format.carried)
     model = _on_local_devices(recipe, config, dtype, main_dtype(stored))
-    weights = model.read_untrained(stored)
-    return _loaded(model, weights, load_tokenizer(pinned.side_folder(), Data()))
+    return _loaded(model, model.read_untrained(stored), pinned.side_folder(), no_images)
+
+
+def _why_no_images(config: Config, carried: dict[str, StoredTensor]) -> str:
+    """Say why a model cannot be given images, if it cannot. A tower that is of no use does not keep it from text."""
+    if image_processor(config) is None:
+        return NO_IMAGES
+    try:
+        tower_weights(for_images(config), carried)
+    except BadInput as error:
+        return str(error)
+    return ""
 
 
 def content_digest(source: str, adapter: str | None = None) -> str:
@@ -151,11 +185,16 @@ def _pin_files(recipe: Recipe) -> PinnedModel:
     return pin_source(recipe.model.model_copy(update={"source": files}))
 
 
-def _load_checkpoint(kept: CheckpointModel, dtype: str) -> LoadedModel:
+def _load_checkpoint(kept: CheckpointModel, dtype: str, images: bool) -> LoadedModel:
     if method_of(kept.recipe).trains_classifier:
         raise BadInput(f"{kept.checkpoint.uri} is a reward model, which writes no text")
-    model = _on_local_devices(kept.recipe, manifest(kept.converted)["config"], dtype)
-    return _loaded(model, kept.weights(model), kept.tokenizer(model))
+    config = manifest(kept.converted)["config"]
+    if kept.recipe.model.vision == "trained":  # The checkpoint has the tower's weights.
+        no_images = ""
+    else:
+        no_images = _why_no_images(config, SourceFormat.of_converted(kept.converted).carried) if images else NOT_LOADED
+    model = _on_local_devices(kept.recipe, for_images(config, not no_images), dtype)
+    return _loaded(model, kept.weights(model), kept.side_folder(model), no_images)
 
 
 def _on_local_devices(recipe: Recipe, config: Config, dtype: str, stored_dtype: str = "") -> ShardedModel:
@@ -167,5 +206,7 @@ def _on_local_devices(recipe: Recipe, config: Config, dtype: str, stored_dtype: 
     return ShardedModel.for_inference(mesh, recipe.model_copy(update={"model": settings}), config, stored_dtype)
 
 
-def _loaded(model: ShardedModel, weights: Weights, tokenizer: Any) -> LoadedModel:
-    return LoadedModel(as_trained(tokenizer), model.context, model.setup, weights)
+def _loaded(model: ShardedModel, weights: Weights, side_folder: Path, no_images: str) -> LoadedModel:
+    images = None if no_images else image_reader(side_folder, ImageLimit.for_context(model.context))
+    chat = as_trained(load_tokenizer(side_folder, Data()), images)
+    return LoadedModel(chat, model.context, model.setup, weights, no_images=no_images)

@@ -62,5 +62,5 @@ def serve(
     app = api.make_api(loaded, batcher.Batcher(loaded.decoding, loaded.context, slots, queue), name)
     chat_page.mount_page(app, loaded, name)
     print(f"Serving {name} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr)
-    guarded = guard.Guard(app, os.environ.get("PODTUNE_API_KEY"))
+    guarded = guard.Guard(app, os.environ.get("PODTUNE_API_KEY"), takes_images=loaded.chat.images is not None)
     uvicorn.Server(uvicorn.Config(guarded, log_level="warning", timeout_graceful_shutdown=3)).run([listener])

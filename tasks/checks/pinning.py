@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tasks.checks.images import check_images, has_images, reader_of
 from tasks.checks.start_from import pin_start, require_start
 from tasks.release.verdict import check_score_names
 from tpu_engine.data.audit.records import Audit
 from tpu_engine.data.chat.tokenizer import recipe_template
 from tpu_engine.data.preparation import Prepared, prepare
-from tpu_engine.data.rows import Rows
 from tpu_engine.data.sources.made import MadeRows
 from tpu_engine.errors import BadInput
 from tpu_engine.methods.registry import method_of, training_choices
@@ -80,7 +80,8 @@ class Pinned:
     def prepare(self) -> Prepared:
         """Prepare the recipe's data for its method and its model."""
         limit = position_limit(self.model.uri("config.json"))
-        return prepare(self.recipe, self.model, method_of(self.recipe).example_type, limit, self.made)
+        images = reader_of(self.recipe, self.model)
+        return prepare(self.recipe, self.model, method_of(self.recipe).example_type, limit, self.made, images)
 
     def choices(self, audit: Audit) -> list[Choice]:
         """Choose the keys that the recipe leaves to `auto`, for data with this audit."""
@@ -112,8 +113,9 @@ class Pinned:
     def _job(self, data: Prepared) -> TrainJob:
         check_score_names(self.recipe, data.audit["eval"])
         settings = self.recipe.evaluate
-        if settings.answers_rows and data.eval and _has_images(Rows(data.eval)):
-            raise BadInput(f"{settings.answering_key}: the sampler takes no images, and the evaluation rows have them")
+        others = method_of(self.recipe).other_models(self.recipe)
+        named = {f"{other.source_key}: {other.source}": self.others[other.source] for other in others}
+        check_images(self.recipe, self.model, named, data.audit)
         if settings.answers_rows and (held_out := data.audit["eval"]) and held_out.get("desirable") == 0:
             raise BadInput(f"{settings.answering_key} needs good answers, and every evaluation row is labelled false")
         run_dir = store.join(self.recipe.store, "runs", self.recipe.name, self._fingerprint(data))
@@ -129,6 +131,7 @@ class Pinned:
             wheels=self.wheels,
             task_files=_task_files(self.recipe),
             task_archive=send_task_folder(self.recipe),
+            has_images=has_images(data.audit),
         )
 
     def _fingerprint(self, data: Prepared) -> str:
@@ -195,10 +198,6 @@ def _with_summary(recipe: Recipe, wheels: Wheels) -> Recipe:
 def _as_named(other: PinnedModel) -> PinnedModel:
     """Return the files that the recipe names. If they are an adapter's, those name the base."""
     return other.adapter.files if other.adapter else other
-
-
-def _has_images(rows: Rows) -> bool:
-    return "patches" in rows.take([-1], rows.width)
 
 
 def _task_files(recipe: Recipe) -> str | None:

@@ -7,7 +7,7 @@ from tasks.checks.trained_weights import check_lora
 from tpu_engine.data.chat.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
 from tpu_engine.methods.registry import method_of
-from tpu_engine.models.families import Config, architecture
+from tpu_engine.models.families import Config, architecture, for_images, image_processor
 from tpu_engine.models.spec import lora
 from tpu_engine.models.spec.config import read_config
 from tpu_engine.models.spec.kernel_choice import choose_kernel
@@ -20,7 +20,7 @@ from tpu_engine.weights.convert.model_source import pin_source
 def check_models(pinned: Pinned) -> Config:
     """Check the model to train and the method's others. Returns the config of the first."""
     recipe = pinned.recipe
-    config = _config(pinned.model)
+    config = with_trained_tower(recipe, _config(pinned.model))
     check_model(recipe, config)
     check_lora(recipe, pinned.model, config)
     for other in method_of(recipe).other_models(recipe):
@@ -65,14 +65,22 @@ def _has_tokens_of(other: PinnedModel, model: PinnedModel) -> bool:
     return _vocabulary(model).items() <= _vocabulary(other).items()
 
 
+def with_trained_tower(recipe: Recipe, config: Config) -> Config:
+    """Return the config with its vision tower if the recipe trains that, and otherwise as it is."""
+    if recipe.model.vision == "frozen":
+        return config
+    if image_processor(config) is None:
+        raise BadInput(f"model.vision: {config['model_type']} has no vision tower that podtune can train")
+    return for_images(config)
+
+
 def check_model(recipe: Recipe, config: Config) -> None:
     asked = recipe.model
+    config = with_trained_tower(recipe, config)
     arch = architecture(config)
     method = method_of(recipe)
-    if (arch.encoder or arch.vision) and method.decoders_only:
+    if arch.encoder and method.decoders_only:
         raise BadInput(f"method: {config['model_type']} models train with sft, not {recipe.method}")
-    if asked.vision == "trained" and not arch.vision:
-        raise BadInput(f"model.vision: {config['model_type']} has no vision tower that podtune can train")
     if asked.from_scratch and arch.vision and asked.vision == "frozen":
         raise BadInput("model.vision: a tower that starts from scratch must be trained")
     choose_kernel(arch, asked.attention, "tpu", asked.dtype, method.uses_dropout)

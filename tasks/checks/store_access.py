@@ -9,7 +9,7 @@ from tasks.checks.pinning import Pinned
 from tasks.dispatch import check_target
 from tasks.reporting.warnings import warn
 from tpu_engine.errors import BadInput
-from tpu_engine.models.families import architecture
+from tpu_engine.models.families import architecture, for_images
 from tpu_engine.models.layers.kind import count_weights
 from tpu_engine.models.spec.config import read_config
 from tpu_engine.models.spec.weight_specs import is_vision, weight_specs
@@ -79,7 +79,7 @@ def _check_slice_disk(job: RunJob) -> None:
 def _check_store_disk(job: RunJob, pinned: Pinned) -> None:
     """Refuse only what is sure to fail. The figures leave out LoRA's small checkpoints, and an export in float32."""
     recipe = job.recipe
-    specs = weight_specs(architecture(read_config(pinned.model.uri("config.json"))))
+    specs = weight_specs(architecture(for_images(read_config(pinned.model.uri("config.json")), job.has_images)))
     export = least_export_bytes(pinned)
     trained = {name: spec for name, spec in specs.items() if recipe.model.vision == "trained" or not is_vision(name)}
     weights = 0 if recipe.model.lora else count_weights(trained)

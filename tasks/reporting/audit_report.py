@@ -20,9 +20,11 @@ from tpu_engine.data.audit.records import (
     audit_sides,
 )
 from tpu_engine.errors import printable
+from tpu_engine.storage.disk import size_text
 
 SHOWN = 5  # This many rows are named for each finding. The JSON has more.
 FILES_SHOWN = 20
+IMAGE_HEADER = ["for", "different images", "image tokens", "of the largest", "stored"]
 _UNREAD = {
     "unknown_format": "its suffix is not one that is read",
     "other_split": "it is of another split",
@@ -57,6 +59,8 @@ def markdown(audit: Audit) -> str:
     blocks = ["## Data audit", *(f"- {text(printable(note))}" for note in _advice(audit))]
     for title, header, rows in _tables(audit):
         blocks += [f"### {title}", table(header, ([printable(cell) for cell in row] for row in rows))]
+    if shown := thumbnails(audit):
+        blocks += ["### Images as the model sees them", " ".join(f"![{caption}]({url})" for caption, url in shown)]
     for sample in _samples(audit):
         blocks += [f"### Sample from {text(printable(_place(sample)))}", "⟦This⟧ is trained on."]
         blocks.append(fenced("".join(_marked(sample, part) for part in sample["parts"]), "text"))
@@ -87,6 +91,23 @@ def yield_rows(audit: Audit) -> list[list[str]]:
     return rows
 
 
+def image_rows(audit: Audit) -> list[list[str]]:
+    """Tabulate the images of each side that has some, under `IMAGE_HEADER`."""
+    rows = []
+    for name, side in audit_sides(audit).items():
+        if images := side.get("images"):
+            tokens = f"{images['tokens']:,} ({images['tokens'] / side['tokens']:.0%})"
+            rows.append([name, f"{images['count']:,}", tokens, f"{images['largest']:,}", size_text(images["bytes"])])
+    return rows
+
+
+def thumbnails(audit: Audit) -> list[tuple[str, str]]:
+    """Return the caption and the URL of a few images, as the model sees them."""
+    images = next((side["images"] for side in audit_sides(audit).values() if "images" in side), None)
+    shown = images["thumbnails"] if images else []
+    return [(f"{each['width']} x {each['height']} pixels, {each['tokens']:,} tokens", each["url"]) for each in shown]
+
+
 def _tables(audit: Audit) -> Iterator[_AuditTable]:
     sides = audit_sides(audit)
     yield _AuditTable("Sources", ["for", "source", "detected", "examples"], list(_sources(sides)))
@@ -98,6 +119,9 @@ def _tables(audit: Audit) -> Iterator[_AuditTable]:
     columns = [_counts(side, reasons) for side in sides.values()]
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
     yield _AuditTable("Rows", ["", *sides], rows)
+
+    if rows := image_rows(audit):
+        yield _AuditTable("Images", IMAGE_HEADER, rows)
 
     if sets := audit["eval"] and audit["eval"].get("sets"):
         yield _AuditTable("Named sets", ["name", "examples"], [[name, f"{count:,}"] for name, count in sets.items()])

@@ -10,7 +10,7 @@ from tasks.release.run_result import RunResult
 from tasks.release.standing import standing_of
 from tasks.reporting import markdown
 from tasks.reporting.answers import changed_answers, held_out_answers, sample_blocks, sampled_answers
-from tasks.reporting.audit_report import yield_rows
+from tasks.reporting.audit_report import IMAGE_HEADER, image_rows, thumbnails, yield_rows
 from tasks.reporting.charts import chart, held_out_line, training_line
 from tasks.reporting.cost import cost_in_words
 from tasks.reporting.outcome import change_of
@@ -45,7 +45,8 @@ class Report:
     def html(self) -> str:
         train = self.result["data"]["train"]
         assert train
-        return render("run_report.html", **vars(self), sample=sample_blocks(train["samples"][0]))
+        sample = sample_blocks(train["samples"][0])
+        return render("run_report.html", **vars(self), sample=sample, thumbnails=thumbnails(self.result["data"]))
 
     def save(self) -> None:
         """Write report.html, and again if another command has promoted a run meanwhile."""
@@ -90,6 +91,7 @@ class Report:
             *sampled_answers(self.run.directory, self.rows),
             Section("Generated data", TextTable(["", ""], yield_rows(self.result["data"])), stacks=False),
             Section("Data", self._data(), stacks=False),
+            Section("Images", TextTable(IMAGE_HEADER, image_rows(self.result["data"])), stacks=False),
             Section("Dropped rows", self._dropped()),
             Section("Settings that were chosen", self._chosen()),
             Section("Throughput", self._throughput(), stacks=False),

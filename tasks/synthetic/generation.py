@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 
 from filelock import FileLock
 
+from tasks.checks.images import reader_of
 from tasks.checks.pinning import Pinned
 from tpu_engine.data.audit.records import Yield
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.prompting import Prompter, as_trained
 from tpu_engine.data.chat.tokenizer import recipe_tokenizer
+from tpu_engine.data.layouts.with_images import image_digests
 from tpu_engine.data.sources.locate import locate
 from tpu_engine.data.sources.made import HELD_OUT_FILE, TRAIN_FILE, MadeRows
 from tpu_engine.errors import BadInput, SourceChanged
@@ -208,13 +210,15 @@ def _questions_key(pinned: Pinned, number: int, answerer: Pinned | None) -> str:
     models = [pinned.model.side_digest(), answerer and answerer.model.side_digest(), number in pinned.teachers]
     settings = [data.model_dump(include=used), data.eval is None, data.generations[number].max_new_tokens, recipe.seed]
     identities = [each.identity() for each in sources]
+    if reader_of(recipe, pinned.model):
+        identities.append([image_digests(sources), data.max_image_tokens])
     return store.digest([REVISION, method_of(recipe).example_type.name, models, settings, identities])
 
 
 def _reader(pinned: Pinned, number: int, answerer: Pinned | None) -> QuestionReader:
     recipe = pinned.recipe
     data = recipe.data
-    chat = ChatFormat(recipe_tokenizer(pinned.model.side_folder(), recipe), data)
+    chat = ChatFormat(recipe_tokenizer(pinned.model.side_folder(), recipe), data, reader_of(recipe, pinned.model))
     prompter = None
     if answerer:
         answering = _format_of_teacher(answerer) if number in pinned.teachers else chat
@@ -234,4 +238,5 @@ def _format_of_teacher(teacher: Pinned) -> ChatFormat:
     """A teacher is asked through its own template, unless it or the recipe does without one."""
     data = teacher.recipe.data
     tokenizer = recipe_tokenizer(teacher.model.side_folder(), teacher.recipe)
-    return ChatFormat(tokenizer, data.model_copy(update={"chat": data.chat and as_trained(tokenizer).uses_chat}))
+    own = data.model_copy(update={"chat": data.chat and as_trained(tokenizer).uses_chat})
+    return ChatFormat(tokenizer, own, reader_of(teacher.recipe, teacher.model))

@@ -12,9 +12,10 @@ from tasks.reporting.cost import Cost
 from tpu_engine.data.chat.prompting import Prompter, as_trained
 from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.chat.tokenizer import load_tokenizer
+from tpu_engine.data.images.processor import ImageLimit
 from tpu_engine.generation.synthetic.samples import read_samples, write_prompts
 from tpu_engine.models.families import context_limit
-from tpu_engine.models.spec.config import read_config
+from tpu_engine.models.spec.config import image_reader, read_config
 from tpu_engine.protocol.stages.generate import SampleJob
 from tpu_engine.serving.answer_file import AnswerSettings, Prompts
 from tpu_engine.storage import store
@@ -31,10 +32,11 @@ class HostedAnswerer:
     def digest(self) -> str:
         return self.pinned.model.digest()
 
-    def prompter(self) -> Prompter:
+    def prompter(self, has_images: bool) -> Prompter:
         model = self.pinned.model
-        chat = as_trained(load_tokenizer(model.side_folder(), self.pinned.recipe.data))
-        return Prompter(chat, context_limit(read_config(model.uri("config.json"))))
+        context = context_limit(read_config(model.uri("config.json")))
+        images = image_reader(model.side_folder(), ImageLimit.for_context(context))
+        return Prompter(as_trained(load_tokenizer(model.side_folder(), self.pinned.recipe.data), images), context)
 
     def replies(self, prompts: Prompts) -> Iterator[list[Reply]]:
         recipe = self.pinned.recipe

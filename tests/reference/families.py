@@ -12,7 +12,17 @@ from transformers import AutoConfig
 
 from tests.reference import causal
 
-WITH_TOWERS = ("qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_unified", "mistral3")
+WITH_TOWERS = (
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "mistral3",
+)
 CLASSES = {
     "t5": transformers.AutoModelForSeq2SeqLM,
     **dict.fromkeys(WITH_TOWERS, transformers.AutoModelForImageTextToText),
@@ -45,6 +55,10 @@ def write(folder, config, scores=False, dtype="float32", base=False, pickles=0, 
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5)
+            if name.endswith(("std_bias", "std_scale", "put_max")) and "o_proj" not in name:
+                buffer.uniform_(0.5, 1.5)
+            if name.endswith("put_min") and "o_proj" not in name:
+                buffer.uniform_(-1.5, -0.5)
     model = (model.base_model if base else model).to(getattr(torch, dtype))
     model.save_pretrained(folder, **saving)
     if pickles:

@@ -23,6 +23,7 @@ from tpu_engine.data.encoding.example_types import ExampleType
 from tpu_engine.data.encoding.images import ImageTextEncoder
 from tpu_engine.data.encoding.seq2seq import Seq2SeqEncoder
 from tpu_engine.data.encoding.text import TextEncoder
+from tpu_engine.data.images.processor import ImageReader
 from tpu_engine.data.packed import holdout, row_keys
 from tpu_engine.data.packed.packing import pack
 from tpu_engine.data.packed.pool import ExamplePool
@@ -64,6 +65,7 @@ def build(
     earlier: np.ndarray,
     day: datetime.date,
     position_limit: int,
+    images: ImageReader | None,
 ) -> BuiltData:
     """Write `train` and `eval` under `folder`.
 
@@ -75,7 +77,7 @@ def build(
         tokenizer = recipe_tokenizer(model_folder, recipe)
         if day != datetime.date.today() and isinstance(tokenizer.chat_template, str):
             tokenizer.chat_template = on_day(tokenizer.chat_template, day)
-        encoder = _encoder(tokenizer, model_folder, data, image_scratch)
+        encoder = _encoder(tokenizer, data, images, image_scratch)
         vocab_size = model_facts.vocab_size(model_folder) or len(encoder.tokenizer)
         pool = ExamplePool(
             scratch, encoder, encoder.example_type(example_type), data, vocab_size, bool(recipe.evaluate.metrics)
@@ -113,9 +115,9 @@ def build(
     return BuiltData(digests, report)
 
 
-def _encoder(tokenizer: Any, folder: Path, data: Data, scratch: IO[bytes]) -> TextEncoder:
-    if model_facts.takes_images(folder):
-        return ImageTextEncoder(tokenizer, data, folder, scratch)
+def _encoder(tokenizer: Any, data: Data, images: ImageReader | None, scratch: IO[bytes]) -> TextEncoder:
+    if images:
+        return ImageTextEncoder(tokenizer, data, images, scratch)
     if data.max_image_tokens:
         raise BadInput("data.max_image_tokens: this model takes no images")
     if tokenizer.target_start is not None:
@@ -288,6 +290,8 @@ def _write(
         figures["desirable"] = int(column("is_desirable").sum())
     if sets is not None:
         figures["sets"] = dict(Counter(filter(None, sets.tolist())))
+    if "images" in extras:
+        figures["images"] = extras["images"]
     digests = {"digest": writer.digest, "notes_digest": notes_writer.digest if has_notes else None}
     store.seal(folder, {**digests, **figures, **extras}, FORMAT)
     return writer.digest, figures

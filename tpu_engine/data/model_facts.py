@@ -9,9 +9,6 @@ from tpu_engine.storage import store
 ModelConfig = dict[str, Any]
 """A model's config.json."""
 
-ENCODINGS = {"qwen2_5_vl": "images", "t5": "seq2seq"}
-"""The rows of these model types need more than plain text, and `encoding/` has a file of that name for each."""
-
 
 def model_config(folder: str | os.PathLike[str]) -> ModelConfig:
     """The config as it is written. It is not checked, since data can be audited for a model that cannot be trained."""
@@ -21,17 +18,6 @@ def model_config(folder: str | os.PathLike[str]) -> ModelConfig:
         return {}
     except ValueError as error:
         raise BadInput(f"model.source: config.json is not valid JSON: {error}") from None
-
-
-def config_with_defaults(folder: str | os.PathLike[str]) -> Any:
-    """The config as transformers reads it."""
-    from transformers import AutoConfig
-
-    written = model_config(folder)
-    try:
-        return AutoConfig.for_model(**written)
-    except Exception as error:  # Its validators raise many types.
-        raise BadInput(f"{os.path.join(folder, 'config.json')}: {error}") from None
 
 
 def listed_stop_ids(folder: str) -> list[int]:
@@ -52,12 +38,8 @@ def with_text_tokens(config: ModelConfig) -> ModelConfig:
     return config | {key: value for key, value in text.items() if key.endswith("_token_id") and config.get(key) is None}
 
 
-def encoding_of(config: ModelConfig) -> str:
-    return ENCODINGS.get(str(config.get("model_type")), "text")
-
-
-def takes_images(folder: str | os.PathLike[str]) -> bool:
-    return encoding_of(model_config(folder)) == "images"
+def has_encoder(config: ModelConfig) -> bool:
+    return config.get("model_type") == "t5"
 
 
 def start_id(config: ModelConfig) -> int:

@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from tpu_engine.data.audit.records import Audit, audit_sides
 from tpu_engine.data.build import build
 from tpu_engine.data.chat.tokenizer import recipe_template
 from tpu_engine.data.encoding.example_types import ExampleType
-from tpu_engine.data.layouts.attachments import image_digests
-from tpu_engine.data.model_facts import takes_images
+from tpu_engine.data.images.processor import ImageReader
+from tpu_engine.data.layouts.with_images import image_digests
 from tpu_engine.data.packed.earlier_runs import trained_before
 from tpu_engine.data.rows import FORMAT
 from tpu_engine.data.sources.files import unread_warning
@@ -29,7 +30,7 @@ from tpu_engine.storage import store
 from tpu_engine.storage.model_files import PinnedModel
 
 # Raise this when the same input would give other tokens or another audit, so that kept data is made again.
-REVISION = 8
+REVISION = 9
 KEY_VERSION = 4
 
 
@@ -64,18 +65,20 @@ def prepare(
     example_type: ExampleType,
     position_limit: int = 0,
     made: Mapping[int, MadeRows] | None = None,
+    images: ImageReader | None = None,
 ) -> Prepared:
     """Return the recipe's data as packed rows in the store, which are made now unless they are there.
 
     If the model's positions end at `position_limit`, a longer example is refused. `made` has the rows of each source
-    with `generate`, by its number.
+    with `generate`, by its number. A model that takes images has a reader of them.
     """
     made = made or {}
     sources = _locate(recipe, example_type)
     for number in recipe.data.generations:
         sources[number] = as_source(sources[number].key, sources[number].settings, made[number])
     earlier = trained_before(recipe)
-    key = _cache_key(recipe, model, example_type, sources, earlier.keys)
+    cache_key = partial(_cache_key, recipe, model, example_type, sources, earlier.keys, takes_images=images is not None)
+    key = cache_key()
     folder = store.join(recipe.store, "prepared", key)
     model.require_unchanged()
     names = [name for source in sources for name in (source.settings.source, *source.files)]
@@ -90,9 +93,11 @@ def prepare(
         cached = manifest is not None
         if manifest is None:
             day = _first_day(folder)
-            built = build(recipe, example_type, sources, model.side_folder(), folder, earlier.keys, day, position_limit)
+            built = build(
+                recipe, example_type, sources, model.side_folder(), folder, earlier.keys, day, position_limit, images
+            )
             model.require_unchanged()
-            if _cache_key(recipe, model, example_type, sources, earlier.keys) != key:
+            if cache_key() != key:
                 raise SourceChanged("a file of data.train or data.eval")
             facts = {"digests": built.digests, "audit": built.audit, "names": names, "for_metrics": for_metrics}
             manifest = store.seal(folder, facts | {"revision": REVISION, "day": day.isoformat()}, FORMAT)
@@ -134,15 +139,21 @@ def _first_day(folder: str) -> datetime.date:
 
 
 def _cache_key(
-    recipe: Recipe, model: PinnedModel, example_type: ExampleType, sources: list[LocatedSource], earlier: np.ndarray
+    recipe: Recipe,
+    model: PinnedModel,
+    example_type: ExampleType,
+    sources: list[LocatedSource],
+    earlier: np.ndarray,
+    takes_images: bool,
 ) -> str:
     settings = recipe.data.model_dump(exclude={"train", "eval"}) | {"chat_template": recipe_template(recipe.data)}
     if recipe.data.packing is None:
         wanted_rows = rows_to_fill(recipe) if example_type.answers else None
         settings["packing"] = {"rows": wanted_rows} if wanted_rows else is_packed(recipe)
     identities = [source.identity() for source in sources]
-    images = [image_digests(sources)] if takes_images(model.side_folder()) else []
-    inputs = [model.side_digest(), identities, recipe.data.eval is None, *images]
+    inputs = [model.side_digest(), identities, recipe.data.eval is None]
+    if takes_images and (digests := image_digests(sources)):
+        inputs.append(digests)
     if len(earlier):
         inputs.append(hashlib.sha256(earlier.tobytes()).hexdigest())
     return store.digest([FORMAT, KEY_VERSION, example_type.name, recipe.seed, settings, inputs])

@@ -3,8 +3,8 @@
 `tokens.npy` holds a record for each token, row after row. `examples.npy` holds the token at which each example
 starts, and `rows.npy` the example at which each row starts; both end with the total. For rewards and metrics,
 `notes.npy` holds the bytes of a JSON object for each example, and `note_starts.npy` where each begins. Where sources
-have names, `sets.npy` holds that of each held-out example. With images,
-`patches.npy` and `places.npy` hold an entry for each image token, and `image_rows.npy` where each row begins.
+have names, `sets.npy` holds that of each held-out example. `images/stored.py` reads the
+arrays of images.
 """
 
 import hashlib
@@ -12,11 +12,15 @@ import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
+from tpu_engine.data.audit.records import ImageFigures
 from tpu_engine.data.conversations.messages import Message
+from tpu_engine.data.images.columns import image_columns
+from tpu_engine.data.images.patches import PlacedImage, as_prompt, place
+from tpu_engine.data.images.stored import ImageFacts, StoredImages
 from tpu_engine.data.record import Row
 from tpu_engine.errors import PodtuneError
 from tpu_engine.storage import store
@@ -24,7 +28,6 @@ from tpu_engine.storage import store
 FORMAT = 1
 # The file names its own fields, and `take` returns all that it finds, so a method can add one.
 TOKEN = np.dtype([("ids", "<i4"), ("supervised", "?"), ("branches", "i1")])
-IMAGE_TILE = 32  # The patches of so many tokens fill one tile of an attention kernel.
 
 
 class PromptNote(TypedDict):
@@ -34,15 +37,8 @@ class PromptNote(TypedDict):
     answer: str | None
     columns: Row
     """These are the row's other columns. A prepared prompt has all of them."""
-
-
-class PixelSettings(TypedDict):
-    """These settings turn an image's stored bytes into what the vision tower reads."""
-
-    scale: float
-    mean: list[float]
-    spread: list[float]
-    frames: int
+    images: NotRequired[list[str]]
+    """These name the prompt's images, for each of which it has a tag."""
 
 
 class ManifestExtras(TypedDict, total=False):
@@ -50,7 +46,8 @@ class ManifestExtras(TypedDict, total=False):
 
     sides: dict[str, int]
     """This is the most tokens that a row gives to the encoder, and to the decoder."""
-    pixels: PixelSettings
+    image_facts: ImageFacts
+    images: ImageFigures
 
 
 class Rows:
@@ -62,13 +59,13 @@ class Rows:
             raise PodtuneError(f"the prepared data at {uri} is missing, incomplete or damaged; run the recipe again")
         self.digest: str = manifest["digest"]
         self.notes_digest: str | None = manifest.get("notes_digest")
-        self._pixels: PixelSettings | None = manifest.get("pixels")
         self._sides: dict[str, int] = manifest.get("sides", {})
         self._arrays = {
             name.removesuffix(".npy"): np.asarray(np.load(store.local_file(store.join(uri, name)), mmap_mode="r"))
             for name in manifest["files"]
             if name.endswith(".npy")
         }
+        self.images = StoredImages(manifest["image_facts"], self._arrays) if "image_facts" in manifest else None
         self._tokens = self._arrays["tokens"]
         self._examples = self._arrays["examples"]
         self._rows = self._arrays["rows"]
@@ -113,6 +110,12 @@ class Rows:
     def example(self, index: int) -> np.ndarray:
         return self._tokens[self._examples[index] : self._examples[index + 1]]
 
+    def prompt(self, index: int, ids: np.ndarray | None = None) -> list[int]:
+        """Return an example as a prompt with its images or, if they are given, the `ids` with which it begins."""
+        ids = self.example(index)["ids"] if ids is None else ids
+        images = place(ids, self.images.image_id, self.images.of_example(index)) if self.images else []
+        return as_prompt(ids.tolist(), images)
+
     def note(self, index: int) -> PromptNote:
         """Return an example's note. Prompts are never packed, so theirs is also that of the row with this index."""
         start, end = self._arrays["note_starts"][index : index + 2]
@@ -136,7 +139,7 @@ class Rows:
             tokens[row, :size] = self._tokens[bounds[0] : bounds[-1]]
             segments[row, :size] = np.repeat(np.arange(len(lengths)) + 1, lengths)
             positions[row, :size] = _positions(tokens["branches"][row, :size], bounds[:-1] - bounds[0], lengths)
-        extras = self._take_sides(tokens["supervised"], segments) | self._take_images(indices)
+        extras = self._take_sides(tokens["supervised"], segments) | self._take_images(indices, width)
         return {**as_columns(tokens), "positions": positions, "segments": segments, **extras}
 
     def _take_sides(self, supervised: np.ndarray, segments: np.ndarray) -> dict[str, np.ndarray]:
@@ -149,27 +152,17 @@ class Rows:
             found[name] = np.where(np.take_along_axis(inside, places, axis=1), places, -1)
         return found
 
-    def _take_images(self, indices: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
-        """Return the rows' image patches and their places.
-
-        They are padded to the row with the most, so batches have one shape.
-        """
-        if not self._pixels:
+    def _take_images(self, indices: Sequence[int] | np.ndarray, width: int) -> dict[str, np.ndarray]:
+        if self.images is None:
             return {}
-        stored = self._arrays["patches"]
-        starts = self._arrays["image_rows"]
-        mean = np.reshape(self._pixels["mean"], (-1, 1, 1)).astype(np.float32)
-        spread = np.reshape(self._pixels["spread"], (-1, 1, 1)).astype(np.float32)
-        _, each, channels, _, pixels = stored.shape
-        most = _round_up(int(np.diff(starts).max()), IMAGE_TILE)
-        patches = np.zeros((len(indices), most, each, channels, self._pixels["frames"], pixels), np.float32)
-        places = np.zeros((len(indices), most, 3), np.int32)
-        for row, index in enumerate(indices):
-            if index != -1:
-                first, end = starts[index : index + 2]
-                patches[row, : end - first] = (stored[first:end] * np.float32(self._pixels["scale"]) - mean) / spread
-                places[row, : end - first] = self._arrays["places"][first:end]
-        return {"patches": patches.reshape(len(indices), most, each, -1), "places": places}
+        rows: list[list[PlacedImage]] = [[] for _ in indices]
+        for row, index in zip(rows, indices, strict=True):
+            examples = range(*self._rows[index : index + 2]) if index != -1 else range(0)
+            for example in examples:
+                offset = self._examples[example] - self._examples[examples[0]]
+                placed = place(self.example(example)["ids"], self.images.image_id, self.images.of_example(example))
+                row += [PlacedImage(image, offset + at) for image, at in placed]
+        return image_columns(rows, width, self.images.shape)
 
 
 def as_columns(tokens: np.ndarray) -> dict[str, np.ndarray]:
@@ -203,8 +196,11 @@ class ArrayWriter:
     def digest(self) -> str:
         return self._hash.hexdigest()[:16]
 
-    def write(self, name: str, values: np.ndarray) -> None:
+    def add_to_digest(self, values: np.ndarray) -> None:
         self._hash.update(values.data)
+
+    def write(self, name: str, values: np.ndarray) -> None:
+        self.add_to_digest(values)
         with store.writing(store.join(self.folder, f"{name}.npy")) as path, open(path, "wb") as file:
             np.save(file, values)
 

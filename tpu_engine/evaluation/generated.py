@@ -131,7 +131,7 @@ def _counts(job: RunJob, metric: str, cases: list[Case], replies: list[Reply]) -
         texts = [reply.content.strip() for reply in replies]
         return intervals.ngram_counts(metric, texts, [note["answer"] or "" for note in notes])
     stripped = [replace(reply, completion=reply.completion.strip()) for reply in replies]
-    values = functions.load(metric, job.code)(notes, stripped)
+    values = functions.load(metric, job.code)(notes, stripped, [case.prompt for case in cases])
     if not all(map(math.isfinite, values)):
         raise PodtuneError(f"{metric} gave a number that is not finite")
     return [[value, 1] for value in values]
@@ -152,10 +152,10 @@ def _case(rows: Rows, index: int, chat: ChatFormat, rows_are_prompts: bool, set_
     tokens = rows.example(index)
     note = rows.note(index)
     if rows_are_prompts:
-        return Case(tokens["ids"].tolist(), note, set_name)
+        return Case(rows.prompt(index), note, set_name)
     tokens = tokens[tokens["branches"] < 2]
     start = last_answer_start(tokens)
-    prompt = tokens["ids"][:start].tolist()
+    prompt = rows.prompt(index, tokens["ids"][:start])
     if note["answer"] is None:  # It calls a tool, and only the template knows how that is written.
         own_ids = tokens["ids"][start:][tokens["supervised"][start:]]
         note["answer"] = chat.read(prompt, own_ids.tolist()).content.strip()

@@ -5,12 +5,12 @@ No score depends on these answers, so a run goes on without them if they cannot 
 
 from typing import NamedTuple
 
-import numpy as np
-
 from tpu_engine.data.audit.records import shortened
 from tpu_engine.data.chat.dialect import PROBE_QUESTION
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.encoding.example_types import last_answer_start
+from tpu_engine.data.encoding.image_tokens import shown_text
+from tpu_engine.data.images.patches import patches_of
 from tpu_engine.data.packed.holdout import spread_evenly
 from tpu_engine.data.rows import Rows
 from tpu_engine.evaluation.generated import answer
@@ -47,33 +47,35 @@ def shown_count(recipe: Recipe) -> int:
 
 
 def choose_questions(recipe: Recipe, rows: Rows) -> list[Question]:
-    """Choose different prompts from all over the rows. The sampler takes no images, so rows with those give none."""
+    """Choose different prompts from all over the rows."""
     count = shown_count(recipe)
-    if not count or "patches" in rows.take([-1], rows.width):
+    if not count:
         return []
     is_prompts = method_of(recipe).example_type.prompts_only
     noted = set(rows.noted())
-    by_prompt: dict[tuple[int, ...], Question] = {}
+    by_prompt: dict[tuple[object, ...], Question] = {}
     for index in spread_evenly(list(range(rows.examples)), max(CANDIDATES, count)):
         tokens = rows.example(index)
         if is_prompts:
-            question = Question(tokens["ids"].tolist(), rows.note(index)["answer"] or "")
+            question = Question(rows.prompt(index), rows.note(index)["answer"] or "")
         elif tokens["supervised"][1:].any():
-            question = _question_of(tokens)
+            question = _question_of(rows, index)
             if index in noted and (own_text := rows.note(index)["answer"]):
                 question = question._replace(reference=own_text)
         else:
             continue
-        if question.reference or tuple(question.prompt) not in by_prompt:
-            by_prompt[tuple(question.prompt)] = question
+        key = (*question.prompt, *(image.name for image in patches_of(question.prompt)))
+        if question.reference or key not in by_prompt:
+            by_prompt[key] = question
     questions = list(by_prompt.values())
     if short := [each for each in questions if len(each.prompt) <= LONGEST_PROMPT]:
         return spread_evenly(short, count)
     return sorted(questions, key=lambda each: len(each.prompt))[:1]
 
 
-def _question_of(example: np.ndarray) -> Question:
+def _question_of(rows: Rows, index: int) -> Question:
     """Split an example before its last answer. Only a chosen or a desirable answer serves as the reference."""
+    example = rows.example(index)
     tokens = example[example["branches"] < 2]
     start = last_answer_start(tokens)
     is_text = start <= 1
@@ -81,7 +83,7 @@ def _question_of(example: np.ndarray) -> Question:
         start = min(len(tokens) // 2, TEXT_OPENING)
     is_desirable = "desirable" not in (tokens.dtype.names or ()) or tokens["desirable"][0]
     reference = tokens["ids"][start:][tokens["supervised"][start:]].tolist() if is_desirable else []
-    return Question(tokens["ids"][:start].tolist(), reference, is_text)
+    return Question(rows.prompt(index, tokens["ids"][:start]), reference, is_text)
 
 
 def try_to_answer(
@@ -119,7 +121,7 @@ def _prompt_text(chat: ChatFormat, prompt: list[int]) -> str:
     """Decode a prompt, without what the template writes around every question. Marks between turns stay."""
 
     def decode(ids: list[int]) -> str:
-        return chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return shown_text(chat.tokenizer, ids, chat.encoder.images)
 
     probe = PROBE_QUESTION["content"]
     before, _, after = decode(chat.prompt_ids(probe)).partition(probe)

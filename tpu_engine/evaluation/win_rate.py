@@ -8,6 +8,8 @@ bring that preference back.
 import itertools
 from typing import Any, NamedTuple, TypedDict
 
+from tpu_engine.data.images.decode import jpeg_url
+from tpu_engine.data.images.stored import StoredImages
 from tpu_engine.evaluation import intervals
 from tpu_engine.evaluation.intervals import Counts
 from tpu_engine.evaluation.score_names import EVEN, WIN_RATE, WIN_RATES
@@ -40,8 +42,11 @@ def is_compared(answer: ScoredAnswer) -> bool:
     return "sample" not in answer and "task" not in answer
 
 
-def compare_answers(client: JudgeClient, tuned: list[ScoredAnswer], other: list[ScoredAnswer]) -> list[Comparison]:
-    calls = [_calls(client, ours, theirs) for ours, theirs in zip(tuned, other, strict=True)]
+def compare_answers(
+    client: JudgeClient, tuned: list[ScoredAnswer], other: list[ScoredAnswer], images: StoredImages | None = None
+) -> list[Comparison]:
+    """Compare each pair of answers. The judge is shown the prompt's images, which the held-out rows have."""
+    calls = [_calls(client, ours, theirs, images) for ours, theirs in zip(tuned, other, strict=True)]
     responses = client.in_order(itertools.chain.from_iterable(calls))
     progress = Progress("judging answers", len(calls))
     comparisons = []
@@ -52,11 +57,15 @@ def compare_answers(client: JudgeClient, tuned: list[ScoredAnswer], other: list[
     return comparisons
 
 
-def _calls(client: JudgeClient, ours: ScoredAnswer, theirs: ScoredAnswer) -> list[Call]:
+def _calls(client: JudgeClient, ours: ScoredAnswer, theirs: ScoredAnswer, images: StoredImages | None) -> list[Call]:
     texts = [ours["generated"].strip(), theirs["generated"].strip()]
     if texts[0] == texts[1]:
         return []
-    return [client.comparison(ours["prompt"], ours["reference"], *order) for order in (texts, texts[::-1])]
+    urls = [jpeg_url(images.named(name).picture) for name in ours.get("images", [])] if images else []
+    return [
+        client.comparison(ours["prompt"], ours["reference"], first, second, urls)
+        for first, second in (texts, texts[::-1])
+    ]
 
 
 def _score(responses: list[Response]) -> float | None:

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from tpu_engine.data.chat.call_formats import ToolCall
 from tpu_engine.data.conversations.messages import Message
+from tpu_engine.data.images.marks import MARK, as_parts
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.recipe.credentials import redacted
 from tpu_engine.recipe.endpoint import EndpointKeys
@@ -175,12 +176,24 @@ def _whole_characters(text: object) -> str:
     return str(text or "").encode(errors="replace").decode()
 
 
-def as_request_messages(messages: list[Message]) -> list[Message]:
-    """Write messages as OpenAI's API takes them: each call has an id and JSON text, and each result that id."""
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def as_request_messages(messages: list[Message], images: Sequence[str] = ()) -> list[Message]:
+    """Write messages as OpenAI's API takes them: each call has an id and JSON text, and each result that id.
+
+    The messages have a mark for each of the `images`, which are URLs.
+    """
+    unsent = map(image_part, images)
     written = []
     unanswered: list[str] = []
     for place, message in enumerate(messages):
         turn = {"role": message["role"], "content": message["content"]}
+        if images and message["role"] != "assistant" and MARK.search(message["content"]):
+            turn["content"] = [
+                next(unsent) if part["type"] == "image" else part for part in as_parts(message["content"])
+            ]
         if calls := message.get("tool_calls"):
             ids = [call.get("id") or f"call{place:03}{number:02}" for number, call in enumerate(calls)]
             turn["tool_calls"] = [

@@ -5,14 +5,16 @@ It leaves at least the last token to the decoding loop, which draws every answer
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tpu_engine.generation.decoding import MOST_STEPS
+from tpu_engine.generation.image_encoder import ImageEncoder, no_images
 from tpu_engine.generation.sequences import TokenSequence
 from tpu_engine.generation.weights import DecodingModel
+from tpu_engine.hardware.sharding import round_up
 from tpu_engine.models.cache import abstract_cache, shardings_of
 from tpu_engine.models.decoder import Decoder
 from tpu_engine.models.inputs import Cache, Tokens
@@ -24,6 +26,12 @@ WIDTHS = (MOST_STEPS, 64, 128, 512)  # A visit can be given the tokens that do n
 PROMPT_PADDING = 0.25
 TURNS_PADDING = 0.1
 FREE_PADDING = 64  # So many more tokens in a chunk cost less than another pass over the weights.
+
+
+class Chunk(NamedTuple):
+    width: int
+    tokens: int  # The rest of its width is padding.
+    has_images: bool = False
 
 
 def chunk_widths(tokens: int, most_padding: int) -> list[int]:
@@ -39,14 +47,39 @@ def chunk_widths(tokens: int, most_padding: int) -> list[int]:
     return widths
 
 
-def widths_for(setup: Setup, size: CacheSize, sequence: TokenSequence) -> list[int]:
+def chunks_for(setup: Setup, size: CacheSize, sequence: TokenSequence) -> list[Chunk]:
     """Choose the chunks for a sequence's pending tokens. An encoder needs its whole source at once."""
     tokens = sequence.pending - 1
     if reads_source(setup, sequence):
-        return [min(size.slots, max(WIDTHS[0], 2 ** (tokens - 1).bit_length()))]
+        return [Chunk(min(size.slots, max(WIDTHS[0], 2 ** (tokens - 1).bit_length())), tokens)]
+    chunks = _chunks_with_images(setup, sequence)
+    tokens -= sum(chunk.tokens for chunk in chunks)
+    most_padding = max(FREE_PADDING, int(PROMPT_PADDING * tokens))
     if sequence.pauses:
-        return chunk_widths(tokens, int(TURNS_PADDING * len(sequence.tokens)) - sequence.padding)
-    return chunk_widths(tokens, max(FREE_PADDING, int(PROMPT_PADDING * tokens)))
+        most_padding = int(TURNS_PADDING * len(sequence.tokens)) - sequence.padding
+    for width in chunk_widths(tokens, most_padding):
+        chunks.append(Chunk(width, min(width, tokens)))
+        tokens -= width
+    return chunks
+
+
+def _chunks_with_images(setup: Setup, sequence: TokenSequence) -> list[Chunk]:
+    """Choose the chunks that reach past a sequence's last image. Tokens that see each other are in the same one."""
+    spans = [placed.span for placed in sequence.unread_images]
+    is_two_way = setup.arch.vision and setup.arch.vision.two_way_tokens
+    chunks = []
+    start = sequence.cached
+    while spans and start < spans[-1].stop:
+        end = min(start + WIDTHS[-1], len(sequence.tokens) - 1)
+        if is_two_way and (cut := next((span for span in spans if span.start < end < span.stop), None)):
+            end = cut.start if cut.start > start else cut.stop
+        chunks.append(Chunk(width_with_images(end - start), end - start, has_images=True))
+        start = end
+    return chunks
+
+
+def width_with_images(tokens: int) -> int:
+    return next((width for width in WIDTHS if width >= tokens), round_up(tokens, WIDTHS[-2]))
 
 
 def reads_source(setup: Setup, sequence: TokenSequence) -> bool:
@@ -54,27 +87,33 @@ def reads_source(setup: Setup, sequence: TokenSequence) -> bool:
 
 
 def prefill(
-    model: DecodingModel, size: CacheSize, cache: Cache, rows: Sequence[TokenSequence | None]
+    model: DecodingModel, size: CacheSize, cache: Cache, rows: Sequence[TokenSequence | None], encoder: ImageEncoder
 ) -> tuple[Cache, int]:
-    """Read each row's sequence into the cache, which is used up. Return the new one, and the chunks' total width."""
+    """Read each row's sequence into the cache, which is used up. Return the new one, and the chunks' total width.
+
+    The encoder has prepared the sequences' images.
+    """
     has_source = any(reads_source(model.setup, each) for each in rows if each)
     program = prefill_program(model.setup, size, has_source)
     # A row gets its own chunks whatever its neighbours are, since other widths would round otherwise.
-    plans = [widths_for(model.setup, size, each) if each else [] for each in rows]
+    plans = [chunks_for(model.setup, size, each) if each else [] for each in rows]
     total = 0
-    while width := max(plan[0] if plan else 0 for plan in plans):
+    while any(plans):
+        width, has_images = max((plan[0].width, plan[0].has_images) for plan in plans if plan)
+        images = no_images(model.setup, len(rows), width) if has_images else None
         chunk = np.zeros((3, len(rows), width), np.int32)
         ids, positions, segments = chunk
         for row, (sequence, plan) in enumerate(zip(rows, plans, strict=True)):
-            if sequence and plan and (plan[0] == width or has_source):
-                del plan[0]
-                count = min(width, sequence.pending - 1)
+            if sequence and plan and ((plan[0].width, plan[0].has_images) == (width, has_images) or has_source):
+                count = min(width, plan.pop(0).tokens)
+                if images:
+                    encoder.fill(images, row, sequence.images, range(sequence.cached, sequence.cached + count))
                 ids[row, :count] = sequence.tokens[sequence.cached : sequence.cached + count]
                 positions[row, :count] = range(sequence.cached, sequence.cached + count)
                 segments[row, :count] = 1
                 sequence.cached += count
                 sequence.padding += width - count
-        cache = program(model.weights, cache, Tokens(*chunk))
+        cache = program(model.weights, cache, Tokens(*chunk)._replace(images=images))
         total += width
     return cache, total
 

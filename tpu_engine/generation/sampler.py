@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from tpu_engine.data.images.patches import images_of
 from tpu_engine.generation.engine import Engine, cache_limit
 from tpu_engine.generation.sequences import Completion, Sampling, Seed, TokenSequence
 from tpu_engine.generation.weights import DecodingModel, for_decoding
@@ -58,7 +59,8 @@ def sequences_of(
     first, second = np.asarray(jax.random.key_data(jax.random.key(0) if key is None else key)).tolist()
     for number, prompt in numbered_prompts:
         for member in range(sampling.group):
-            yield TokenSequence(list(prompt), sampling, Seed((first, second), number * sampling.group + member))
+            seed = Seed((first, second), number * sampling.group + member)
+            yield TokenSequence(list(prompt), sampling, seed, images_of(prompt))
 
 
 def as_finished(engine: Engine, sequences: Iterable[TokenSequence]) -> Iterator[list[Finished]]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from tpu_engine.data.images.patches import PlacedImage
+
 LIKELIEST = 20  # `TokenScores` has this many of the likeliest tokens.
 
 
@@ -77,6 +79,7 @@ class TokenSequence:
     tokens: list[int]
     sampling: Sampling
     seed: Seed
+    images: tuple[PlacedImage, ...] = ()
     pauses: bool = False  # If true, it keeps its row when an answer ends, until it is resumed or removed.
     answer: Completion = field(default_factory=lambda: Completion([], []))  # This is the latest turn's.
     finish_reason: FinishReason | None = None
@@ -88,6 +91,15 @@ class TokenSequence:
     def pending(self) -> int:
         """Count the tokens that the model has yet to read."""
         return len(self.tokens) - self.cached
+
+    @property
+    def unread_images(self) -> list[PlacedImage]:
+        return [placed for placed in self.images if placed.span.stop > self.cached]
+
+    @property
+    def prompt_key(self) -> tuple[list[int], list[str]]:
+        """Sequences with equal keys can share a prefill."""
+        return list(self.tokens), [placed.image.name for placed in self.images]
 
     def room(self, most_tokens: int) -> int:
         """Count the tokens that its answer may still get, if it is to have at most `most_tokens` in all."""

@@ -6,7 +6,7 @@ Frozen matrices already rest so, and are used in place. Only those that train ar
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
@@ -21,10 +21,17 @@ from tpu_engine.models.spec import expert_lora
 from tpu_engine.models.spec.architecture import STACKED
 from tpu_engine.models.spec.frozen_formats import layer_matrices
 from tpu_engine.models.spec.lora import factor_specs, is_factor
-from tpu_engine.models.spec.weight_specs import weight_specs
+from tpu_engine.models.spec.weight_specs import is_vision, weight_specs
 from tpu_engine.models.stacked import move_stack
 
 Shapes = dict[str, jax.ShapeDtypeStruct]
+
+
+class TowerWeights(NamedTuple):
+    """A vision tower stays on the mesh for training, since it reads many patches at once."""
+
+    setup: Setup
+    weights: Weights
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class DecodingModel:
     weights: Weights
     # If the layers lie on the hosts, this quantized model on the devices proposes tokens for them to check.
     draft: Weights | None = None
+    tower: TowerWeights | None = None
 
 
 def for_decoding(setup: Setup, weights: Weights) -> DecodingModel:
@@ -57,7 +65,7 @@ def copies(setup: Setup, weights: Weights) -> Shapes:
     matrices = layer_matrices(setup.arch)
     found = {}
     for name, x in weights.items():
-        if isinstance(x, Quantized) or is_on_host(x):
+        if isinstance(x, Quantized) or is_on_host(x) or is_vision(name):
             continue
         shape = x.shape
         axes = specs[name].axes
@@ -125,8 +133,11 @@ def _splits(placed: NamedSharding, dimensions: int) -> list[tuple[str, ...]]:
 
 def _on_decoding_mesh(setup: Setup, weights: Any, drafted: dict[str, Quantized]) -> DecodingModel:
     mesh = decoding_mesh(setup.mesh)
+    of_tower = {name: x for name, x in weights.items() if is_vision(name)}
+    weights = {name: x for name, x in weights.items() if name not in of_tower}
     weights, quantized = jax.tree.map(partial(_renamed, mesh), (weights, drafted))
-    return DecodingModel(replace(setup, mesh=mesh), weights, weights | quantized if drafted else None)
+    draft = weights | quantized if drafted else None
+    return DecodingModel(replace(setup, mesh=mesh), weights, draft, TowerWeights(setup, of_tower) if of_tower else None)
 
 
 def _renamed(mesh: Mesh, x: Any) -> Any:

@@ -17,14 +17,17 @@ def run_model(model: Decoder, batch: Batch, key: Array | None, branches: Branche
 
     An objective adds it for each unit of weight.
     """
-    images = Images(batch["patches"], batch["places"]) if "patches" in batch else None
     sides = (batch["source_at"], batch["target_at"]) if "source_at" in batch else None
-    tokens = Tokens(batch["ids"], batch["positions"], batch["segments"], branches, images, sides)
+    tokens = Tokens(batch["ids"], batch["positions"], batch["segments"], branches, images_in(batch), sides)
     if key is None or not model.setup.arch.has_penalty:  # Evaluation has no penalty.
         return model(tokens, key), jnp.zeros(())
     hidden, penalties = model.with_penalty(tokens, key)
     labels = batch["supervised"]
     return hidden, by_example(penalties * labels, batch) / jnp.maximum(by_example(labels, batch), 1)
+
+
+def images_in(batch: Batch) -> Images | None:
+    return Images(*(batch[name] for name in Images._fields)) if "patches" in batch else None
 
 
 def example_log_probs(model: Decoder, batch: Batch, key: Array | None) -> tuple[Array, Array]:

@@ -27,7 +27,7 @@ def check_columns(name: str, required: list[str], usual: Sequence[str], notes: I
         return
     columns: set[str] = set()
     for note in notes:
-        columns.update(note["columns"])
+        columns.update(note["columns"], note.keys() & {"images"})
         if columns.issuperset(wanted):
             return
     missing = next(argument for argument in wanted if argument not in columns)

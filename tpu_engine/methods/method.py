@@ -107,6 +107,6 @@ class Method:
     trains_classifier: bool = False
     """If true, the model gets a head that gives one score, in place of its language head."""
     decoders_only: bool = True
-    """If true, models with an encoder or a vision tower are refused."""
+    """If true, models with an encoder are refused."""
     suggested_because: str | None = None
     """If there is such a reason, `podtune init` chooses this method for rows that suit its examples."""

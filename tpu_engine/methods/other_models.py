@@ -11,7 +11,7 @@ from jax import Array
 
 from tpu_engine.hardware.sharding import constrain
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.inputs import Images, Tokens
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.models.spec.frozen_formats import FrozenFormat
 from tpu_engine.weights.sharded_model import ShardedModel
@@ -40,9 +40,9 @@ def load_other(
 
 
 @partial(jax.jit, static_argnums=0)
-def last_scores(setup: Setup, weights: Weights, ids: Array, lengths: Array) -> Array:
+def last_scores(setup: Setup, weights: Weights, ids: Array, lengths: Array, images: Images | None = None) -> Array:
     """Return a classifier's score for each row, which it gives at the row's last token."""
     model = Decoder(setup, weights)
     positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
-    hidden = model(Tokens(ids, positions, (positions < lengths[:, None]).astype(jnp.int32)))
+    hidden = model(Tokens(ids, positions, (positions < lengths[:, None]).astype(jnp.int32), images=images))
     return constrain(model.head(hidden[jnp.arange(len(ids)), lengths - 1])[:, 0], setup.mesh)

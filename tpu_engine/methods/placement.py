@@ -10,7 +10,7 @@ from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.models.spec.mesh_sizes import mesh_sizes
 from tpu_engine.recipe import Recipe
-from tpu_engine.weights.sharded_model import ShardedModel, manifest
+from tpu_engine.weights.sharded_model import ShardedModel, config_of
 
 
 def place_model(mesh: Mesh, recipe: Recipe, config: Config) -> ShardedModel:
@@ -18,8 +18,8 @@ def place_model(mesh: Mesh, recipe: Recipe, config: Config) -> ShardedModel:
     return ShardedModel.on(mesh, recipe, config, as_classifier=method.trains_classifier, dropout=method.uses_dropout)
 
 
-def open_model(recipe: Recipe, converted: str, devices: Sequence[Any]) -> ShardedModel:
+def open_model(recipe: Recipe, converted: str, devices: Sequence[Any], has_images: bool = False) -> ShardedModel:
     """Place the converted model on the mesh that the recipe makes of these devices."""
-    config = manifest(converted)["config"]
+    config = config_of(converted, has_images)
     sizes = mesh_sizes(recipe, architecture(config), len(devices))
     return place_model(make_mesh(sizes, devices), recipe, config)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
 
+from tpu_engine.data.images.columns import ImageShape, image_columns
+from tpu_engine.data.images.patches import PlacedImage, images_of
 from tpu_engine.data.rows import Rows
 from tpu_engine.generation.episodes.runner import EpisodeRunner, Group, Task
 from tpu_engine.generation.episodes.toolbox import Toolbox
@@ -36,6 +38,23 @@ class ChosenPrompts(NamedTuple):
     indices: np.ndarray
     passes: int
     round: int = 0  # A step that samples again counts its rounds, for other draws.
+
+
+class SampledRows(RowTable, Protocol):
+    def images(self, index: int) -> list[PlacedImage]:
+        """List a row's images, at their tokens' indices in that row."""
+
+
+@dataclass(frozen=True)
+class _WithImages:
+    table: SampledRows
+    shape: ImageShape
+
+    def images(self, index: int) -> list[PlacedImage]:
+        return self.table.images(index) if index >= 0 else []
+
+    def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
+        return self.table.take(indices, width) | image_columns(list(map(self.images, indices)), width, self.shape)
 
 
 class SamplingSource(BatchSource):
@@ -82,7 +101,7 @@ class SamplingSource(BatchSource):
             key = jax.random.fold_in(key, chosen.round)
         tasks = []
         for index in chosen.indices.tolist():
-            sequences = sequences_of([(index, self.rows.example(index)["ids"].tolist())], self.sampling, key)
+            sequences = sequences_of([(index, self.rows.prompt(index))], self.sampling, key)
             tasks.append(Task(self.rows.note(index), list(sequences)))
 
         shape = Shape(chosen.passes * self.shape.rows, longest_prompt(recipe, self.rows.width))
@@ -97,12 +116,14 @@ class SamplingSource(BatchSource):
             if self.toolbox and episode.session:
                 self.toolbox.close(episode.session)
 
-    def as_batch(self, chosen: ChosenPrompts, table: RowTable, longest: int) -> Batch:
+    def as_batch(self, chosen: ChosenPrompts, table: SampledRows, longest: int) -> Batch:
         """Make the batch of a table that has a row for each chosen prompt, of up to `longest` tokens."""
         setup = self.model.setup
         narrowest = row_width(max(128, round_up(self.shape.width, WIDTHS) // WIDTHS), setup)
         width = min(self.shape.width, round_up(longest, narrowest))
         shape = (chosen.passes, self.shape.rows, width)
+        if self.rows.images:
+            table = _WithImages(table, self.rows.images.shape)
         return load_batch(table, np.arange(len(chosen.indices)), shape, setup) | self.others
 
 
@@ -159,6 +180,9 @@ class OwnAnswerSource(SamplingSource):
 @dataclass(frozen=True)
 class _EpisodeRows:
     episodes: list[Trajectory]
+
+    def images(self, index: int) -> list[PlacedImage]:
+        return list(images_of(self.episodes[index].prompt_ids))
 
     def take(self, indices: np.ndarray, width: int) -> dict[str, np.ndarray]:
         ids = np.zeros((len(indices), width), np.int32)

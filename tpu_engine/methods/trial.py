@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.chat.tokenizer import recipe_tokenizer
+from tpu_engine.data.images.processor import ImageLimit
 from tpu_engine.data.rows import Rows
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.generation.episodes.prompts import first_prompt
@@ -24,6 +25,7 @@ from tpu_engine.generation.synthetic.rows import Question
 from tpu_engine.generation.user_calls import start
 from tpu_engine.methods.registry import agent_of, method_of
 from tpu_engine.methods.user_imports import load_sampling_code
+from tpu_engine.models.spec.config import image_reader
 from tpu_engine.recipe import Recipe
 from tpu_engine.storage.json_lines import read_lines
 
@@ -46,14 +48,14 @@ def try_out(recipe: Recipe, chat: ChatFormat, rows: Rows) -> None:
     loaded = load_sampling_code(recipe)
     index = int(rows.lengths.argmax())
     note = rows.note(index)
-    episodes = [Trajectory(note, note["prompt"], rows.example(index)["ids"].tolist()) for _ in range(2)]
+    episodes = [Trajectory(note, note["prompt"], rows.prompt(index)) for _ in range(2)]
     agent = agent_of(recipe)
     toolbox = Toolbox(agent, loaded, recipe.compute.secrets) if agent else None
     for episode in episodes:
         if toolbox:
             episode.session, prompt = start(toolbox.open(note)).result()
             episode.prompt = prompt
-            episode.prompt_ids = first_prompt(chat, prompt, episode.session.schemas)
+            episode.prompt_ids = first_prompt(chat, prompt, episode.session.schemas, episode.prompt_ids)
         ids = chat.tokenizer.encode(note["answer"] or ANSWER, add_special_tokens=False) + list(chat.stop_ids[:1])
         episode.add_turn(Completion(ids, [0.0] * len(ids)), chat.read(episode.prompt_ids, ids, raw=True))
     method_of(recipe).try_rewards(recipe, loaded, episodes)
@@ -74,7 +76,8 @@ def main() -> int:
             if trial.filters:
                 try_filters(recipe, trial.filters, trial.rows)
             else:
-                chat = ChatFormat(recipe_tokenizer(Path(trial.tokenizer_folder), recipe), recipe.data)
+                images = image_reader(trial.tokenizer_folder, ImageLimit.of(recipe.data))
+                chat = ChatFormat(recipe_tokenizer(Path(trial.tokenizer_folder), recipe), recipe.data, images)
                 try_out(recipe, chat, Rows(trial.rows))
     except PodtuneError as error:
         print(error)

@@ -22,6 +22,9 @@ from tpu_engine.models.spec.shapes import CacheSize, StateSpec
 ENCODER_ENTRY = "encoder"
 """In a model with an encoder, this entry says which slots hold the source."""
 
+IMAGES_ENTRY = "images"
+"""Where an image takes fewer of RoPE's positions than it has tokens, this entry counts how far a row's lag behind."""
+
 NO_ROW = -1
 
 
@@ -126,6 +129,8 @@ def cache_specs(arch: Architecture, size: CacheSize) -> dict[str, dict[str, Stat
             specs[kind.name] = {name: _stacked(spec, len(depths)) for name, spec in state.items()}
     if arch.encoder:
         specs[ENCODER_ENTRY] = {"is_source": _stacked(StateSpec((size.rows, size.slots), ("rows", None), "bool"), 1)}
+    if arch.vision and arch.vision.rope_axes:
+        specs[IMAGES_ENTRY] = {"lag": _stacked(StateSpec((size.rows,), ("batch",), "int32"), 1)}
     return specs
 
 

@@ -8,12 +8,14 @@ from jax import Array
 
 from tpu_engine.hardware.sharding import constrain, is_for_decoding
 from tpu_engine.models.dropout import dropout, token_seeds
-from tpu_engine.models.inputs import Cache, Context, Tokens
+from tpu_engine.models.inputs import Cache, Context, EncodedImages, Images, Tokens
 from tpu_engine.models.kernels import cpu
 from tpu_engine.models.modules import Embedding, Linear, Norm, dropout_rates, optional, project_weight, soft_cap
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.models.spec.architecture import STACKED
+from tpu_engine.models.spec.weight_specs import is_vision
 from tpu_engine.models.stack import Carry, LayerStack
+from tpu_engine.models.towers import image_tokens
 from tpu_engine.models.towers.encoder import SourceEncoder, scatter_to_rows
 from tpu_engine.models.towers.vision import VisionTower
 
@@ -87,7 +89,7 @@ class Decoder(nnx.Module):
         self.embed = Embedding(setup, weights, "embed")
         self.positions = Embedding(setup, weights, "positions") if arch.max_positions else None
         self.project_in = Linear(setup, weights, "project_in", ("embed", None)) if arch.embed_dim else None
-        self.tower = VisionTower(setup, weights, trained) if arch.vision else None
+        self.tower = VisionTower(setup, weights, trained) if any(map(is_vision, weights)) else None
         self.encoder = SourceEncoder(setup, weights, trained) if arch.encoder else None
         self.per_layer = PerLayerEmbedder(setup, weights) if arch.per_layer else None
         self.layers = LayerStack(setup, weights, STACKED, trained)
@@ -131,13 +133,17 @@ class Decoder(nnx.Module):
     ) -> Carry:
         arch = self.setup.arch
         rates = dropout_rates(self.setup, arch)
+        assert arch.vision or tokens.images is None
         context = Context(tokens, token_seeds(key, tokens.ids, tokens.positions))
         x = self._embed(tokens, context.seeds)
-        if self.tower is not None and tokens.images:
-            x = self.tower.insert_images(x, tokens, tokens.images, key)
-            context = context._replace(rope_positions=self.tower.rope_positions(tokens, tokens.images))
+        ids = tokens.ids
+        if arch.vision:
+            images = self._encoded(tokens, key)
+            context, cache = image_tokens.with_positions(arch.vision, images, context, cache)
+            if images:
+                x, ids, context = image_tokens.insert(arch.vision, images, x, context)
         if self.per_layer is not None:
-            context = context._replace(per_layer_inputs=self.per_layer(tokens.ids, x, context.seeds))
+            context = context._replace(per_layer_inputs=self.per_layer(ids, x, context.seeds))
         x = dropout(x, rates.embedding, context.seeds, "embed")
         if self.encoder is not None and has_source:
             x, context, cache = self.encoder(x, context, cache)
@@ -153,6 +159,13 @@ class Decoder(nnx.Module):
         if self.project_out is not None:
             x = self.project_out(x, context.seeds)
         return end._replace(x=x)
+
+    def _encoded(self, tokens: Tokens, key: Array | None) -> EncodedImages | None:
+        """Run the tower on the rows' images, unless the sampling engine has done that."""
+        if not isinstance(tokens.images, Images):
+            return tokens.images
+        assert self.tower is not None
+        return self.tower.at_tokens(tokens.images, key)
 
     def _embed(self, tokens: Tokens, seeds: Array | None) -> Array:
         arch = self.setup.arch

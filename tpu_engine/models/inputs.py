@@ -39,11 +39,21 @@ class Branches(NamedTuple):
 
 
 class Images(NamedTuple):
-    """These are the patches that a row's image tokens stand for, in the tokens' order."""
+    """These are a row's images, end to end, as the vision tower takes them."""
 
-    patches: Array  # [batch, image tokens, patches a token, values]
-    # [batch, image tokens, 3]. A token has its image's number (0 is padding), and its row and column in that image.
+    image_at: Array  # [batch, length]. An image token has its index among the row's image tokens here, and text -1.
+    # [batch, image tokens, 5]. A token has its image's number (0 is padding), its row and its column in that image,
+    # and that image's height and width.
     places: Array
+    patches: Array  # These bytes are [batch, image tokens, patches a token, values].
+    normalization: Array  # [batch, 1, 2, channels]
+
+
+class EncodedImages(NamedTuple):
+    """This is what the tower has made of a row's images, at each token of the row. Text has places of zeros."""
+
+    places: Array  # [batch, length, 5]
+    embeddings: Array  # [batch, length, levels, hidden]. The first level is the input, and any others go to layers.
 
 
 class Tokens(NamedTuple):
@@ -53,7 +63,7 @@ class Tokens(NamedTuple):
     positions: Array  # Positions count from the start of the token's example.
     segments: Array  # Each example of the row has a number, and 0 is padding.
     branches: Branches | None = None
-    images: Images | None = None
+    images: Images | EncodedImages | None = None
     # With an encoder, these index the source's tokens and the target's in the row, and -1 is padding.
     sides: tuple[Array, Array] | None = None
 
@@ -65,6 +75,8 @@ class AttentionOptions(NamedTuple):
     keys: Tokens | None = None  # These are the keys' positions and segments, if they are not the queries'.
     window: int | None = None
     ignores_window: Array | None = None  # This boolean is set where only some of the scanned layers use the window.
+    ahead: Array | None = None  # [batch, length]. Despite causality, a token sees so many of those after it.
+    most_ahead: int = 0  # None sees more.
     soft_cap: float | None = None
     sinks: Array | None = None  # [heads]. A sink is the score of one more key, which has no value.
     # It maps query and key positions to [batch, heads, queries, keys].
@@ -97,3 +109,5 @@ class Context(NamedTuple):
     window_segments: Array | None = None
     source: EncodedSource | None = None
     per_layer_inputs: Array | None = None  # [batch, length, layers, width]
+    ahead_needs_window: bool = False  # If true, only the layers with a window let tokens see ahead.
+    after_layers: Array | None = None  # [batch, length, layers, hidden]. Each first layer's output has its own added.

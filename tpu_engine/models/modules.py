@@ -15,6 +15,7 @@ from tpu_engine.models.dropout import dropout
 from tpu_engine.models.inputs import ModuleSettings
 from tpu_engine.models.kernels import cpu
 from tpu_engine.models.kernels.lookup import look_up
+from tpu_engine.models.layers.clamped_linears import LIMITS
 from tpu_engine.models.remat import as_product, with_remat
 from tpu_engine.models.spec.block import BlockSettings, Dropout
 from tpu_engine.models.stacked import is_frozen, is_in_stack, value_of
@@ -77,7 +78,7 @@ def dropout_rates(setup: ModuleSettings, stack: BlockSettings) -> Dropout:
 
 
 class Linear(nnx.Module):
-    """This linear layer adds a bias and a LoRA pair if the weights have them."""
+    """This linear layer adds a bias and a LoRA pair, and clamps its input and output, if the weights have those."""
 
     def __init__(
         self, setup: ModuleSettings, weights: Mapping[str, Array], name: str, axes: tuple[str | None, ...]
@@ -90,6 +91,8 @@ class Linear(nnx.Module):
         self.bias = optional(weights, f"{name}.bias")
         self.lora_a = optional(weights, f"{name}.lora_A")
         self.lora_b = optional(weights, f"{name}.lora_B")
+        limits = {leaf: f"{name}_limits.{leaf}" for leaf in LIMITS}
+        self.limits = nnx.Dict({leaf: nnx.Param(weights[full]) for leaf, full in limits.items() if full in weights})
 
     def __call__(self, x: Array, seeds: Array | None = None) -> Array:
         if self.setup.remat == "none" and is_in_stack(self.weight):
@@ -98,6 +101,7 @@ class Linear(nnx.Module):
 
     def _project(self, x: Array, seeds: Array | None) -> Array:
         mesh = self.setup.mesh
+        x = self._clamped(x, "input")
         weight = value_of(self.weight).astype(x.dtype)  # [out, in]
         if is_frozen(self.weight) and not is_for_decoding(mesh):  # It may rest as decoding wants it.
             weight = constrain(weight, mesh, *(None if axis == "embed" else axis for axis in self.axes))
@@ -114,7 +118,13 @@ class Linear(nnx.Module):
             y += project(project(x, value_of(self.lora_a)) * self.setup.lora_scale, value_of(self.lora_b))
         if self.bias is not None:
             y += value_of(self.bias).astype(y.dtype)
-        return as_product(y)
+        return self._clamped(as_product(y), "output")
+
+    def _clamped(self, x: Array, side: str) -> Array:
+        if not self.limits:
+            return x
+        least, most = (value_of(self.limits[f"{side}_{end}"]).astype(x.dtype) for end in ("min", "max"))
+        return x.clip(least, most)
 
 
 class Embedding(nnx.Module):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.spec.architecture import EncoderSettings
 from tpu_engine.models.spec.rope import Alibi, Rope
 
@@ -25,13 +26,17 @@ def rope_table(rope: Rope, positions: Array) -> RopeTable:
     return RopeTable(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
 
 
-def rotate(x: Array, table: RopeTable, interleaved: bool) -> Array:
-    """Apply RoPE. Interleaved pairs come out as halves, alike in queries and keys, so no score changes."""
+def rotate(x: Array, table: RopeTable, rope: Rope) -> Array:
+    """Apply RoPE. However the pairs lie they come out as two halves, alike in queries and keys, so no score changes."""
     cos, sin = table
     rotated = 2 * cos.shape[-1]
-    if interleaved:
+    if rope.interleaved:
         first = x[..., :rotated:2]
         second = x[..., 1:rotated:2]
+    elif rope.parts > 1:
+        halves = jnp.split(x[..., :rotated], 2 * rope.parts, axis=-1)
+        first = jnp.concatenate(halves[::2], axis=-1)
+        second = jnp.concatenate(halves[1::2], axis=-1)
     else:
         first, second = jnp.split(x[..., :rotated], 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, x[..., rotated:]], axis=-1)
@@ -42,6 +47,22 @@ def count_within(values: Array, positions: Array) -> Array:
     sums = values.cumsum(1)
     example_starts = jnp.arange(values.shape[1]) - positions
     return sums - jnp.take_along_axis(sums - values, example_starts, axis=1)
+
+
+def sum_before(values: Array, tokens: Tokens) -> Array:
+    """Sum, for each token, the values of the earlier tokens that it sees: its prompt's, and its own answer's."""
+    begins = jnp.diff(tokens.segments, prepend=-1) != 0
+    if tokens.branches is None:
+        return _sum_since(values, begins)
+    numbers = tokens.branches.numbers
+    in_prompt = _sum_since(jnp.where(numbers == 0, values, 0), begins)
+    return in_prompt + _sum_since(jnp.where(numbers == 0, 0, values), begins | (jnp.diff(numbers, prepend=-1) != 0))
+
+
+def _sum_since(values: Array, begins: Array) -> Array:
+    """Sum the values before each token, from the last one that `begins` marks. No value is negative."""
+    before = values.cumsum(1) - values
+    return before - jax.lax.cummax(jnp.where(begins, before, 0), axis=1)
 
 
 def alibi_bias(alibi: Alibi, head_dim: int, queries: Array, keys: Array) -> Array:

@@ -17,7 +17,7 @@ from tpu_engine.models.layers.kind import KeysAndValues, LayerInput, LayerKind
 from tpu_engine.models.modules import LayerModule, Linear, Norm, dropout_rates
 from tpu_engine.models.remat import with_remat
 from tpu_engine.models.setup import Setup, Weights
-from tpu_engine.models.spec.architecture import Layer, LayerGroup
+from tpu_engine.models.spec.stacks import Layer, LayerGroup
 from tpu_engine.models.stacked import InStack
 
 
@@ -62,6 +62,9 @@ class LayerStack(nnx.Module):
         self.by_kind = nnx.Dict({kind.name: _layer_module(setup, scanned, prefix, kind) for kind in self.stack.depths})
 
     def __call__(self, carry: Carry, context: Context) -> Carry:
+        return self.after_each_group(carry, context)[-1]
+
+    def after_each_group(self, carry: Carry, context: Context) -> list[Carry]:
         precomputed = {kind.name: kind.precompute(context) for kind in self.stack.depths}
         shared_kv = {}
         for kind in self.stack.depths:
@@ -70,10 +73,12 @@ class LayerStack(nnx.Module):
                 shared_kv[kind.name] = KeysAndValues(zeros, zeros)
         carry = carry._replace(shared_kv=shared_kv)
         first_depth = 0
+        found = []
         for group in self.stack.groups:
             carry = self._run_group(group, first_depth, context, precomputed, carry)
             first_depth += len(group.pattern) * group.repeats
-        return carry
+            found.append(carry)
+        return found
 
     def _run_group(
         self, group: LayerGroup, first_depth: int, context: Context, precomputed: dict[str, Any], carry: Carry
@@ -165,6 +170,8 @@ class LayerStack(nnx.Module):
             if block == "post":
                 x = module.norm[norm_name](x)
             x = module.constrain(x, "batch", "length", None)
+        if context.after_layers is not None:
+            x += jnp.take(context.after_layers, own.depth, axis=2, mode="fill", fill_value=0)
         return Carry(x, cache, statistics, shared_kv)
 
 

@@ -27,7 +27,7 @@ class Durations:
         work = self.work
         flops = work.cost.full_row_flops(work.example_length, work.trained) * (1 + RECOMPUTED[self.strategy.remat])
         flops += sum(cost.forward_flops(work.example_length) for cost in work.costs_in_loss)
-        arithmetic = self._computing(self._step_tokens(work.width) * flops)
+        arithmetic = self._computing(self._step_tokens(work.width) * flops + self._tower_flops(work.trains_tower))
         if self.hardware.devices == 1:
             return arithmetic
         # Moving weights overlaps the arithmetic. Exchanging activations does not.
@@ -61,6 +61,19 @@ class Durations:
         exchanging = self._moving(2 * summed) if self.strategy.weight_shards > 1 else 0
         per_token = max(reading, arithmetic) + exchanging + LAYER_LATENCY * layers
         return prefill + sampling.max_new_tokens * per_token
+
+    def _tower_flops(self, trains: bool) -> float:
+        """Count a device's share of the vision tower's FLOPs in a step."""
+        work = self.work
+        tower = work.cost.tower
+        if not (tower and work.images):
+            return 0
+        attended = 2 * int(work.patches(work.images.largest))  # A patch sees all its image, and not half of it.
+        flops = tower.forward_flops(attended)
+        if trains:
+            trained = 0 if work.recipe.model.lora else tower.weights
+            flops = tower.full_row_flops(attended, trained) * (1 + RECOMPUTED[self.strategy.remat])
+        return work.patches(self._step_tokens(work.images.in_row)) * flops
 
     def _step_tokens(self, width: int) -> float:
         """Count a device's share of a step's tokens. Rows of padding take time too."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from tpu_engine.evaluation.generated import prompts_at_once
 from tpu_engine.evaluation.shown_answers import LONGEST_PROMPT, shown_count, shown_length
 from tpu_engine.generation.engine import SIZE_FACTOR
+from tpu_engine.generation.image_encoder import padded_tokens
 from tpu_engine.generation.prefill import WIDTHS
 from tpu_engine.hardware.sharding import round_up
 from tpu_engine.models.kernels.attention import QUERIES_PER_BLOCK
@@ -82,8 +83,9 @@ class Estimate:
             weights=(4 * trained + untrained) / GIB,
             optimizer=work.optimizer_bytes * trained / GIB,
             gradients=4 * trained * min(strategy.accumulation, 2) / GIB,  # These are one pass's, and the sum so far.
-            saved=tokens * saved / GIB,
-            working=(self._backward(strategy, tokens) + sum(others)) / GIB,
+            saved=(tokens * saved + self._saved_for_images(strategy)) / GIB,
+            working=(max(self._backward(work.cost, strategy, tokens), self._tower_in_step(strategy)) + sum(others))
+            / GIB,
         )
 
     def peaks(self, strategy: Strategy) -> dict[str, float]:
@@ -118,17 +120,47 @@ class Estimate:
         prompts = min(shown_count(recipe), prompts_at_once(recipe))
         return self.memory(strategy).weights + short._sampling(strategy, prompts, 1, shown_length(recipe)) / GIB
 
-    def _backward(self, strategy: Strategy, tokens: float) -> float:
+    def _patches(self, strategy: Strategy) -> float:
+        work = self.work
+        return work.patches(strategy.tokens(work.rows, work.images.in_row)) if work.images else 0
+
+    def _saved_for_images(self, strategy: Strategy) -> float:
+        """Count the bytes of a step's patches and embeddings, and what a tower that trains keeps for its gradient."""
+        work = self.work
+        tower = work.arch.vision
+        if not (tower and work.images and work.cost.tower):
+            return 0
+        each: float = strategy.accumulation * tower.image_shape(1).values
+        if work.trains_tower:
+            each += work.itemsize * work.cost.tower.saved_values(strategy.remat, strategy.tp)
+        embeddings = strategy.tokens(work.rows, work.width) * tower.levels * work.arch.hidden * work.itemsize
+        return self._patches(strategy) * each + embeddings
+
+    def _tower_in_step(self, strategy: Strategy) -> float:
+        """Count what one layer of the vision tower takes, which works before or after all of the decoder's."""
+        work = self.work
+        if not (work.images and work.cost.tower):
+            return 0
+        if work.trains_tower:
+            return self._backward(work.cost.tower, strategy, self._patches(strategy))
+        return self._layers_forward(work.cost.tower, strategy, self._patches(strategy), work.itemsize)
+
+    def _backward(self, cost: ModelCost, strategy: Strategy, tokens: float) -> float:
         """Count what the gradient of the largest layer takes or, if that is more, the gradient of the head."""
         work = self.work
-        cost = work.cost
         layer = tokens * work.itemsize * cost.backward_values(strategy.tp)
         layer += tokens * BACKWARD_COPIES * self._scores(cost, strategy)
         head = tokens * 4 * 3 * cost.arch.hidden + BACKWARD_COPIES * self._logits(cost, strategy, tokens)
         return max(layer, head) + self._weights_at_work(cost, strategy, work.itemsize)
 
     def _forward(self, cost: ModelCost, strategy: Strategy, tokens: float, itemsize: int) -> float:
-        """Count what a pass without a gradient takes, in its largest layer or in the head."""
+        """Count what a pass without a gradient takes, in its largest layer, its vision tower or its head."""
+        decoder = self._layers_forward(cost, strategy, tokens, itemsize)
+        if not (self.work.images and cost.tower):
+            return decoder
+        return max(decoder, self._layers_forward(cost.tower, strategy, self._patches(strategy), itemsize))
+
+    def _layers_forward(self, cost: ModelCost, strategy: Strategy, tokens: float, itemsize: int) -> float:
         layer = tokens * (itemsize * cost.forward_values(strategy.tp) + FORWARD_COPIES * self._scores(cost, strategy))
         head = tokens * 2 * itemsize * cost.arch.hidden + FORWARD_COPIES * self._logits(cost, strategy, tokens)
         return max(layer, head) + self._weights_at_work(cost, strategy, itemsize)
@@ -180,7 +212,11 @@ class Estimate:
         slots = SLOTS_PER_READ[platform_of(self.hardware)]
         prefill += chunk * FORWARD_COPIES * 4 * slots * work.cost.largest_layer.score_heads / decoding.tp
         logits = 4 * 4 * decoding.tokens(rows, 1) * work.arch.vocab / strategy.tp
-        return copy + caches + max(prefill, logits) + self._weights_at_work(work.cost, decoding, work.itemsize)
+        working = max(prefill, logits) + self._weights_at_work(work.cost, decoding, work.itemsize)
+        if work.images and work.cost.tower:
+            patches = work.patches(padded_tokens(work.images.largest)) / strategy.sp
+            working = max(working, self._layers_forward(work.cost.tower, strategy, patches, work.itemsize))
+        return copy + caches + working
 
     def _evaluating(self, strategy: Strategy) -> float:
         work = self.work

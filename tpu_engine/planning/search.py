@@ -10,6 +10,7 @@ from tpu_engine.errors import BadInput
 from tpu_engine.hardware.specs import TPU_CHIPS
 from tpu_engine.methods.objective import objective_for
 from tpu_engine.methods.registry import method_of, training_choices
+from tpu_engine.models.families import is_for_images
 from tpu_engine.planning.durations import BEST_SHARE_OF_PEAK, WORST_SHARE_OF_PEAK, Durations
 from tpu_engine.planning.estimate import HEADROOM, Estimate
 from tpu_engine.planning.examine import Examined, examine
@@ -18,7 +19,7 @@ from tpu_engine.planning.plans import PeakMemory, Plan, ProgramMemory, RunTotal
 from tpu_engine.planning.slice_types import SliceType
 from tpu_engine.planning.strategies import Strategy
 from tpu_engine.planning.suggestions import suggestions
-from tpu_engine.planning.workload import Workload
+from tpu_engine.planning.workload import ImageSizes, Workload
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.stages.plan import PlanJob, PlanRequest
 from tpu_engine.recipe import Recipe
@@ -62,7 +63,10 @@ def describe(recipe: Recipe, request: PlanRequest, rows: Rows | None) -> Workloa
     count = min(recipe.train.rows, len(rows)) if rows else recipe.train.rows
     method = method_of(recipe)
     prepared_width = rows.width if rows else method.example_type.widest_row(recipe.data)
-    return Workload(recipe, request.config, count, prepared_width, tuple(request.resident), request.reference)
+    images = ImageSizes.of(rows) if rows else None
+    if rows is None and is_for_images(request.config):
+        images = ImageSizes.of_full_rows(recipe.data, prepared_width)
+    return Workload(recipe, request.config, count, prepared_width, tuple(request.resident), request.reference, images)
 
 
 def _plan_for(estimate: Estimate, request: PlanRequest, rows: Rows | None) -> Plan:

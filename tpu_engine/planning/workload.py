@@ -7,19 +7,24 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from tpu_engine.data.images.columns import IMAGE_TILE
+from tpu_engine.data.images.processor import ImageLimit
+from tpu_engine.data.rows import Rows
 from tpu_engine.generation.sequences import Sampling
+from tpu_engine.hardware.sharding import round_up
 from tpu_engine.methods.objective import objective_for
 from tpu_engine.methods.registry import longest_prompt, method_of
 from tpu_engine.models.cache import cache_specs
-from tpu_engine.models.families import Config, architecture
+from tpu_engine.models.families import Config, architecture, for_images, is_for_images
 from tpu_engine.models.layers.kind import count_weights
 from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.cost import ModelCost
 from tpu_engine.models.spec.frozen_formats import FrozenFormat, device_bytes
 from tpu_engine.models.spec.lora import adapter_specs
-from tpu_engine.models.spec.shapes import CacheSize
-from tpu_engine.models.spec.weight_specs import weight_specs
+from tpu_engine.models.spec.shapes import CacheSize, Spec
+from tpu_engine.models.spec.weight_specs import is_vision, weight_specs
 from tpu_engine.recipe import Recipe
+from tpu_engine.recipe.data import Data
 from tpu_engine.training.optimizer import state_bytes_per_weight
 
 
@@ -28,6 +33,19 @@ class Resident(NamedTuple):
 
     config: Config
     frozen_format: FrozenFormat
+
+
+class ImageSizes(NamedTuple):
+    in_row: int  # A row has room for so many image tokens.
+    largest: int  # No image has more.
+
+    @classmethod
+    def of(cls, rows: Rows) -> "ImageSizes | None":
+        return cls(rows.images.shape.tokens, rows.images.largest) if rows.images else None
+
+    @classmethod
+    def of_full_rows(cls, data: Data, width: int) -> "ImageSizes":
+        return cls(round_up(min(width, data.max_length), IMAGE_TILE), min(ImageLimit.of(data).tokens, width))
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,7 @@ class Workload:
     prepared_width: int
     other_configs: tuple[Config, ...] = ()  # These describe the method's other models that stay on the chips.
     reference: Config | None = None  # This is the reference's config, if that is another model.
+    images: ImageSizes | None = None  # Rows without images have none.
 
     @cached_property
     def width(self) -> int:
@@ -50,10 +69,13 @@ class Workload:
     def residents(self) -> list[Resident]:
         method = method_of(self.recipe)
         quantize = next((other.quantize for other in method.other_models(self.recipe) if other.stays_loaded), None)
-        found = [Resident(config, quantize or "plain") for config in self.other_configs]
+        found = [Resident(self._alike(config), quantize or "plain") for config in self.other_configs]
         if method.keeps_start_model(self.recipe):
             found.append(Resident(self.config, self.frozen_format))
         return found
+
+    def _alike(self, config: Config) -> Config:
+        return for_images(config, is_for_images(self.config))
 
     @cached_property
     def resident_bytes(self) -> float:
@@ -65,7 +87,7 @@ class Workload:
     def costs_in_loss(self) -> list[ModelCost]:
         """Return the costs of the other models that the loss runs."""
         count = len(objective_for(self.recipe).models_in_batch)
-        return [ModelCost.of(architecture(config)) for config in self.other_configs[:count]]
+        return [ModelCost.of(architecture(self._alike(config))) for config in self.other_configs[:count]]
 
     @property
     def frozen_format(self) -> FrozenFormat:
@@ -74,7 +96,25 @@ class Workload:
 
     @cached_property
     def frozen_bytes(self) -> float:
-        return device_bytes(self.arch, self.frozen_format, self.itemsize) if self.recipe.model.lora else 0
+        if self.recipe.model.lora:
+            return device_bytes(self.arch, self.frozen_format, self.itemsize)
+        return self.itemsize * (self.cost.weights - self.trained)
+
+    @property
+    def trains_tower(self) -> bool:
+        return self.recipe.model.vision == "trained"
+
+    def patches(self, image_tokens: float) -> float:
+        """Count the patches that the vision tower reads for so many image tokens."""
+        return image_tokens * self.arch.vision.processor.merge**2 if self.arch.vision else 0
+
+    @cached_property
+    def trained_specs(self) -> dict[str, Spec]:
+        if lora := self.recipe.model.lora:
+            return adapter_specs(self.config, lora, self.trains_tower)
+        return {
+            name: spec for name, spec in weight_specs(self.arch).items() if self.trains_tower or not is_vision(name)
+        }
 
     @cached_property
     def not_offloaded(self) -> float:
@@ -119,9 +159,7 @@ class Workload:
     @cached_property
     def optimizer_bytes(self) -> float:
         """The optimizer's state takes so many bytes for each trained weight."""
-        lora = self.recipe.model.lora
-        trained = adapter_specs(self.config, lora) if lora else weight_specs(self.arch)
-        return state_bytes_per_weight(self.recipe, trained)
+        return state_bytes_per_weight(self.recipe, self.trained_specs)
 
     @cached_property
     def arch(self) -> Architecture:
@@ -134,8 +172,7 @@ class Workload:
     @cached_property
     def trained(self) -> int:
         """Count the weights that train."""
-        lora = self.recipe.model.lora
-        return count_weights(adapter_specs(self.config, lora)) if lora else self.cost.weights
+        return count_weights(self.trained_specs)
 
     @cached_property
     def largest_weight(self) -> int:
@@ -148,7 +185,7 @@ class Workload:
 
     @cached_property
     def reference_cost(self) -> ModelCost:
-        return ModelCost.of(architecture(self.reference)) if self.reference else self.cost
+        return ModelCost.of(architecture(self._alike(self.reference))) if self.reference else self.cost
 
     @property
     def example_length(self) -> int:
@@ -168,7 +205,7 @@ class Workload:
     def cached_heads(self) -> list[int]:
         """List the numbers of heads in the cache's arrays. Devices that they leave over split its rows."""
         entries = cache_specs(self.arch, CacheSize(1, 1, "float32", False)).values()
-        specs = [spec for entry in entries for spec in entry.values()]
+        specs = [spec for entry in entries for spec in entry.values() if "rows" in spec.axes]
         return [dict(zip(spec.axes, spec.shape, strict=False)).get("heads", 1) for spec in specs]
 
     def cache_bytes(self, rows: int, new_tokens: int) -> int:

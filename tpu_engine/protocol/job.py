@@ -79,6 +79,7 @@ class RunJob(Job[Result]):
     task_files: str | None = None  # This is a digest of evaluate.task_folder.
     task_archive: str | None = None  # This is that folder in the store, for jobs that cannot read it where it is.
     planned: Planned | None = None
+    has_images: bool = False  # If true, some rows have images, so the models have their towers.
 
     @classmethod
     def of(cls, other: "RunJob[Any]", **changes: Any) -> Self:

@@ -352,6 +352,11 @@ class Recipe(Section):
         copy._code_summary = summary
         return copy
 
+    @property
+    def expects_images(self) -> bool:
+        """Tell whether the settings alone show that the rows have images."""
+        return self.model.vision == "trained" or self.data.max_image_tokens is not None
+
     def filters(self) -> list[str]:
         """List the graders that choose among generated answers."""
         return [name for settings in self.data.generations.values() for name in settings.keep]

@@ -1,6 +1,7 @@
 """Answer a file of prompts into a JSON Lines file from which the work resumes. Nothing here loads JAX."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Protocol
@@ -11,13 +12,15 @@ from tpu_engine.data.chat.prompting import Prompter
 from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.conversations.training_keys import NOT_OF_PROMPTS
 from tpu_engine.data.encoding.example_types import PROMPT
+from tpu_engine.data.images.references import ImageFiles
 from tpu_engine.data.layouts.generated_answers import ADDED, ANSWER, answer_columns
 from tpu_engine.data.layouts.sample import Sample
 from tpu_engine.data.layouts.to_sample import RowParser
+from tpu_engine.data.layouts.with_images import read_with_images, with_portable_images
 from tpu_engine.data.record import BadRow, Row
 from tpu_engine.data.sources.locate import LocatedSource, SourceReader, locate
 from tpu_engine.errors import BadInput
-from tpu_engine.generation.synthetic.samples import NumberedPrompt
+from tpu_engine.generation.synthetic.samples import NumberedPrompt, with_images
 from tpu_engine.protocol.stages.generate import Draws
 from tpu_engine.recipe.data import DataSource
 from tpu_engine.serving.output_file import OutputFile
@@ -64,7 +67,8 @@ class Answerer(Protocol):
     def digest(self) -> str:
         """Return a digest of the model's content."""
 
-    def prompter(self) -> Prompter: ...
+    def prompter(self, has_images: bool) -> Prompter:
+        """Return the model's prompter. If no prompt has an image, the model needs no vision tower."""
 
     def replies(self, prompts: Prompts) -> Iterator[list[Reply]]:
         """Check every prompt, and return an iterator over the replies to each."""
@@ -77,6 +81,8 @@ class _Question(NamedTuple):
     place: str
     row: Row
     sample: Sample
+    files: ImageFiles
+    file: str
 
 
 def as_named(source: str) -> str:
@@ -104,14 +110,15 @@ def answer_file(source: str, output: str, settings: AnswerSettings, answerer: An
 
 
 def _answer_rest(rows: LocatedSource, file: OutputFile, settings: AnswerSettings, answerer: Answerer) -> AnswerCounts:
-    total = settings.samples * sum(1 for _ in _questions(rows))
+    by_having_images = Counter(bool(question.files) for question in _questions(rows))
+    total = settings.samples * by_having_images.total()
     if not total:
         raise BadInput(f"--input: {rows.settings.source} has no rows")
     begun_with = asdict(settings) | {"model_digest": answerer.digest()}
-    before = file.resume(begun_with, _rows_to_answer(rows, settings), rows.settings.source)
+    before = file.resume(begun_with, _rows_to_answer(rows, settings, file.uri), rows.settings.source)
     if before == total:
         return AnswerCounts(total, before)
-    prompter = answerer.prompter()
+    prompter = answerer.prompter(has_images=by_having_images[True] > 0)
     as_chat = not prompter.chat.is_raw("", settings.chat)
     first, written = divmod(before, settings.samples)
 
@@ -120,7 +127,7 @@ def _answer_rest(rows: LocatedSource, file: OutputFile, settings: AnswerSettings
         return (_encode(prompter, number, question, settings) for number, question in unanswered)
 
     replies = itertools.islice(itertools.chain.from_iterable(answerer.replies(prompts)), written, None)
-    unanswered_rows = itertools.islice(_rows_to_answer(rows, settings), before, None)
+    unanswered_rows = itertools.islice(_rows_to_answer(rows, settings, file.uri), before, None)
     file.append(begun_with, (row | answer_columns(reply) for row, reply in zip(unanswered_rows, replies, strict=True)))
     return AnswerCounts(total, before)
 
@@ -144,21 +151,22 @@ def _questions(rows: LocatedSource, as_chat: bool = True) -> Iterator[_Question]
         try:
             if isinstance(record.value, BadRow):
                 raise record.value
-            _, sample = parser.read(record.value)
+            _, sample, files = read_with_images(parser, record.value, file)
         except (BadRow, BadInput) as error:
             is_unclear = isinstance(error, BadInput) or error.reason == "unknown_layout"
             hint = ". Here, name the prompts' column with --prompt-column" if is_unclear else ""
             raise BadInput(f"{place}: {error}{hint}") from None
         if ANSWER in record.value:
             raise BadInput(f"{place} has a column `{ANSWER}`, which its answer would replace; rename it")
-        yield _Question(place, record.value, sample)
+        yield _Question(place, record.value, sample, files, file)
 
 
-def _rows_to_answer(rows: LocatedSource, settings: AnswerSettings) -> Iterator[Row]:
+def _rows_to_answer(rows: LocatedSource, settings: AnswerSettings, output: str) -> Iterator[Row]:
     """Yield each row of the output as it is before its answer. A column that would be replaced becomes input_NAME."""
     added = (*ADDED, SAMPLE) if settings.samples > 1 else ADDED
     for question in _questions(rows):
-        row = {f"input_{name}" if name in added else name: value for name, value in question.row.items()}
+        cells = with_portable_images(question.row, question.file, output) if question.files else question.row
+        row = {f"input_{name}" if name in added else name: value for name, value in cells.items()}
         for number in range(settings.samples):
             yield row | {SAMPLE: number} if settings.samples > 1 else row
 
@@ -167,11 +175,12 @@ def _encode(prompter: Prompter, number: int, question: _Question, settings: Answ
     prompt = question.sample.prompt
     tools = question.sample.tools
     try:
-        ids = prompter.encode(prompt, settings.chat, tools)
+        ids = prompter.encode(prompt, settings.chat, tools, images=prompter.read_images(question.files))
         prompter.check_room(ids, settings.max_new_tokens)
-    except BadInput as error:
+    except (BadInput, BadRow) as error:
         raise BadInput(f"{question.place}: {error}") from None
     is_raw = prompter.chat.is_raw(prompt, settings.chat)
-    return NumberedPrompt(
+    encoded = NumberedPrompt(
         number=number, prompt=prompt, tools=tools, ids=ids, is_raw=is_raw, room=settings.max_new_tokens
     )
+    return with_images(encoded, question.files, prompter.chat.images)

@@ -1,9 +1,11 @@
 """Serve a model through the routes of OpenAI's API."""
 
 import asyncio
+import contextlib
 import inspect
 import json
 import secrets
+import threading
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -18,7 +20,11 @@ from starlette.exceptions import HTTPException
 
 from tpu_engine.data.chat.prompting import PromptTooLong
 from tpu_engine.data.chat.reply_reader import Delta
+from tpu_engine.data.conversations.messages import Message
 from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.data.images.patches import ImagePatches, images_of
+from tpu_engine.data.images.references import find_images, image_parts, load_embedded
+from tpu_engine.data.record import BadRow
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.batcher import Batcher
 from tpu_engine.generation.sequences import Sampling, Seed, TokenSequence
@@ -28,10 +34,14 @@ from tpu_engine.serving.guard import error_response
 from tpu_engine.serving.replies import Choice, OpenAiJson, reply_head, usage
 from tpu_engine.serving.text import StreamedAnswer
 
+MOST_IMAGES = 16
+MOST_IMAGE_PIXELS = 64_000_000
+
 
 def make_api(model: LoadedModel, batcher: Batcher, name: str) -> FastAPI:
     app = FastAPI(title="podtune", docs_url=None, redoc_url=None)
     started = int(time.time())
+    decoding = threading.Lock()
     for kind in (Refusal, BadInput, RequestValidationError, ValidationError, HTTPException):
         app.add_exception_handler(kind, lambda _, error: error_response(_as_refusal(error)))
 
@@ -60,7 +70,19 @@ def make_api(model: LoadedModel, batcher: Batcher, name: str) -> FastAPI:
             raise Refusal(400, f"chat_template_kwargs: {min(taken)} is not a variable of the template.")
         if tools and not model.chat.reads_calls:
             raise Refusal(400, "tools: this model's chat template has no way to call them that podtune can read.")
-        return model.encode(prompt, True, tools or None, body.chat_template_kwargs)
+        marked, images = read_images(prompt)
+        return model.encode(marked, True, tools or None, body.chat_template_kwargs, images)
+
+    def read_images(messages: list[Message]) -> tuple[list[Message], list[ImagePatches]]:
+        """Read a request's images, which must be in it. Only one request at a time holds decoded pictures."""
+        if sum(1 for _ in image_parts(messages)) > MOST_IMAGES:
+            raise Refusal(400, f"messages: a request can have at most {MOST_IMAGES} images.")
+        try:
+            marked, files = find_images(messages, load_embedded)
+            with decoding if files else contextlib.nullcontext():
+                return marked, model.read_images(files, MOST_IMAGE_PIXELS)
+        except BadRow as error:
+            raise Refusal(400, f"messages: {error}.", "invalid_image") from None
 
     async def respond(body: ChatBody | CompletionBody, request: Request, prompt: Any, max_tokens: int | None) -> Any:
         tools = body.offered_tools() if isinstance(body, ChatBody) else []
@@ -98,7 +120,7 @@ def _sequences(
         scores=body.alternatives is not None,
     )
     seed = secrets.randbits(32) if body.seed is None else body.seed % 2**32
-    return [TokenSequence(list(prompt), sampling, Seed((0, seed), index)) for index in range(body.n)]
+    return [TokenSequence(list(prompt), sampling, Seed((0, seed), index), images_of(prompt)) for index in range(body.n)]
 
 
 def _submit(batcher: Batcher, choices: list[Choice]) -> None:

@@ -21,6 +21,7 @@ def mount_page(app: FastAPI, model: LoadedModel, name: str) -> None:
     index = Template((FOLDER / "index.html").read_text(encoding="utf-8")).substitute(
         name=html.escape(name),
         has_chat="true" if model.tokenizer.chat_template else "false",
+        takes_images="true" if model.chat.images else "false",
         new_tokens=min(NEW_TOKENS, model.context),
     )
     app.add_api_route("/", _sender(index, "text/html"), include_in_schema=False)

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tpu_engine.serving.bodies import Refusal
 
 MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
 ERROR_HEADERS = {
     401: {"WWW-Authenticate": 'Basic realm="podtune"'},  # A browser then asks for the key, as any user's password.
     429: {"Retry-After": "1"},
@@ -24,7 +25,8 @@ def error_response(refusal: Refusal) -> JSONResponse:
 class Guard:
     """This ASGI middleware refuses a request without the key, or with too large a body."""
 
-    def __init__(self, app: ASGIApp, key: str | None) -> None:
+    def __init__(self, app: ASGIApp, key: str | None, takes_images: bool = False) -> None:
+        self.most_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
         self.app = app
         self.key = key
 
@@ -35,7 +37,7 @@ class Guard:
             return await send({"type": "websocket.close"})
         try:
             self._check_key(scope)
-            parts = await _read_body(receive)
+            parts = await _read_body(receive, self.most_bytes)
         except Refusal as refusal:
             return await error_response(refusal)(scope, receive, send)
 
@@ -49,14 +51,14 @@ class Guard:
             raise Refusal(401, "A valid API key is needed.", "invalid_api_key")
 
 
-async def _read_body(receive: Receive) -> list[Message]:
+async def _read_body(receive: Receive, most_bytes: int) -> list[Message]:
     parts: list[Message] = []
     size = 0
     while not parts or parts[-1].get("more_body"):
         parts.append(await receive())
         size += len(parts[-1].get("body", b""))
-        if size > MAX_BODY_BYTES:
-            raise Refusal(413, f"The body is over {MAX_BODY_BYTES:,} bytes.", "request_too_large")
+        if size > most_bytes:
+            raise Refusal(413, f"The body is over {most_bytes:,} bytes.", "request_too_large")
     return parts
 
 

@@ -20,6 +20,7 @@ class LocalAnswerer:
     def __init__(self, settings: AnswerSettings, output: str, batch_size: int | None = None) -> None:
         self.settings = settings
         self.batch_size = batch_size or USUAL_BATCH_SIZE
+        self.has_images = False
         # A bucket's file cannot grow, so until it is whole its answers are kept in parts.
         self.work_folder = None if store.is_local(output) else hidden_beside(output, "parts")
 
@@ -31,7 +32,7 @@ class LocalAnswerer:
     def _model(self) -> LoadedModel:
         settings = self.settings
         before = self.digest()
-        model = load(settings.model, dtype=settings.dtype, adapter=settings.adapter)
+        model = load(settings.model, dtype=settings.dtype, adapter=settings.adapter, images=self.has_images)
         if content_digest(settings.model, settings.adapter) != before:
             raise BadInput(f"{settings.model} changed while it was being loaded; run the same command again")
         return model
@@ -39,7 +40,8 @@ class LocalAnswerer:
     def digest(self) -> str:
         return self._first_digest
 
-    def prompter(self) -> LoadedModel:
+    def prompter(self, has_images: bool) -> LoadedModel:
+        self.has_images = has_images
         return self._model
 
     def replies(self, prompts: Prompts) -> Iterator[list[Reply]]:

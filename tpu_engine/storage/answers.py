@@ -20,6 +20,7 @@ class ScoredAnswer(TypedDict):
     reasoning: NotRequired[str]
     tool_calls: NotRequired[list[dict[str, Any]]]
     messages: NotRequired[list[Any]]  # An episode of several turns has them all here.
+    images: NotRequired[list[str]]  # Each of the prompt's images has the first 32 digits of its file's SHA-256 here.
     set: NotRequired[str]
     sample: NotRequired[int]  # A sampled answer has its number among those to its prompt.
     task: NotRequired[str]

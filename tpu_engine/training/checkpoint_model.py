@@ -1,13 +1,12 @@
 """A kept checkpoint can answer prompts without being exported."""
 
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
-from tpu_engine.data.chat.tokenizer import load_tokenizer
 from tpu_engine.errors import BadInput
+from tpu_engine.models.families import is_for_images
 from tpu_engine.models.setup import Weights
 from tpu_engine.recipe import Recipe
-from tpu_engine.recipe.data import Data
 from tpu_engine.storage import runs, store
 from tpu_engine.storage.kept_checkpoints import KeptCheckpoint
 from tpu_engine.storage.model_files import cached_folder
@@ -47,9 +46,10 @@ class CheckpointModel:
                 weights[name] = weights[name].astype(held.dtype)
         return model.load_frozen(self.converted) | weights
 
-    def tokenizer(self, model: ShardedModel) -> Any:
-        """Return the tokenizer that an export would have, with the run's template and stop tokens."""
+    def side_folder(self, model: ShardedModel) -> Path:
+        """Return a folder of the side files that an export would have, with the run's template and stop tokens."""
         source = store.join(self.converted, "source")
-        name = store.digest([self.checkpoint.digest(), self.recipe.data.model_dump(mode="json")])
-        folder = cached_folder(name, lambda folder: write_side_files(model, source, str(folder), "float32"))
-        return load_tokenizer(folder, Data())
+        name = store.digest(
+            [self.checkpoint.digest(), self.recipe.data.model_dump(mode="json"), is_for_images(model.config)]
+        )
+        return cached_folder(name, lambda folder: write_side_files(model, source, str(folder), "float32"))

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from tpu_engine.models.families import Config, architecture
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.spec.shapes import Spec
-from tpu_engine.models.spec.weight_specs import initial_values
+from tpu_engine.models.spec.weight_specs import initial_values, is_vision
 
 
 def random_weights(config: Config, specs: dict[str, Spec], seed: int) -> Weights:
     """Initialize a model from scratch. Norms start as the identity, biases at zero, and the rest is normal."""
-    norm_identity = 0.0 if architecture(config).norm == "rms_plus_one" else 1.0
-    given = initial_values(architecture(config))
+    arch = architecture(config)
+    given = initial_values(arch)
     weights = {}
     for name, spec in specs.items():
         if name in given:
@@ -23,6 +23,7 @@ def random_weights(config: Config, specs: dict[str, Spec], seed: int) -> Weights
         elif name.endswith(".bias"):
             weights[name] = jnp.zeros(spec.shape)
         elif name.endswith("norm.weight"):
+            norm_identity = 0.0 if arch.norm == "rms_plus_one" and not is_vision(name) else 1.0
             # A weak type would not outlast the first step, and the second would compile again.
             weights[name] = jnp.full(spec.shape, norm_identity, jnp.float32)
         else:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.tokenizer import load_tokenizer, recipe_tokenizer
+from tpu_engine.data.images.processor import ImageLimit, ImageReader
 from tpu_engine.data.rows import Rows
 from tpu_engine.hardware.sharding import (
     chip_of,
@@ -22,25 +23,28 @@ from tpu_engine.hardware.sharding import (
     sharding,
     shards,
 )
-from tpu_engine.models.families import Config, architecture, context_limit, tensor_table
+from tpu_engine.models.families import Config, architecture, context_limit, for_images, is_for_images, tensor_table
 from tpu_engine.models.kernels.splash import SHORT_EXAMPLE
 from tpu_engine.models.offloaded import HOST_MEMORY, in_memory, is_on_host
 from tpu_engine.models.quantized import Quantized
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.models.spec import reward_head
+from tpu_engine.models.spec.config import image_reader
 from tpu_engine.models.spec.cost import ModelCost
 from tpu_engine.models.spec.frozen_formats import FrozenFormat, layer_matrices
 from tpu_engine.models.spec.integer_formats import INTEGER_FORMATS
 from tpu_engine.models.spec.kernel_choice import choose_kernel
 from tpu_engine.models.spec.lora import adapter_specs, is_factor
 from tpu_engine.models.spec.shapes import Spec
-from tpu_engine.models.spec.weight_specs import is_vision, weight_specs
+from tpu_engine.models.spec.weight_specs import constants, is_vision, weight_specs
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import Data
 from tpu_engine.storage import runs, store
 from tpu_engine.storage.model_files import pin_model
 from tpu_engine.weights.export.tensor_reads import read_weights
+from tpu_engine.weights.files.carried_tower import tower_weights
 from tpu_engine.weights.files.read import Weight
+from tpu_engine.weights.files.source_format import SourceFormat
 from tpu_engine.weights.loading import AbstractWeights, abstract, restore_converted
 from tpu_engine.weights.scratch import added_weights, random_weights
 
@@ -119,14 +123,16 @@ class ShardedModel:
         return {name: abstract(spec, self.setup.mesh, "float32") for name, spec in specs.items() if name not in frozen}
 
     def frozen(self) -> AbstractWeights:
-        """Describe the weights that do not train: under LoRA all of the source's, and otherwise at most a tower's."""
+        """Describe the weights that do not train: under LoRA all the source's, or else a tower's and constants."""
         added = self.added_specs()
         source = {name: x for name, x in self.untrained().items() if name not in added}
         if self.recipe.model.lora:
             return source
-        if self.recipe.model.vision == "frozen":
-            return {name: x for name, x in source.items() if is_vision(name)}
-        return {}
+        never_trained = constants(self.setup.arch)
+        has_frozen_tower = self.recipe.model.vision == "frozen"
+        return {
+            name: x for name, x in source.items() if name in never_trained or (has_frozen_tower and is_vision(name))
+        }
 
     def untrained(self) -> AbstractWeights:
         """Describe the weights for inference, with matrices in the compute type and the small rest in float32.
@@ -162,6 +168,7 @@ class ShardedModel:
 
     def _untrained_model(self, recipe: Recipe, config: Config, frozen_format: FrozenFormat) -> "ShardedModel":
         """Describe a model that never trains, with this one's experts' kernel and its limit on blocks."""
+        config = for_images(config, is_for_images(self.config))
         model = ShardedModel.on(self.setup.mesh, recipe, config, dropout=False)  # Dropout would rule out kernels.
         setup = replace(model.setup, grouped=self.setup.grouped, block_limit=self.setup.block_limit)
         return replace(model, setup=setup, frozen_format=frozen_format)
@@ -174,8 +181,8 @@ class ShardedModel:
             return model, model.load_frozen(converted) | model.load_start(converted)
         model = self.alongside(record["config"], frozen_format)
         if not store.exists(store.join(converted, "weights")):  # It is the start of a run from scratch.
-            return model, model.load_start(converted)
-        return model, model._restore(converted, model.untrained())
+            return model, model.load_frozen(converted) | model.load_start(converted)
+        return model, model.restore(converted, model.untrained())
 
     def start_model(self, converted: str) -> tuple["ShardedModel", Weights]:
         """Load the model as it was before training, as a reference. It is quantized if this one is, to start equal."""
@@ -189,29 +196,52 @@ class ShardedModel:
 
     def load_frozen(self, converted: str) -> Weights:
         """Load the weights that do not train."""
-        return self._restore(converted, self.frozen())
+        return self.restore(converted, self.frozen())
 
     def load_start(self, converted: str) -> Weights:
         """Load or initialize the weights that train, as they are before the first step."""
         trained = self.trained()
         if self.recipe.model.from_scratch:
-            draw = partial(random_weights, self.config, weight_specs(self.setup.arch))
-            return jax.jit(draw, out_shardings={name: x.sharding for name, x in trained.items()})(self.recipe.seed)
-        new = {name: spec for name, spec in self.added_specs().items() if self._is_new(name)}
+            return self._from_scratch(trained)
+        continued = manifest(converted)["dtypes"] if self.recipe.model.adapter else {}
+        new = {name: spec for name, spec in self.added_specs().items() if self._is_new(name, continued)}
         stored = {name: x for name, x in trained.items() if name not in new}
         draw_new = jax.jit(partial(added_weights, new), out_shardings={name: trained[name].sharding for name in new})
-        return self._restore(converted, stored) | draw_new(self.recipe.seed)
+        return self.restore(converted, stored) | draw_new(self.recipe.seed)
 
-    def _restore(self, converted: str, like: AbstractWeights) -> Weights:
+    def _from_scratch(self, like: AbstractWeights) -> Weights:
+        specs = {name: spec for name, spec in weight_specs(self.setup.arch).items() if name in like}
+        draw = partial(random_weights, self.config, specs)
+        return jax.jit(draw, out_shardings={name: x.sharding for name, x in like.items()})(self.recipe.seed)
+
+    def restore(self, converted: str, like: AbstractWeights) -> Weights:
         """Load converted weights. A device reads the chunks of its FSDP shard, wherever the weight is then to lie."""
+        if not like:
+            return {}
+        if not manifest(converted)["dtypes"]:  # Even the weights that never train start from scratch.
+            return self._from_scratch(like)
+        tower = self._carried_tower(converted)
+        of_tower = {name: x for name, x in like.items() if name in tower}
+        like = {name: x for name, x in like.items() if name not in tower}
         matrices = layer_matrices(self.setup.arch)
         chunked = {name: sharding(self.setup.mesh, *spec) for name, spec in matrices.items() if name in like}
-        return restore_converted(store.join(converted, "weights"), like, chunked)
+        weights = restore_converted(store.join(converted, "weights"), like, chunked)
+        return weights | read_weights(tower, of_tower) if of_tower else weights
 
-    def _is_new(self, name: str) -> bool:
+    def stored_dtypes(self, converted: str) -> dict[str, str]:
+        """Name the type that each weight has in a converted model. One from scratch has none."""
+        dtypes = manifest(converted)["dtypes"]
+        return dtypes and dtypes | {name: x.dtype.name for name, x in self._carried_tower(converted).items()}
+
+    def _carried_tower(self, converted: str) -> dict[str, Weight]:
+        if not is_for_images(self.config):
+            return {}
+        return tower_weights(self.config, SourceFormat.of_converted(converted).carried)
+
+    def _is_new(self, name: str, continued: Mapping[str, str]) -> bool:
         """Tell whether a weight must be initialized, because the converted model lacks it."""
         if is_factor(name):
-            return self.recipe.model.adapter is None
+            return name not in continued
         return self.new_head and name == "score.weight"
 
     def for_rows(self, rows: Rows) -> "ShardedModel":
@@ -281,14 +311,22 @@ def manifest(converted: str) -> dict[str, Any]:
     return record
 
 
+def config_of(converted: str, has_images: bool) -> Config:
+    return for_images(manifest(converted)["config"], has_images)
+
+
 def tokenizer_of(converted: str, data: Data) -> Any:
     return load_tokenizer(pin_model(store.join(converted, "source")).side_folder(), data)
+
+
+def images_for(converted: str, data: Data) -> ImageReader | None:
+    return image_reader(pin_model(store.join(converted, "source")).side_folder(), ImageLimit.of(data))
 
 
 def chat_format_of(converted: str, recipe: Recipe) -> ChatFormat:
     """Load the format in which the recipe prompts its converted model, and reads that model's answers."""
     folder = pin_model(store.join(converted, "source")).side_folder()
-    return ChatFormat(recipe_tokenizer(folder, recipe), recipe.data)
+    return ChatFormat(recipe_tokenizer(folder, recipe), recipe.data, images_for(converted, recipe.data))
 
 
 def bytes_per_device(weights: Any) -> int:

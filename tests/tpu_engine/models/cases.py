@@ -8,7 +8,7 @@ import numpy as np
 from tests import tiny
 from tpu_engine.hardware.sharding import make_mesh, sharding
 from tpu_engine.models.decoder import Decoder
-from tpu_engine.models.families import architecture
+from tpu_engine.models.families import architecture, for_images
 from tpu_engine.models.inputs import Tokens
 from tpu_engine.models.setup import Setup
 from tpu_engine.models.spec.config import read_config, with_defaults
@@ -70,6 +70,12 @@ MINISTRAL3 = LLAMA | {
 }
 SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_TOWER = TOWER | {"depth": 1, "patch_size": 4, "num_position_embeddings": 16}
+DEEPSTACK_TOWER = QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1]}
+QWEN3_VL = LLAMA | {"head_dim": 16, "rope_scaling": {"rope_type": "default", "mrope_section": [4, 2, 2]}}
+GEMMA4_TOWER = SMALL_TOWER | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "position_embedding_size": 64}
+QWEN_IDS = {"vision_start_token_id": IMAGE_ID - 1, "image_token_id": IMAGE_ID, "vision_end_token_id": IMAGE_ID + 1}
+GEMMA3_IDS = {"boi_token_index": IMAGE_ID - 1, "image_token_index": IMAGE_ID, "eoi_token_index": IMAGE_ID + 1}
+GEMMA4_IDS = {"boi_token_id": IMAGE_ID - 1, "image_token_id": IMAGE_ID, "eoi_token_id": IMAGE_ID + 1}
 
 
 def beside(text, tower, **outer):
@@ -101,14 +107,12 @@ _FAMILIES = {
     | {
         "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 1]},
         "vision_config": TOWER | {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]},
-        "vision_start_token_id": IMAGE_ID - 1,
-        "image_token_id": IMAGE_ID,
-        "vision_end_token_id": IMAGE_ID + 1,
+        **QWEN_IDS,
         "video_token_id": IMAGE_ID + 2,
     },
-    "qwen3_5": beside(QWEN3_5, QWEN_TOWER),
-    "qwen3_5_moe": beside(QWEN3_5 | QWEN3_5_EXPERTS, QWEN_TOWER),
-    "gemma4": beside(GEMMA4_SMALL, SMALL_TOWER | {"num_key_value_heads": 2, "position_embedding_size": 16}),
+    "qwen3_5": beside(QWEN3_5, QWEN_TOWER, **QWEN_IDS),
+    "qwen3_5_moe": beside(QWEN3_5 | QWEN3_5_EXPERTS, QWEN_TOWER, **QWEN_IDS),
+    "gemma4": beside(GEMMA4_SMALL, GEMMA4_TOWER | {"use_clipped_linears": True}, **GEMMA4_IDS),
     "gemma4_text": GEMMA4_SPARSE,
     "gpt_oss": LLAMA
     | EXPERTS
@@ -134,14 +138,35 @@ _RELATIVES = {
     "qwen3_5_moe_text": QWEN3_5 | QWEN3_5_EXPERTS,
     "gemma4_unified": beside(GEMMA4_LARGE, {"patch_size": 4, "mm_embed_dim": 16, "output_proj_dims": 16}),
     "gemma4_unified_text": GEMMA4_LARGE,
-    "gemma3": beside(_FAMILIES["gemma3_text"], SMALL_TOWER | {"image_size": 32, "patch_size": 2}),
-    "mistral3": beside(MINISTRAL3 | {"model_type": "ministral3"}, SMALL_TOWER | {"head_dim": 8, "patch_size": 2}),
+    "gemma3": beside(
+        _FAMILIES["gemma3_text"],
+        SMALL_TOWER | {"image_size": 16, "patch_size": 2},
+        mm_tokens_per_image=16,
+        **GEMMA3_IDS,
+    ),
+    "mistral3": beside(
+        MINISTRAL3 | {"model_type": "ministral3"},
+        SMALL_TOWER | {"head_dim": 8, "patch_size": 2},
+        image_token_index=IMAGE_ID,
+    ),
+    "qwen3_vl": beside(QWEN3_VL, DEEPSTACK_TOWER, **QWEN_IDS),
+    "qwen3_vl_moe": beside(
+        QWEN3_VL | EXPERTS | {"num_experts": 4, "moe_intermediate_size": 12}, DEEPSTACK_TOWER, **QWEN_IDS
+    ),
     "olmo2": LLAMA,
 }
 RELATIVES = tuple(_RELATIVES)
 FAMILIES = {name: {"model_type": name, **COMMON, **config} for name, config in (_FAMILIES | _RELATIVES).items()}
 PRESETS = ("palm", "lt")
-NO_CLASSIFIER = ("t5", "qwen2_5_vl", "qwen3_5_moe", "gemma4", "mistral3", *PRESETS)  # Starts of names, in transformers.
+NO_CLASSIFIER = (
+    "t5",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_5_moe",
+    "gemma4",
+    "mistral3",
+    *PRESETS,
+)  # Starts of names, in transformers.
 CLASSIFIERS = [name for name in FAMILIES if not name.startswith(NO_CLASSIFIER)]
 
 LONGER = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -202,8 +227,8 @@ def mesh(**axes):
     return make_mesh(sizes, jax.devices()[: np.prod(list(sizes.values()))])
 
 
-def random_model(config):
-    arch, rng = architecture(with_defaults(config, "a test")), np.random.default_rng(0)
+def random_model(config, has_images=False, seed=0):
+    arch, rng = architecture(for_images(with_defaults(config, "a test"), has_images)), np.random.default_rng(seed)
     weights = {}
     for name, spec in weight_specs(arch).items():
         usual = float(name.endswith("norm.weight") and arch.norm != "rms_plus_one")
@@ -234,10 +259,10 @@ def placed(setup, weights):
     }
 
 
-def read_model(source):
+def read_model(source, has_images=False):
     """A checkpoint's weights in float32, without the convert stage."""
     model = pin_model(str(source))
-    config, weights = read_config(model.uri("config.json")), {}
+    config, weights = for_images(read_config(model.uri("config.json")), has_images), {}
     for name, weight in open_checkpoint(model, config).items():
         weights[name] = np.zeros(weight.shape, np.float32)
         for index, part in weight.parts.items():

@@ -74,7 +74,7 @@ def test_the_arithmetic_errs_high_on_what_a_model_of_real_size_saves(config, rem
 def test_a_kernels_buffers_are_added_up():
     setup = ModuleSettings(mesh=absent_tpu_mesh({"dp": 1}, V6E))
     q, segments = jax.ShapeDtypeStruct((1, 2048, 2, 256), "bfloat16"), jax.ShapeDtypeStruct((1, 2048), "int32")
-    traced = jax.jit(lambda q, ids: splash_attention(q, q, q, ids, True, None, None, setup)).trace(q, segments)
+    traced = jax.jit(lambda q, ids: splash_attention(q, q, q, ids, None, True, None, None, setup)).trace(q, segments)
     # For blocks of 1,024, twice over: q, k, v and the result; a float32 sum; four columns of 128 lanes; the keys' ids.
     by_hand = 2 * 1024 * (4 * 256 * 2 + 256 * 4 + 4 * 128 * 4 + 8 * 4)
     assert list(inspect(traced).kernel_bytes.values()) == [by_hand]

@@ -16,6 +16,7 @@ from tpu_engine.data.audit.records import (
     SourceAudit,
     shortened,
 )
+from tpu_engine.data.encoding.image_tokens import shown_text
 from tpu_engine.data.packed.pool import ExamplePool
 from tpu_engine.data.sources.tally import PLACES_KEPT, SourceTally
 
@@ -149,7 +150,7 @@ def _sample(pool: ExamplePool, example: int) -> DecodedSample:
     start = 0
     for (supervised, branch), run in itertools.groupby(tokens[["supervised", "branches"]].tolist()):
         end = start + len(list(run))
-        text = pool.encoder.tokenizer.decode(tokens["ids"][start:end].tolist(), clean_up_tokenization_spaces=False)
+        text = shown_text(pool.encoder.tokenizer, tokens["ids"][start:end].tolist(), pool.encoder.images)
         parts.append({"text": shortened(text), "supervised": supervised, "branch": branch})
         start = end
     sample: DecodedSample = {**pool.place(example), "parts": parts[:SAMPLE_PARTS]}

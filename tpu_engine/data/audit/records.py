@@ -95,6 +95,23 @@ class RowFigures(TypedDict):
     samples: list[DecodedSample]
 
 
+class Thumbnail(TypedDict):
+    """A thumbnail is a small copy of an image as the model sees it, with the size that it has there."""
+
+    url: str
+    width: int
+    height: int
+    tokens: int
+
+
+class ImageFigures(TypedDict):
+    count: int  # An image that several rows have is counted, and stored, once.
+    tokens: int  # So many of an epoch's tokens stand for images.
+    largest: int  # No image has more tokens.
+    bytes: int
+    thumbnails: list[Thumbnail]
+
+
 class PackedFigures(TypedDict):
     """These figures say what was stored, for one epoch."""
 
@@ -106,6 +123,7 @@ class PackedFigures(TypedDict):
     narrowed_to: NotRequired[int]  # This is the room in a packed row, where that is less than a full row's.
     desirable: NotRequired[int]  # Only examples with a label have this.
     sets: NotRequired[dict[str, int]]  # This counts the examples of each named set.
+    images: NotRequired[ImageFigures]
 
 
 class CopyFigures(TypedDict):

@@ -13,6 +13,8 @@ import jinja2
 
 from tpu_engine.data.conversations.messages import Message
 from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.data.images.marks import MARK, as_parts, mark_of
+from tpu_engine.data.images.processor import ImageProcessor
 from tpu_engine.data.model_facts import listed_stop_ids
 from tpu_engine.data.record import BadRow
 from tpu_engine.errors import BadInput
@@ -94,8 +96,9 @@ _CALL_STYLES = (
 class ChatDialect:
     """A dialect knows how one tokenizer's chat template behaves under a set of options."""
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any], images: ImageProcessor | None = None) -> None:
         self.tokenizer = tokenizer
+        self.images = images
         self.options = options
         self.specials = special_tokens(tokenizer)
         self._input_style = self._find_input_style()
@@ -133,7 +136,36 @@ class ChatDialect:
     def render(self, turns: list[Message], tools: list[FunctionJson] | None = None, prompt: bool = False) -> str:
         """Return the conversation as the template writes it. `prompt` opens the assistant's next turn."""
         turns = [_in_style(turn, self._call_style) if "tool_calls" in turn else turn for turn in turns]
+        has_images = self.images and any(MARK.search(turn["content"] or "") for turn in turns)
+        if has_images and self._placeholder:
+            return self._render_with_images(turns, tools, prompt, self._placeholder)
         return self._apply_template(turns, self._input_style, tools, prompt)
+
+    @functools.cached_property
+    def _placeholder(self) -> str | None:
+        """Return what the template writes for an image part. One that takes no such parts gets the marks as text."""
+        assert self.images
+        placeholder = self.images.placeholder(self.tokenizer)
+        question = PROBE_QUESTION | {"content": [{"type": "image"}, {"type": "text", "text": _QUESTION_TEXT}]}
+        try:
+            return placeholder if placeholder in self._apply_template([question], self._input_style) else None
+        except BadRow:
+            return None
+
+    def _render_with_images(
+        self, turns: list[Message], tools: list[FunctionJson] | None, prompt: bool, placeholder: str
+    ) -> str:
+        """Give the template each image as a part, and put the images' marks where it writes their placeholders."""
+        marks: list[str] = []
+        given = []
+        for turn in turns:
+            own = [] if turn["role"] == "assistant" else MARK.findall(turn["content"])
+            marks += map(mark_of, own)
+            given.append(turn | {"content": as_parts(turn["content"])} if own else turn)
+        first, *rest = self._apply_template(given, self._input_style, tools, prompt).split(placeholder)
+        if len(rest) != len(marks):
+            raise BadRow("template_error", f"the chat template writes {len(rest)} images for the row's {len(marks)}")
+        return first + "".join(mark + text for mark, text in zip(marks, rest, strict=True))
 
     @functools.cached_property
     def reasoning_key(self) -> str | None:
@@ -323,7 +355,7 @@ class ChatDialect:
         self, turns: list[Message], style: _InputStyle, tools: list[FunctionJson] | None = None, prompt: bool = False
     ) -> str:
         if style.content_as_parts:
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+            turns = [_with_parts(turn) for turn in turns]
         try:
             text = self.tokenizer.apply_chat_template(
                 turns, tools=tools or style.no_tools, add_generation_prompt=prompt, tokenize=False, **self.options
@@ -331,6 +363,11 @@ class ChatDialect:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError) as error:
             raise BadRow("template_error", f"the chat template says: {error}; if the row is right, {REMEDY}") from error
         return text.replace(HIDE, "")
+
+
+def _with_parts(turn: Message) -> Message:
+    content = turn["content"]
+    return turn if isinstance(content, list) else turn | {"content": [{"type": "text", "text": content}]}
 
 
 def special_tokens(tokenizer: Any) -> set[str]:

@@ -16,7 +16,10 @@ from tpu_engine.data.chat.reply_syntax import MarkedText, ReplySyntax
 from tpu_engine.data.chat.tokenizer import generation_stop_ids, is_stop_token
 from tpu_engine.data.conversations.messages import Message, as_messages
 from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.data.encoding.image_tokens import check_image_tokens, with_image_tokens
 from tpu_engine.data.encoding.text import TextEncoder
+from tpu_engine.data.images.patches import ImagePatches, ImagePrompt, place
+from tpu_engine.data.images.processor import ImageReader
 from tpu_engine.data.layouts.sample import Sample
 from tpu_engine.data.record import BadRow
 from tpu_engine.errors import BadInput
@@ -40,15 +43,16 @@ class _Parsing(NamedTuple):
 class ChatFormat:
     """A chat format is a tokenizer with its template, used as `data.chat` and `data.chat_options` say."""
 
-    def __init__(self, tokenizer: Any, data: Data) -> None:
+    def __init__(self, tokenizer: Any, data: Data, images: ImageReader | None = None) -> None:
         self.tokenizer = tokenizer
+        self.images = images
         self.data = data
         self.stop_ids = tuple(generation_stop_ids(tokenizer))
         self._with_options = functools.lru_cache(4)(self._from_settings)
 
     @functools.cached_property
     def encoder(self) -> TextEncoder:
-        return TextEncoder(self.tokenizer, self.data)
+        return TextEncoder(self.tokenizer, self.data, self.images.processor if self.images else None)
 
     @property
     def uses_chat(self) -> bool:
@@ -64,12 +68,16 @@ class ChatFormat:
 
     def _from_settings(self, settings: str) -> "ChatFormat":
         options = Data.model_validate_json(settings).chat_options
-        return ChatFormat(self.tokenizer, self.data.model_copy(update={"chat_options": options}))
+        return ChatFormat(self.tokenizer, self.data.model_copy(update={"chat_options": options}), self.images)
 
     def prompt_ids(
-        self, prompt: Prompt, tools: list[FunctionJson] | None = None, chat: bool | None = None
+        self,
+        prompt: Prompt,
+        tools: list[FunctionJson] | None = None,
+        chat: bool | None = None,
+        images: Sequence[ImagePatches] = (),
     ) -> list[int]:
-        """Return the ids to generate an answer from.
+        """Return the ids to generate an answer from. The prompt has marks for its `images`.
 
         A string is a user's turn or raw text as in training, unless `chat` says otherwise.
         """
@@ -82,25 +90,27 @@ class ChatFormat:
             return [*source, self.tokenizer.eos_token_id, target_start]
         try:
             if self.is_raw(prompt, chat):
-                return self.ids_of(*self.encoder.passages(Sample(prompt, [])))
+                return self.ids_of(self.encoder.passages(Sample(prompt, []))[0], images)
             turns = as_turns(prompt)
             if tools:
                 self.encoder.chat.check(turns, tools)
-            return self.ids_of(Passage(self.encoder.chat.text(turns, tools, prompt=True), []))
+            return self.ids_of(Passage(self.encoder.chat.text(turns, tools, prompt=True), []), images)
         except BadRow as error:
             raise BadInput(f"the prompt cannot be used: {error}") from None
 
-    def answered_ids(self, prompt: Prompt, answer: str) -> list[int]:
+    def answered_ids(self, prompt: Prompt, answer: str, images: Sequence[ImagePatches] = ()) -> list[int]:
         """Return the ids of a prompt with an answer, untruncated, as a reward model scores them."""
         if isinstance(prompt, str) and self.is_raw(prompt):
-            return self.ids_of(Passage(prompt + answer, [(len(prompt), len(prompt + answer))], is_raw=True))
+            return self.ids_of(Passage(prompt + answer, [(len(prompt), len(prompt + answer))], is_raw=True), images)
         try:
             turns = [*as_turns(prompt), {"role": "assistant", "content": answer}]
-            return self.ids_of(Passage(self.encoder.chat.text(turns), []))
+            return self.ids_of(Passage(self.encoder.chat.text(turns), []), images)
         except BadRow as error:
             if answer:
                 raise BadInput(f"the prompt cannot be used: {error}") from None
-            return self.answered_ids(prompt, " ")  # Some templates refuse an empty turn, and a policy may write one.
+            return self.answered_ids(
+                prompt, " ", images
+            )  # Some templates refuse an empty turn, and a policy may write one.
 
     def is_raw(self, prompt: Prompt, chat: bool | None = None) -> bool:
         """Return whether the prompt is continued as it is, with no template."""
@@ -141,9 +151,24 @@ class ChatFormat:
             return None
         return syntax.body or syntax.reasoning[1]
 
-    def ids_of(self, passage: Passage) -> list[int]:
+    def ids_of(self, passage: Passage, images: Sequence[ImagePatches] = ()) -> list[int]:
+        if images:
+            return self._ids_with_images(passage, {image.name: image for image in images})
         (encoding,) = self.encoder.encode([passage])
         return self.encoder.tokens(passage, encoding)["ids"].tolist()
+
+    def _ids_with_images(self, passage: Passage, by_name: dict[str, ImagePatches]) -> list[int]:
+        assert self.images
+        processor = self.images.processor
+        passage = with_image_tokens(passage, processor, self.tokenizer, by_name)
+        in_order = [by_name[name] for name in passage.images]
+        ids = self.ids_of(passage)
+        check_image_tokens(ids, processor.image_id, sum(image.tokens for image in in_order))
+        return self.with_images(ids, in_order)
+
+    def with_images(self, ids: list[int], images: Sequence[ImagePatches]) -> list[int]:
+        """Return a prompt's ids with the images that its image tokens stand for, in order."""
+        return ImagePrompt(ids, place(ids, self.images.processor.image_id, images)) if images and self.images else ids
 
     def _is_raw_row(self, prompt: Sequence[int]) -> bool:
         """Return whether a row's prompt is raw text. Even under `data.chat: false`, conversations use the template."""

@@ -19,6 +19,7 @@ from tpu_engine.data.chat.marks import Rendering, marks_of, refuse_losses, with_
 from tpu_engine.data.chat.turns import for_template, one_call_a_turn, reasoning_of, without_template_tags, without_text
 from tpu_engine.data.conversations.messages import Message
 from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.data.images.processor import ImageProcessor
 from tpu_engine.data.record import BadRow
 from tpu_engine.errors import BadInput
 
@@ -35,6 +36,8 @@ class Passage:
     is_raw: bool = False
     earlier: tuple["Passage", ...] = ()
     """Each earlier turn that this passage does not hold as it was prompted has a passage here."""
+    images: tuple[str, ...] = ()
+    """The text holds the tokens of the images of these names."""
 
 
 class _Conversation(NamedTuple):
@@ -58,8 +61,8 @@ class ChatRenderer:
     An assistant's turn reaches from the end of its generation prompt through its stop token.
     """
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        self.dialect = ChatDialect(tokenizer, options)
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any], images: ImageProcessor | None = None) -> None:
+        self.dialect = ChatDialect(tokenizer, options, images)
         self.end_of_turn = self.dialect.end_of_turn
         self.notes: Counter[str] = Counter()
         self._special = any_of(self.dialect.specials | {self.end_of_turn})
@@ -71,7 +74,7 @@ class ChatRenderer:
         switch = self.dialect.thinking_switch
         if switch is None:
             return self
-        renderer = ChatRenderer(self.dialect.tokenizer, {**self.dialect.options, switch: True})
+        renderer = ChatRenderer(self.dialect.tokenizer, {**self.dialect.options, switch: True}, self.dialect.images)
         renderer.notes = self.notes
         return renderer
 

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from tpu_engine.data.chat.dialect import ChatDialect
-from tpu_engine.data.model_facts import encoding_of, listed_stop_ids, model_config, start_id
+from tpu_engine.data.model_facts import has_encoder, listed_stop_ids, model_config, start_id
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe import Recipe
 from tpu_engine.recipe.data import BUNDLED_TEMPLATES, Data
@@ -69,7 +69,7 @@ def load_tokenizer(folder: str | os.PathLike[str], data: Data) -> Any:
     if template := recipe_template(data):
         tokenizer.chat_template = template
     config = model_config(folder)
-    tokenizer.target_start = start_id(config) if encoding_of(config) == "seq2seq" else None
+    tokenizer.target_start = start_id(config) if has_encoder(config) else None
     return tokenizer
 
 

@@ -13,7 +13,8 @@ OFF_SWITCHES = {"masked", "noloss", "ignoreloss"}  # In these, true means "do no
 VERDICTS = {"label", "ktotag", "ktolabel", "desirable"}  # In these, false marks a bad answer.
 NOT_OF_PROMPTS = sorted(VERDICTS | SWITCHES | OFF_SWITCHES)  # These say what to train on, not what to answer.
 MASKS = {"traindetail", "trainingdetail", "mask", "completionmask", "assistantmask", "assistantmasks"}
-MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+IMAGES = {"image", "images"}
+MEDIA = IMAGES | {"video", "videos", "audio", "audios"}
 TEMPLATE_OPTIONS = {"chattemplatekwargs", "enablethinking"}
 REASONING = ("reasoningcontent", "reasoning", "thinking", "thought", "reasoningtext")
 
@@ -22,7 +23,9 @@ _IN_MESSAGES = WEIGHTS | SWITCHES | OFF_SWITCHES | VERDICTS | MASKS | MEDIA
 _IN_ROWS = _IN_MESSAGES | TEMPLATE_OPTIONS | {*REASONING, "labels"}
 _WHOLE_TURNS = "a turn is trained on whole or not at all (weight 1 or 0)"
 _WHOLE_ROWS = "a row is trained on whole or not at all (weight 1 or 0), and only a source has a weight of its own"
-_NO_MEDIA = "only a Qwen2.5-VL model takes images, from the row's `images` or its parts, and none takes video or audio"
+NO_IMAGES = "this model takes no images"
+NO_VIDEO = "podtune takes no video or audio"
+_IMAGES_IN_TURN = "a turn's images are read only from its parts, or from the row's `images`"
 
 
 def refusal(place: str, entry: Entry, why: str, to_ignore: str | None = None) -> BadInput:
@@ -43,7 +46,7 @@ def is_trained(fields: Fields, role: str) -> bool | None:
         switch = _switch(entry)
         to_ignore = fields.log.name_inside(entry.key)
         if name in MEDIA:
-            raise refusal(place, entry, _NO_MEDIA, to_ignore)
+            raise refusal(place, entry, _IMAGES_IN_TURN if name in IMAGES else NO_VIDEO, to_ignore)
         if name in VERDICTS and (switch is None or role != "assistant"):  # It names a class, and is no verdict.
             fields.log.add_unused(place)
         elif name in MASKS or switch is None:
@@ -102,7 +105,7 @@ class ColumnGuard:
     def _objection(self, name: str, entry: Entry) -> str | None:
         value = maybe_from_json(entry.value)
         if name in MEDIA and not is_empty(value):
-            return _NO_MEDIA
+            return NO_IMAGES if name in IMAGES else NO_VIDEO
         if name in TEMPLATE_OPTIONS and not is_empty(value):
             return "the chat template's variables are the same for all rows, and are set in data.chat_options"
         if self.prompts_only:  # The rest go to the reward functions.

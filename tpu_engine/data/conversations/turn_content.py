@@ -1,12 +1,13 @@
 """Gather what one turn holds from its text or its parts, which may be Anthropic's, Bedrock's or Gemini's."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from tpu_engine.data.columns import as_bool, as_json, as_list, as_text, from_json
 from tpu_engine.data.conversations.fields import Fields
 from tpu_engine.data.conversations.tools import CALL_ID, FunctionJson, as_call, result_text
-from tpu_engine.data.conversations.training_keys import is_trained
+from tpu_engine.data.conversations.training_keys import NO_IMAGES, NO_VIDEO, is_trained
 from tpu_engine.data.record import BadRow
 from tpu_engine.errors import BadInput
 
@@ -113,7 +114,12 @@ def _text(part: Fields, kind: str) -> str:
     text = part.take("text", "value", "content", "refusal") if kind in _TEXT_TYPES else part.take("text")
     if text is None:
         what = kind if kind not in _TEXT_TYPES else next(iter(part.left()), kind)
-        raise BadRow("not_text", f"{part.place} is a part of type {what!r}, and only text is read")
+        why = "only text is read"
+        if re.search("video|audio", f"{what} {part.peek('inlinedata')!r:.80} {part.peek('filedata')!r:.200}"):
+            why = NO_VIDEO
+        elif "image" in what:
+            why = f"{why}, as {NO_IMAGES}"
+        raise BadRow("not_text", f"{part.place} is a part of type {what!r}, and {why}")
     return as_text(text, part.place)
 
 

@@ -1,35 +1,44 @@
-"""Encode examples with images, for Qwen2.5-VL. Until the chat template has run, a mark stands for each image."""
+"""Encode rows that may have images. The patches wait in a scratch file until the rows are written.
 
-import hashlib
-import io
+While a row is cut and split into examples, an image's tokens have negative ids, which say whose they are.
+"""
+
+import itertools
 import math
-import re
+import os
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from tpu_engine.data.chat.dialect import REMEDY
+from tpu_engine.data.audit.records import ImageFigures, Thumbnail
 from tpu_engine.data.chat.renderer import Passage
-from tpu_engine.data.encoding.example_types import ExampleType, single
+from tpu_engine.data.encoding.example_types import ExampleType
+from tpu_engine.data.encoding.image_tokens import check_image_tokens, with_image_tokens
 from tpu_engine.data.encoding.text import Column, TextEncoder
-from tpu_engine.data.layouts.attachments import TAG, image_bytes, with_listed, without_images
+from tpu_engine.data.images.columns import IMAGE_TILE
+from tpu_engine.data.images.decode import jpeg_url
+from tpu_engine.data.images.patches import CHANNELS, ImagePatches
+from tpu_engine.data.images.processor import ImageReader
+from tpu_engine.data.images.stored import IMAGE, ImageFacts
 from tpu_engine.data.layouts.sample import Sample
 from tpu_engine.data.layouts.to_sample import RowParser
-from tpu_engine.data.model_facts import config_with_defaults
+from tpu_engine.data.layouts.with_images import read_with_images
+from tpu_engine.data.packed.holdout import spread_evenly
 from tpu_engine.data.record import BadRow
-from tpu_engine.data.rows import ArrayWriter, ManifestExtras, PixelSettings
-from tpu_engine.errors import BadInput
+from tpu_engine.data.rows import ArrayWriter, ManifestExtras
 from tpu_engine.recipe.data import Data
 
-MARK = re.compile("\ufdd3(?P<image>\\w+)\ufdd4")
+THUMBNAILS = 4
+THUMBNAIL_SIDE = 128
 
 
-class _StoredImage(NamedTuple):
-    """This says where an image's patches start in the scratch file, and how many tokens high and wide it is."""
-
-    start: int
+class _KeptImage(NamedTuple):
+    name: str
+    number: int
+    start: int  # Its patches begin at this byte of the scratch file.
     height: int
     width: int
 
@@ -39,136 +48,117 @@ class _StoredImage(NamedTuple):
 
 
 class ImageTextEncoder(TextEncoder):
-    def __init__(self, tokenizer: Any, data: Data, folder: Path, scratch: IO[bytes]) -> None:
-        super().__init__(tokenizer, data)
-        self.data = data
-        self.folder = folder
-        self.scratch = scratch
-        self.config = config_with_defaults(folder)
-        self._processor: Any = None
-        self._stored: dict[str, _StoredImage] = {}  # The key is the hash of the image's file.
-        self._images_of: dict[int, list[_StoredImage]] = {}  # The key is the sample's.
+    def __init__(self, tokenizer: Any, data: Data, reader: ImageReader, scratch: IO[bytes]) -> None:
+        super().__init__(tokenizer, data, reader.processor)
+        self.reader = reader
+        self.image_id = reader.processor.image_id
+        self.token_shape = (reader.processor.merge**2, CHANNELS * reader.processor.patch**2)
+        self._scratch = scratch
+        self._by_name: dict[str, _KeptImage] = {}
+        self._by_number: list[_KeptImage] = []
+        self._of_example: dict[int, list[_KeptImage]] = {}  # The key is where the example starts in the pool.
 
     def example_type(self, usual: ExampleType) -> ExampleType:
-        return replace(usual, example=self._example) if usual.takes_text else usual
+        return replace(usual, example=partial(_with_whole_images, usual))
 
     def read(self, parser: RowParser, row: Any, file: str) -> tuple[str, Sample]:
-        if not isinstance(row, dict):
-            return parser.read(row)
-        row, listed = without_images(row, lambda image: self._mark(image, file), parser.log)
-        layout, sample = parser.read(row)
-        if listed or TAG in repr(sample):
-            sample = with_listed(sample, listed)
+        layout, sample, files = read_with_images(parser, row, file)
+        for name in [name for name in files if name not in self._by_name]:
+            image = self.reader.read(files[name])
+            kept = _KeptImage(name, len(self._by_number), self._scratch.tell(), image.height, image.width)
+            self._scratch.write(image.pixels.data)
+            self._by_name[name] = kept
+            self._by_number.append(kept)
         return layout, sample
 
     def passages(self, sample: Sample, prompted: bool = True) -> list[Passage]:
-        """Render the sample, and put each image's tokens in the place of its mark."""
-        (passage,) = super().passages(sample, prompted)
-        if passage.earlier and any(MARK.search(each.text) for each in (passage, *passage.earlier)):
-            raise BadInput(f"the chat template rewrites earlier turns, which rows with images cannot have; {REMEDY}")
-        ids = [self.config.vision_start_token_id, self.config.image_token_id, self.config.vision_end_token_id]
-        opening, pad, closing = self.tokenizer.convert_ids_to_tokens(ids)
-        text = passage.text
-        spans = passage.spans
-        marks = list(MARK.finditer(text))
-        if (pad and pad in text) or any(mark["image"] not in self._stored for mark in marks):
-            raise BadRow("special_token", "the text holds the token that stands for an image")
-        for mark in reversed(marks):
-            if any(start <= mark.start() < end for start, end in spans):
-                raise BadRow("bad_image", "an image is in the text to train on")
-            tokens = opening + pad * self._stored[mark["image"]].tokens + closing
-            text = text[: mark.start()] + tokens + text[mark.end() :]
-            grown = len(tokens) - len(mark[0])
-            spans = [(start + grown, end + grown) if start > mark.start() else (start, end) for start, end in spans]
-        if marks:
-            self._images_of[sample.key()] = [self._stored[mark["image"]] for mark in marks]
-        return [replace(passage, text=text, spans=spans)]
+        passages = super().passages(sample, prompted)
+        return [with_image_tokens(each, self.reader.processor, self.tokenizer, self._by_name) for each in passages]
 
-    def _example(self, sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, int]:
-        tokens, cut = single(sequences, data)
-        pad = self.config.image_token_id
-        if np.count_nonzero(tokens["ids"] == pad) < np.count_nonzero(sequences[0]["ids"] == pad):
-            raise BadRow("too_long", "data.max_length would cut an image; raise it, or lower data.max_image_tokens")
-        return tokens, cut
+    def tokens(self, passage: Passage, encoding: Any) -> np.ndarray:
+        tokens = super().tokens(passage, encoding)
+        if images := [self._by_name[name] for name in passage.images]:
+            own_ids = np.repeat([-1 - image.number for image in images], [image.tokens for image in images])
+            check_image_tokens(tokens["ids"], self.image_id, len(own_ids))
+            tokens["ids"][tokens["ids"] == self.image_id] = own_ids
+        return tokens
 
-    def _mark(self, image: Any, file: str) -> str:
-        """Store the image's patches, and return the mark that stands for it."""
-        content = image_bytes(image, file)
-        name = hashlib.sha256(content).hexdigest()[:32]
-        if name not in self._stored:
-            patches, height, width = self._patches(content, image if isinstance(image, str) else "an image")
-            self._stored[name] = _StoredImage(self.scratch.tell(), height, width)
-            self.scratch.write(patches.tobytes())
-        return f"\ufdd3{name}\ufdd4"
-
-    def _patches(self, content: bytes, name: str) -> tuple[np.ndarray, int, int]:
-        """Return an image's patches, and its height and width in tokens.
-
-        The patches are bytes, with one frame. `Rows` normalises and repeats them, to eight times the size.
-        """
-        self._processor = self._processor or _load_processor(self.folder, self.config, self.data)
-        processor = self._processor
-        from PIL import Image, ImageOps
-
-        try:
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
-            found = processor(image, do_rescale=False, do_normalize=False, return_tensors="np")
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise BadRow("bad_image", f"{name[:100]} cannot be read: {error}") from None
-        frames = found["pixel_values"].reshape(-1, processor.temporal_patch_size, processor.patch_size**2)
-        height, width = found["image_grid_thw"][0, 1:] // processor.merge_size
-        return frames[:, 0].astype(np.uint8), int(height), int(width)
+    def finish(self, example: np.ndarray, start: int) -> None:
+        is_image = example["ids"] < 0
+        numbers = -1 - example["ids"][is_image]
+        while len(numbers):
+            image = self._by_number[numbers[0]]
+            self._of_example.setdefault(start, []).append(image)
+            numbers = numbers[image.tokens :]
+        example["ids"][is_image] = self.image_id
 
     def write_extras(self, column: Column, row_starts: np.ndarray, writer: ArrayWriter) -> ManifestExtras:
-        images = []
-        places = []
-        image_rows = [0]
-        for keys in np.split(column("key"), row_starts[1:-1]):
-            in_row = [image for key in keys.tolist() for image in self._images_of.get(key, ())]
-            for number, image in enumerate(in_row, 1):
-                places += [(number, y, x) for y, x in np.ndindex(image.height, image.width)]
-            images += in_row
-            image_rows.append(len(places))
-        if not images:
+        if not self._of_example:
             return {}
-        channels = self.config.vision_config.in_channels
-        token_shape = (self._processor.merge_size**2, channels, 1, self._processor.patch_size**2)
-        chunks = (self._read_patches(image, math.prod(token_shape)) for image in images)
-        writer.write_chunks("patches", "|u1", (len(places), *token_shape), chunks)
-        writer.write("places", np.array(places, "<i4"))
-        writer.write("image_rows", np.array(image_rows, "<i8"))
-        return {"pixels": _pixel_settings(self._processor)}
+        by_example = [self._of_example.get(start, []) for start in column("start").tolist()]
+        by_row = [list(itertools.chain(*by_example[first:end])) for first, end in itertools.pairwise(row_starts)]
+        distinct = list(dict.fromkeys(image for images in by_row for image in images))
+        if not distinct:
+            return {}
+        self._scratch.flush()
+        self._add_to_digest(by_row, writer)
+        self._write_arrays(distinct, by_example, ArrayWriter(writer.folder))
+        most = max(sum(image.tokens for image in set(images)) for images in by_row)
+        facts = ImageFacts(
+            image_id=self.image_id,
+            normalization=self.reader.normalization.tolist(),
+            row_tokens=math.ceil(most / IMAGE_TILE) * IMAGE_TILE,
+        )
+        return {"image_facts": facts, "images": self._figures(distinct, by_example)}
 
-    def _read_patches(self, image: _StoredImage, token_bytes: int) -> bytes:
-        self.scratch.seek(image.start)
-        return self.scratch.read(image.tokens * token_bytes)
+    def _add_to_digest(self, by_row: list[list[_KeptImage]], writer: ArrayWriter) -> None:
+        """Add each row's pixels and their places to the digest, which names runs however the images are stored."""
+        for image in itertools.chain.from_iterable(by_row):
+            writer.add_to_digest(self._patches(image).pixels)
+        for images in by_row:
+            for number, image in enumerate(images, 1):
+                writer.add_to_digest(np.array([(number, *at) for at in np.ndindex(image.height, image.width)], "<i4"))
+        writer.add_to_digest(np.cumsum([0, *(sum(image.tokens for image in row) for row in by_row)], dtype="<i8"))
+
+    def _write_arrays(
+        self, distinct: list[_KeptImage], by_example: list[list[_KeptImage]], writer: ArrayWriter
+    ) -> None:
+        starts = np.cumsum([0, *(image.tokens for image in distinct)]).tolist()
+        chunks: Iterator[bytes] = (self._patches(image).pixels.tobytes() for image in distinct)
+        writer.write_chunks("patches", "|u1", (starts[-1], *self.token_shape), chunks)
+        table = [(each.name, start, each.height, each.width) for each, start in zip(distinct, starts, strict=False)]
+        writer.write("images", np.array(table, IMAGE))
+        numbers = {image: number for number, image in enumerate(distinct)}
+        writer.write("example_images", np.array([numbers[image] for images in by_example for image in images], "<i4"))
+        writer.write("image_starts", np.cumsum([0, *map(len, by_example)], dtype="<i8"))
+
+    def _figures(self, distinct: list[_KeptImage], by_example: list[list[_KeptImage]]) -> ImageFigures:
+        thumbnails = []
+        for image in spread_evenly(distinct, THUMBNAILS):
+            picture = self._patches(image).picture
+            url = jpeg_url(picture, THUMBNAIL_SIDE)
+            thumbnails.append(Thumbnail(url=url, width=picture.width, height=picture.height, tokens=image.tokens))
+        return ImageFigures(
+            count=len(distinct),
+            tokens=sum(image.tokens for images in by_example for image in images),
+            largest=max(image.tokens for image in distinct),
+            bytes=sum(image.tokens for image in distinct) * math.prod(self.token_shape),
+            thumbnails=thumbnails,
+        )
+
+    def _patches(self, image: _KeptImage) -> ImagePatches:
+        shape = (image.height, image.width, *self.token_shape)
+        content = os.pread(self._scratch.fileno(), math.prod(shape), image.start)
+        return ImagePatches(image.name, np.frombuffer(content, np.uint8).reshape(shape), self.reader.normalization)
 
 
-def _pixel_settings(processor: Any) -> PixelSettings:
-    return {
-        "scale": processor.rescale_factor if processor.do_rescale else 1,
-        "mean": list(processor.image_mean) if processor.do_normalize else [0],
-        "spread": list(processor.image_std) if processor.do_normalize else [1],
-        "frames": processor.temporal_patch_size,
-    }
-
-
-def _load_processor(folder: Path, config: Any, data: Data) -> Any:
-    try:
-        import PIL  # noqa: F401
-    except ImportError:
-        raise BadInput("the data has images; to read them, install the extra podtune[vision]") from None
-    from transformers import Qwen2VLImageProcessorPil
-
-    try:
-        processor: Any = Qwen2VLImageProcessorPil.from_pretrained(folder, local_files_only=True)
-    except OSError:
-        raise BadInput("model.source has no preprocessor_config.json, which says how to read images") from None
-    for ours, key in {"patch_size": "patch_size", "merge_size": "spatial_merge_size"}.items():
-        if getattr(processor, ours) != getattr(config.vision_config, key):
-            raise BadInput(f"model.source: {ours} in preprocessor_config.json is not config.json's {key}")
-    max_tokens = data.max_image_tokens or data.max_length // 2
-    max_pixels = max_tokens * (processor.patch_size * processor.merge_size) ** 2
-    limits = {edge: min(pixels, max_pixels) for edge, pixels in dict(processor.size).items()}
-    processor.size = replace(processor.size, **limits)
-    return processor
+def _with_whole_images(usual: ExampleType, sequences: list[np.ndarray], data: Data) -> tuple[np.ndarray, int]:
+    """Make the usual example, and refuse it if it has lost any part of an image."""
+    tokens, cut = usual.example(sequences, data)
+    is_image = tokens["ids"] < 0
+    kept = np.count_nonzero(is_image)
+    if tokens["branches"].any():  # A shared prompt's images serve every answer.
+        kept += (len(sequences) - 1) * np.count_nonzero(is_image & (tokens["branches"] == 0))
+    if kept < sum(np.count_nonzero(each["ids"] < 0) for each in sequences):
+        raise BadRow("too_long", "data.max_length would cut an image; raise it, or lower data.max_image_tokens")
+    return tokens, cut

@@ -14,6 +14,7 @@ from tpu_engine.data.chat.renderer import ChatRenderer, Passage
 from tpu_engine.data.chat.turns import reasoning_of
 from tpu_engine.data.encoding.example_types import ExampleType
 from tpu_engine.data.encoding.long_text import WINDOW_CHARS, LongEncoding, encode_long
+from tpu_engine.data.images.processor import ImageProcessor
 from tpu_engine.data.layouts.sample import Sample
 from tpu_engine.data.layouts.to_sample import RowParser
 from tpu_engine.data.record import BadRow
@@ -33,8 +34,9 @@ class TextEncoder:
     The middle one leaves Python and uses every core, so it can run beside the others.
     """
 
-    def __init__(self, tokenizer: Any, data: Data) -> None:
+    def __init__(self, tokenizer: Any, data: Data, images: ImageProcessor | None = None) -> None:
         self.tokenizer = tokenizer
+        self.images = images
         self.options = data.chat_options
         self.uses_chat = data.chat and bool(tokenizer.chat_template)
         self.conversations = 0  # The template has written so many samples with answers.
@@ -58,20 +60,23 @@ class TextEncoder:
     def chat(self) -> ChatRenderer:
         if not self.tokenizer.chat_template:
             raise BadInput("this is a conversation, and the tokenizer has no chat template; set data.chat_template")
-        return ChatRenderer(self.tokenizer, self.options)
+        return ChatRenderer(self.tokenizer, self.options, self.images)
 
     @property
     def used_chat(self) -> ChatRenderer | None:
         """Return the chat renderer if some row was a conversation, and otherwise None."""
         return vars(self).get("chat")
 
-    # Models with a source or with images override these three.
+    # Models with a source or with images override these four.
 
     def example_type(self, usual: ExampleType) -> ExampleType:
         return usual
 
     def read(self, parser: RowParser, row: Any, file: str) -> tuple[str, Sample]:
         return parser.read(row)
+
+    def finish(self, example: np.ndarray, start: int) -> None:
+        """Give an example's tokens their last changes, before the pool keeps them from its byte `start`."""
 
     def write_extras(self, column: Column, row_starts: np.ndarray, writer: ArrayWriter) -> ManifestExtras:
         """Write what else `Rows` needs. `row_starts` has the example at which each row starts, and the total."""

@@ -37,6 +37,8 @@ def scored_answer(
 ) -> ScoredAnswer:
     """Return a held-out prompt's answer as a run saves it."""
     row: Row = {"prompt": note["prompt"], "reference": note["answer"], **answer_columns(reply), "scores": dict(scores)}
+    if "images" in note:
+        row["images"] = note["images"]
     if set_name:
         row["set"] = set_name
     if sample is not None:

@@ -285,10 +285,12 @@ class ExamplePool:
         encodings = iter(pending.result())
         room_to_answer = 0 if self.example_type.answers else self.data.completion_length
         for row in batch:
-            sequences = [self.encoder.tokens(passage, next(encodings)) for passage in row.passages]
-            earlier = [self.encoder.tokens(passage, next(encodings)) for passage in row.earlier]
-            needed = max(map(len, sequences)) + room_to_answer
+            encoded = [(passage, next(encodings)) for passage in (*row.passages, *row.earlier)]
             try:
+                tokens = [self.encoder.tokens(*each) for each in encoded]
+                sequences = tokens[: len(row.passages)]
+                earlier = tokens[len(row.passages) :]
+                needed = max(map(len, sequences)) + room_to_answer
                 pieces, cut = self._examples(row, sequences, earlier)
             except BadRow as error:
                 tally.drop(row.file, row.line, error)
@@ -332,6 +334,11 @@ class ExamplePool:
         return examples, lost
 
     def _store(self, row: _RenderedRow, pieces: list[np.ndarray], needed: int, cut: int) -> None:
+        start = self._scratch_size + len(row.cells) + len(row.note)
+        before = 0
+        for piece in pieces:
+            self.encoder.finish(piece, start + before * self.example_type.token.itemsize)
+            before += len(piece)
         tokens = pieces[0]
         has_pieces = len(pieces) > 1
         if has_pieces:
@@ -353,7 +360,7 @@ class ExamplePool:
             "prompt_key": prompt_key,
             "answered_key": answered_key,
             "key": key,
-            "start": self._scratch_size + len(row.cells) + len(row.note),
+            "start": start,
             "length": len(tokens),
             "note": len(row.note),
             "cells": len(row.cells),

@@ -34,4 +34,6 @@ def with_own_reference(sample: Sample, row: Row) -> Sample:
     if sample.note is None or "prompt" not in origin:
         return sample
     reference = origin["reference"] or sample.note["answer"]
-    return replace(sample, note={"prompt": origin["prompt"], "answer": reference, "columns": origin["columns"]})
+    return replace(
+        sample, note={**sample.note, "prompt": origin["prompt"], "answer": reference, "columns": origin["columns"]}
+    )

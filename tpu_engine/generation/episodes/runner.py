@@ -15,6 +15,7 @@ from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.tool_results import result_ids
 from tpu_engine.data.conversations.messages import Message
 from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.data.images.patches import as_prompt, images_of, patches_of
 from tpu_engine.data.rows import PromptNote
 from tpu_engine.errors import PodtuneError, UserCodeFailure
 from tpu_engine.generation.decoding import MOST_STEPS
@@ -81,7 +82,9 @@ class EpisodeRunner:
         self.groups: dict[int, list[_Running]] = {place: [] for place in range(len(tasks))}
         for place, task in enumerate(tasks):
             for sequence in task.sequences:
-                trajectory = Trajectory(task.note, task.note["prompt"], list(sequence.tokens))
+                trajectory = Trajectory(
+                    task.note, task.note["prompt"], as_prompt(list(sequence.tokens), sequence.images)
+                )
                 self.episodes.append(_Running(len(self.episodes), place, sequence, trajectory))
                 self.groups[place].append(self.episodes[-1])
         self.awaited = 0  # So many episodes wait for the user's code, on all hosts together.
@@ -145,7 +148,7 @@ class EpisodeRunner:
             if trajectory.session is None:
                 trajectory.session, prompt = work.result()
                 tools = trajectory.session.schemas
-                ids = first_prompt(self.chat, prompt, tools)
+                ids = first_prompt(self.chat, prompt, tools, trajectory.prompt_ids)
                 return _News(number=episode.number, ids=ids, prompt=prompt, tools=tools)
             results = [result.text for result in work.result()]
             ids = result_ids(self.chat, trajectory.replies[-1].calls, results, trajectory.ids[-1])
@@ -157,7 +160,8 @@ class EpisodeRunner:
     def _take_prompt(self, episode: _Running, news: _News) -> None:
         episode.tools = news["tools"]
         episode.trajectory.prompt = news["prompt"]
-        episode.trajectory.prompt_ids = news["ids"]
+        episode.trajectory.prompt_ids = self.chat.with_images(news["ids"], patches_of(episode.trajectory.prompt_ids))
+        episode.sequence.images = images_of(episode.trajectory.prompt_ids)
         episode.sequence.tokens = list(news["ids"])
         episode.sequence.pauses = True
         self.engine.add(episode.sequence)

@@ -6,6 +6,8 @@ from typing import Any
 from tpu_engine.data.chat.format import Prompt, as_turns
 from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.conversations.messages import Message
+from tpu_engine.data.images.decode import Picture
+from tpu_engine.data.images.patches import patches_of
 from tpu_engine.data.rows import PromptNote
 from tpu_engine.generation.sequences import Completion
 
@@ -24,10 +26,15 @@ class Trajectory:
     calls: int = 0  # So many were run.
     errors: int = 0  # So many of those failed or ran out of time.
     session: Any = None  # Only the host that runs its tools has this `Session`.
+    given_pictures: list[Picture] = field(default_factory=list)  # An episode without ids has its images here.
 
     @property
     def conversation(self) -> list[Message]:
         return [*as_turns(self.prompt), *self.messages]
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return self.given_pictures or [image.picture for image in patches_of(self.prompt_ids)]
 
     @property
     def is_cut(self) -> bool:

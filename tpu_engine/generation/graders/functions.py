@@ -2,11 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tpu_engine.data.audit.records import SideAudit
 from tpu_engine.data.chat.reply_reader import Reply
+from tpu_engine.data.images.patches import patches_of
 from tpu_engine.data.rows import PromptNote
 from tpu_engine.errors import BadInput, PodtuneError
 from tpu_engine.generation.graders.final_answers import final_expression, final_number, marked_answer, reference_number
@@ -97,6 +98,8 @@ class Grader(NamedTuple):
         given["answer"] = [note["answer"] for note in notes]
         for column in {column for note in notes for column in note["columns"]}:
             given[column] = [note["columns"].get(column) for note in notes]
+        if "images" in required_arguments(self.function) and not any("images" in note["columns"] for note in notes):
+            given["images"] = [[] for _ in notes]
         given["prompts"] = [note["prompt"] for note in notes]
         given["answers"] = [note["answer"] for note in notes]
         given["completions"] = [reply.completion if is_users(self.name) else reply.content for reply in replies]
@@ -107,12 +110,13 @@ class Grader(NamedTuple):
         return {name: value for name, value in given.items() if takes_all or name in parameters}
 
 
-def load(name: str, code: dict[str, str]) -> Callable[[list[PromptNote], list[Reply]], list[float]]:
-    """Turn a metric's name or FILE.py:FUNCTION into a function of the rows' notes and the model's replies."""
+def load(name: str, code: dict[str, str]) -> Callable[..., list[float]]:
+    """Turn a metric's name or FILE.py:FUNCTION into a function of the rows' notes, the replies and any prompts' ids."""
     grader = Grader(name, find(name, code))
 
-    def grade(notes: list[PromptNote], replies: list[Reply]) -> list[float]:
-        given = grader.arguments(notes, replies, {})
+    def grade(notes: list[PromptNote], replies: list[Reply], prompts: Sequence[list[int]] = ()) -> list[float]:
+        images = [[image.picture for image in patches_of(prompt)] for prompt in prompts]
+        given = grader.arguments(notes, replies, {"images": images} if any(images) else {})
         values = call_user_code(name, lambda: [float(value) for value in grader.function(**given)])
         if len(values) != len(replies):
             raise PodtuneError(f"{name} gave {len(values)} numbers for {len(replies)} completions")

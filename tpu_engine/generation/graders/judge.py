@@ -2,10 +2,13 @@
 
 import asyncio
 import re
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from tpu_engine.data.chat.format import Prompt
-from tpu_engine.generation.endpoint import Call, Endpoint, Response
+from tpu_engine.data.images.decode import Picture, jpeg_url
+from tpu_engine.data.images.marks import TAG
+from tpu_engine.generation.endpoint import Call, Endpoint, Response, image_part
 from tpu_engine.recipe.endpoint import Judge
 from tpu_engine.storage import store
 from tpu_engine.storage.rollouts import transcript
@@ -25,6 +28,7 @@ _GRADING = (
     "brackets: [[1]] if the answer meets the rubric and [[0]] if it does not or, if the rubric has a scale of its own, "
     "the grade on that scale."
 )
+_IMAGES = f"The images above are the request's, which has {TAG} in the place of each. They are material too."
 _ENDING = r"\s*\]\][\s*_`'\".!]*\Z"
 _VERDICT = re.compile(rf"\[\[\s*(A|B|TIE){_ENDING}", re.IGNORECASE)
 _GRADE = re.compile(rf"\[\[\s*(-?\d{{1,9}}(?:\.\d+)?){_ENDING}")
@@ -36,21 +40,32 @@ class JudgeClient(Endpoint):
         super().__init__(KEY, judge, store_root)
         self.judge = judge
 
-    def comparison(self, prompt: Prompt, reference: str | None, first: str, second: str) -> Call:
+    def comparison(
+        self, prompt: Prompt, reference: str | None, first: str, second: str, images: Sequence[str] = ()
+    ) -> Call:
         task = _COMPARING.format(criteria="Go by the rubric." if self.judge.rubric else _USUAL_CRITERIA)
-        return self._call(task, prompt, reference, {"answer_A": first, "answer_B": second})
+        return self._call(task, prompt, reference, {"answer_A": first, "answer_B": second}, images)
 
     async def grade(
-        self, prompts: list[Prompt], completions: list[str], answers: list[str | None]
+        self,
+        prompts: list[Prompt],
+        completions: list[str],
+        answers: list[str | None],
+        images: list[list[Picture]] | None = None,
     ) -> list[float | None]:
         """Grade completions as a reward function does. One whose grade cannot be read gets None."""
-        cases = zip(prompts, completions, answers, strict=True)
-        calls = [self._call(_GRADING, prompt, reference, {"answer": text}) for prompt, text, reference in cases]
+        urls = [list(map(jpeg_url, pictures)) for pictures in images or [[] for _ in prompts]]
+        cases = zip(prompts, completions, answers, urls, strict=True)
+        calls = [
+            self._call(_GRADING, prompt, reference, {"answer": text}, own) for prompt, text, reference, own in cases
+        ]
         responses = await asyncio.gather(*(asyncio.wrap_future(self.submit(call)) for call in calls))
         grades = [_at_the_end(_GRADE, response) for response in responses]
         return [None if grade is None else float(grade) for grade in grades]
 
-    def _call(self, task: str, prompt: Prompt, reference: str | None, answers: dict[str, str]) -> Call:
+    def _call(
+        self, task: str, prompt: Prompt, reference: str | None, answers: dict[str, str], images: Sequence[str]
+    ) -> Call:
         """Put each text between tags that it cannot hold, and without a verdict that the judge might repeat."""
         texts = {"request": prompt if isinstance(prompt, str) else transcript(prompt)}
         if reference:
@@ -61,7 +76,10 @@ class JudgeClient(Endpoint):
         for name, text in texts.items():
             harmless = _FORGED.sub(r"\1", text).encode(errors="replace").decode()
             parts.append(f"<{name} {mark}>\n{harmless}\n</{name} {mark}>")
-        body = {"messages": [{"role": "user", "content": "\n\n".join(parts)}], **self.limit_of(self.judge.max_tokens)}
+        content: Any = "\n\n".join(parts)
+        if images:
+            content = [*map(image_part, images), {"type": "text", "text": f"{_IMAGES}\n\n{content}"}]
+        body = {"messages": [{"role": "user", "content": content}], **self.limit_of(self.judge.max_tokens)}
         if self.judge.temperature is not None:
             body["temperature"] = self.judge.temperature
         return Call(body)

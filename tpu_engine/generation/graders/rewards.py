@@ -86,6 +86,8 @@ class GraderReward:
         environments = [each.session and each.session.environment for each in episodes]
         if any(each is not None for each in environments):
             more["environments"] = environments
+        if any("images" in each.note for each in episodes):
+            more["images"] = [each.pictures for each in episodes]
         if self.takes_messages:
             more["prompts"] = [as_turns(each.prompt) for each in episodes]
             more["completions"] = [deepcopy(each.messages) for each in episodes]

@@ -8,6 +8,8 @@ from tpu_engine.data.chat.call_formats import ToolCall
 from tpu_engine.data.chat.format import as_turns
 from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.conversations.messages import split_reasoning
+from tpu_engine.data.images.decode import decode, jpeg_url
+from tpu_engine.data.images.references import load_embedded
 from tpu_engine.generation.endpoint import Call, Endpoint, Response, as_request_messages
 from tpu_engine.generation.synthetic import samples
 from tpu_engine.protocol.stages.generate import Draws, PromptFile
@@ -23,7 +25,12 @@ def sample_by_endpoint(folder: str, endpoint: Endpoint, prompts: PromptFile, dra
 
 
 def _calls(endpoint: Endpoint, prompt: samples.NumberedPrompt, draws: Draws) -> Iterator[Call]:
-    body = {"messages": as_request_messages(as_turns(prompt["prompt"])), **endpoint.limit_of(draws.max_new_tokens)}
+    urls = prompt["images"]["urls"] if "images" in prompt else []
+    images = [jpeg_url(decode(load_embedded(url))) for url in urls]
+    body = {
+        "messages": as_request_messages(as_turns(prompt["prompt"]), images),
+        **endpoint.limit_of(draws.max_new_tokens),
+    }
     body["temperature"] = draws.temperature
     if draws.top_p < 1:
         body["top_p"] = draws.top_p

@@ -1,10 +1,13 @@
 """A source's `keep` grades its samples here, a part at a time. Nothing here loads JAX."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 
 from tpu_engine.data.chat.reply_reader import Reply
+from tpu_engine.data.images.decode import SENT_SIDE, Picture, decode
+from tpu_engine.data.images.references import load_embedded
 from tpu_engine.generation.episodes.trajectory import Trajectory
 from tpu_engine.generation.graders.functions import Grader
 from tpu_engine.generation.graders.loading import load_graders
@@ -81,7 +84,16 @@ def _without_flaws(replies: list[Reply]) -> list[Reply]:
     return [reply for reply, flaw in zip(replies, flaws_of(replies), strict=True) if not flaw]
 
 
+@functools.lru_cache(16)
+def _picture(url: str) -> Picture:
+    """Decode an image once for all the answers to its prompt, at a size that a batch of them can be held in."""
+    picture = decode(load_embedded(url))
+    picture.thumbnail((SENT_SIDE, SENT_SIDE))
+    return picture
+
+
 def _as_episode(question: Question, reply: Reply) -> Trajectory:
     episode = Trajectory(question["note"], question["note"]["prompt"], [])
+    episode.given_pictures = [_picture(url) for url in question.get("images", [])]
     episode.add_turn(Completion([], []), reply)
     return episode

@@ -1,5 +1,6 @@
 """The sampling engine answers a stream of prompts here, in memory that does not grow with their number."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -8,6 +9,9 @@ import jax
 
 from tpu_engine.data.chat.format import ChatFormat
 from tpu_engine.data.chat.reply_reader import Reply
+from tpu_engine.data.images.patches import images_of
+from tpu_engine.data.images.processor import ImageLimit, ImageReader
+from tpu_engine.data.images.references import load_embedded
 from tpu_engine.generation.sampler import Shape, engine_for, in_order, sequences_of
 from tpu_engine.generation.sequences import Sampling, TokenSequence
 from tpu_engine.generation.synthetic import samples
@@ -35,10 +39,22 @@ def replies_to(
     key = jax.random.key(draws.seed)
     to_ask, to_read = itertools.tee(prompts)
 
+    @functools.cache
+    def reader_with(limit: ImageLimit) -> ImageReader:
+        assert chat.images
+        return replace(chat.images, limit=limit)
+
+    def ids_of(prompt: NumberedPrompt) -> list[int]:
+        if "images" not in prompt or images_of(prompt["ids"]):
+            return prompt["ids"]
+        assert prompt["images"]["limit"]
+        reader = reader_with(ImageLimit(*prompt["images"]["limit"]))
+        return chat.with_images(prompt["ids"], [reader.read(load_embedded(url)) for url in prompt["images"]["urls"]])
+
     def sequences() -> Iterator[TokenSequence]:
         for prompt in to_ask:
             own = replace(sampling, max_new_tokens=prompt["room"], group=draws.samples)
-            yield from sequences_of([(prompt["number"], prompt["ids"])], own, key)
+            yield from sequences_of([(prompt["number"], ids_of(prompt))], own, key)
 
     completions = in_order(engine_for(model, sampling, shape), sequences())
     for prompt in to_read:

@@ -20,17 +20,21 @@ from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.columns import check_where
 from tpu_engine.data.conversations.training_keys import VERDICTS
 from tpu_engine.data.encoding.example_types import PROMPT, ExampleType
+from tpu_engine.data.images.decode import decode
+from tpu_engine.data.images.marks import names_in, with_marks
+from tpu_engine.data.images.references import ImageFiles
 from tpu_engine.data.layouts.sample import Sample
 from tpu_engine.data.layouts.to_sample import RowParser
+from tpu_engine.data.layouts.with_images import read_with_images
 from tpu_engine.data.packed import holdout
-from tpu_engine.data.record import BadRow, Row
+from tpu_engine.data.record import MAX_ROW_CHARS, BadRow, Row
 from tpu_engine.data.sources.locate import LocatedSource, SourceReader
 from tpu_engine.data.sources.made import HELD_OUT_FILE, TRAIN_FILE
 from tpu_engine.data.sources.tally import SourceTally
 from tpu_engine.errors import BadInput
 from tpu_engine.generation.synthetic import rows
 from tpu_engine.generation.synthetic.rows import Question
-from tpu_engine.generation.synthetic.samples import NumberedPrompt, write_prompts
+from tpu_engine.generation.synthetic.samples import NumberedPrompt, with_images, write_prompts
 from tpu_engine.protocol.progress import Progress
 from tpu_engine.protocol.stages.generate import FORMAT, PromptFile
 from tpu_engine.recipe import Recipe
@@ -41,6 +45,7 @@ PROMPTS_FILE = "prompts.jsonl"
 QUESTIONS_FILE = "questions.jsonl"
 DRAFT = "draft"
 DRAFT_ROWS = 64
+MOST_IMAGE_BYTES = MAX_ROW_CHARS // 8 * 5  # As base64 they leave a sixth of a row for its text.
 DRAFT_REPLIES = [Reply("This answer is still to be generated."), Reply("So is this one.")]
 
 
@@ -60,6 +65,7 @@ class _SourceRow(NamedTuple):
     line: int
     cells: Row
     asked: Sample
+    files: ImageFiles
 
 
 @dataclass(frozen=True)
@@ -120,14 +126,14 @@ class QuestionReader:
                     raise record.value
                 if isinstance(record.value, dict):
                     check_where(record.value, settings.where)
-                _, asked = parser.read(record.value)
+                _, asked, files = read_with_images(parser, record.value, file)
             except BadRow as error:
                 if tally:
                     tally.drop(file, record.line, error)
                 continue
             except BadInput as error:
                 raise BadInput(f"{file}, line {record.line}: {error}") from None
-            yield _SourceRow(file, record.line, record.value, asked)
+            yield _SourceRow(file, record.line, record.value, asked, files)
 
     def _keys(self, source: LocatedSource, tally: SourceTally | None = None) -> np.ndarray:
         return np.array(array("Q", (row.asked.key() for row in self._rows(source, tally))), np.uint64)
@@ -158,7 +164,7 @@ class QuestionReader:
                 progress.advance()
                 question = _question_of(row, bool(is_held_out))
                 try:
-                    prompt = self._encoded(row.asked)
+                    prompt = self._encoded(row.asked, row.files)
                 except BadRow as error:
                     tally.drop(row.file, row.line, error)
                     continue
@@ -170,16 +176,20 @@ class QuestionReader:
                 prompt["number"] = next(numbers)
                 yield prompt
 
-    def _encoded(self, asked: Sample) -> NumberedPrompt:
+    def _encoded(self, asked: Sample, files: ImageFiles) -> NumberedPrompt:
         assert asked.note
-        prompt = asked.note["prompt"] if self.uses_chat else asked.prompt
+        prompt = with_marks(asked.note["prompt"], asked.note.get("images", [])) if self.uses_chat else asked.prompt
+        if sum(len(files[name].content) for name in names_in(prompt)) > MOST_IMAGE_BYTES:
+            raise BadRow("too_large", f"a generated row holds its images, which may take {MOST_IMAGE_BYTES:,} bytes")
         encoded = NumberedPrompt(
             number=0, prompt=prompt, tools=asked.tools, ids=[], is_raw=False, room=self.max_new_tokens
         )
         if self.answerer is None:
-            return encoded
+            for file in files.values():
+                decode(file)
+            return with_images(encoded, files, None)
         try:
-            encoded["ids"] = self.answerer.encode(prompt, tools=asked.tools)
+            encoded["ids"] = self.answerer.encode(prompt, tools=asked.tools, images=self.answerer.read_images(files))
         except BadInput as error:
             raise BadRow("bad_prompt", str(error)) from None
         size = len(encoded["ids"])
@@ -188,12 +198,12 @@ class QuestionReader:
             raise BadRow("too_long", f"the prompt has {size} tokens; {limits}")
         encoded["is_raw"] = self.answerer.chat.is_raw(prompt)
         encoded["room"] = min(self.max_new_tokens, self.answerer.context - size)
-        return encoded
+        return with_images(encoded, files, self.answerer.chat.images)
 
     def _with_own_answer(self, parser: RowParser, row: _SourceRow) -> Sample | None:
         """Return the row as the method reads it or, if it only has a reference, with that as its answer."""
         try:
-            _, sample = parser.read(row.cells)
+            _, sample, _ = read_with_images(parser, row.cells, row.file)
             if not sample.is_text and len(sample.answers) >= self.example_type.answers:
                 return sample if self.example_type.is_judged else _first_answers(sample, self.example_type.answers)
         except (BadRow, BadInput):
@@ -236,7 +246,7 @@ def _question_of(row: _SourceRow, is_held_out: bool) -> Question:
     asked = row.asked
     assert asked.note
     columns = plain_json(asked.note["columns"] | (asked.cells or {}))
-    return Question(
+    question = Question(
         prompt=asked.prompt,
         tools=asked.tools,
         note={**asked.note, "columns": columns},
@@ -244,3 +254,6 @@ def _question_of(row: _SourceRow, is_held_out: bool) -> Question:
         line=row.line,
         is_held_out=is_held_out,
     )
+    if row.files:
+        question["images"] = [row.files[name].as_url() for name in names_in(asked.prompt)]
+    return question

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple, TypedDict
+from dataclasses import replace
+from typing import NamedTuple, NotRequired, TypedDict
 
 from tpu_engine.data.chat.format import Prompt
 from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.conversations.tools import FunctionJson
 from tpu_engine.data.encoding.example_types import ExampleType
+from tpu_engine.data.images.marks import with_tags
 from tpu_engine.data.layouts.sample import Sample
 from tpu_engine.data.record import Row
 from tpu_engine.data.rows import PromptNote
@@ -28,6 +30,7 @@ class Question(TypedDict):
     file: str
     line: int
     is_held_out: bool
+    images: NotRequired[list[str]]  # These `data:` URLs hold the files of the images for which the prompt has marks.
 
 
 class Graded(NamedTuple):
@@ -125,6 +128,9 @@ def with_replies(prompt: Prompt, tools: list[FunctionJson] | None, replies: list
 
 def as_row(question: Question, sample: Sample, example_type: ExampleType, grades: Iterable[Grades] = ()) -> Row:
     """Write a sample in a layout that any recipe can read."""
+    if "images" in question:
+        answers = [answer if isinstance(answer, str) else with_tags(answer) for answer in sample.answers]
+        sample = replace(sample, prompt=with_tags(sample.prompt), answers=answers)
     if len(sample.answers) == 2:
         row: Row = {"prompt": sample.prompt, "chosen": sample.answers[0], "rejected": sample.answers[1]}
     elif sample.prompt:
@@ -133,6 +139,8 @@ def as_row(question: Question, sample: Sample, example_type: ExampleType, grades
         row = {"messages": sample.answers[0]}
     if sample.tools:
         row["tools"] = sample.tools
+    if "images" in question:
+        row["images"] = question["images"]
     if example_type.is_judged and len(sample.answers) == 1:
         row["label"] = sample.is_desirable
     origin: Row = {"file": question["file"], "line": question["line"], "reference": question["note"]["answer"]}

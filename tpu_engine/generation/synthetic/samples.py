@@ -9,12 +9,16 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from tpu_engine.data.chat.call_formats import ToolCall
 from tpu_engine.data.chat.format import Prompt
 from tpu_engine.data.chat.reply_reader import Reply
 from tpu_engine.data.conversations.tools import FunctionJson
+from tpu_engine.data.images.marks import names_in
+from tpu_engine.data.images.patches import patches_of
+from tpu_engine.data.images.processor import ImageReader
+from tpu_engine.data.images.references import ImageFiles
 from tpu_engine.protocol.progress import Progress
 from tpu_engine.protocol.stages.generate import FORMAT, PromptFile
 from tpu_engine.storage import store
@@ -24,6 +28,12 @@ PART_SECONDS = 10  # A kill costs the answers of about so long, and those that w
 PART_ANSWERS = 2000
 
 
+class PromptImages(TypedDict):
+    urls: list[str]  # These `data:` URLs hold the images' files, in the prompt's order.
+    limit: tuple[int, bool] | None  # The prompt's ids were made under this `ImageLimit`.
+    largest: int  # No image has more tokens.
+
+
 class NumberedPrompt(TypedDict):
     number: int  # The draws depend on this.
     prompt: Prompt
@@ -31,6 +41,16 @@ class NumberedPrompt(TypedDict):
     ids: list[int]  # An endpoint's prompts have none.
     is_raw: bool
     room: int  # An answer may have so many tokens.
+    images: NotRequired[PromptImages]
+
+
+def with_images(prompt: NumberedPrompt, files: ImageFiles, reader: ImageReader | None) -> NumberedPrompt:
+    """Add the files of the images for which a prompt has marks, and how the model's `reader` resizes them."""
+    if not files:
+        return prompt
+    urls = [files[name].as_url() for name in names_in(prompt["prompt"])]
+    largest = max((image.tokens for image in patches_of(prompt["ids"])), default=0)
+    return prompt | {"images": PromptImages(urls=urls, limit=reader.limit if reader else None, largest=largest)}
 
 
 class Part(NamedTuple):
@@ -46,6 +66,7 @@ def write_prompts(uri: str, prompts: Iterable[NumberedPrompt]) -> PromptFile:
     digest = hashlib.sha256()
     count = 0
     longest = 0
+    largest_image = 0
     with store.writing(uri) as path, path.open("wb") as file:
         for prompt in prompts:
             line = as_line(prompt)
@@ -53,7 +74,10 @@ def write_prompts(uri: str, prompts: Iterable[NumberedPrompt]) -> PromptFile:
             digest.update(line)
             count += 1
             longest = max(longest, len(prompt["ids"]))
-    return PromptFile(uri=uri, digest=digest.hexdigest()[:16], count=count, longest=longest)
+            largest_image = max(largest_image, prompt["images"]["largest"] if "images" in prompt else 0)
+    return PromptFile(
+        uri=uri, digest=digest.hexdigest()[:16], count=count, longest=longest, largest_image=largest_image
+    )
 
 
 def read_prompts(prompts: PromptFile, first: int = 0) -> Iterator[NumberedPrompt]:

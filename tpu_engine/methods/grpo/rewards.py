@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 
 from tpu_engine.data.chat.format import ChatFormat
+from tpu_engine.data.images.columns import ImageShape, image_columns
+from tpu_engine.data.images.marks import with_marks
+from tpu_engine.data.images.patches import images_of, patches_of
 from tpu_engine.errors import PodtuneError, UserCodeFailure
 from tpu_engine.generation.episodes.runner import Group, is_own
 from tpu_engine.generation.episodes.trajectory import Trajectory
@@ -15,11 +18,12 @@ from tpu_engine.generation.graders.rewards import StepFacts, Values
 from tpu_engine.hardware.agreement import from_all_hosts
 from tpu_engine.hardware.sharding import round_up, shards
 from tpu_engine.methods.batches import coarse_width
+from tpu_engine.methods.forward import images_in
 from tpu_engine.methods.grpo.reward_functions import reward_functions
 from tpu_engine.methods.grpo.rollouts import RewardedGroup
 from tpu_engine.methods.other_models import last_scores, load_other
 from tpu_engine.protocol.job import RunJob
-from tpu_engine.weights.sharded_model import ShardedModel, tokenizer_of
+from tpu_engine.weights.sharded_model import ShardedModel, images_for, tokenizer_of
 
 
 class Graded(NamedTuple):
@@ -44,12 +48,16 @@ class _HostGrades(TypedDict):
 
 
 class Rewards:
-    def __init__(self, job: RunJob, model: ShardedModel, loaded: dict[str, Any]) -> None:
+    def __init__(
+        self, job: RunJob, model: ShardedModel, loaded: dict[str, Any], image_shape: ImageShape | None
+    ) -> None:
         named = job.recipe.grpo.named_rewards
         self.weights = {each.name: each.weight for each in named}
         self.functions = reward_functions(job.recipe.grpo, loaded)
         self.models = {
-            name: RewardModel(job, model, source.model) for name, _, source in named if source and source.model
+            name: RewardModel(job, model, source.model, image_shape)
+            for name, _, source in named
+            if source and source.model
         }
 
     def grade(self, parts: Iterable[list[Group]], facts: StepFacts) -> Graded:
@@ -118,16 +126,17 @@ def _mean_metrics(by_host: list[_HostGrades]) -> dict[str, float]:
 class RewardModel:
     """This scores episodes with a sequence classifier. It has its own tokenizer, so it may be of any family."""
 
-    def __init__(self, job: RunJob, policy: ShardedModel, source: str) -> None:
+    def __init__(self, job: RunJob, policy: ShardedModel, source: str, image_shape: ImageShape | None) -> None:
         self.source = source
         self.model, self.weights = load_other(policy.for_residents(), job.others[source])
         data = job.recipe.data.model_copy(update={"chat_template": None})
-        self.chat = ChatFormat(tokenizer_of(job.others[source], data), data)
+        self.chat = ChatFormat(tokenizer_of(job.others[source], data), data, images_for(job.others[source], data))
+        self.image_shape = image_shape
 
     def __call__(self, episodes: list[Trajectory]) -> np.ndarray:
         """Score each prompt with the last turn's answer. Few reward models know calls, so they see none."""
         setup = self.model.setup
-        rows = [self.chat.answered_ids(each.prompt, each.replies[-1].completion) for each in episodes]
+        rows = list(map(self._ids, episodes))
         width = coarse_width(max(map(len, rows)), setup)
         count = round_up(len(rows), shards(setup.mesh, "batch"))
         ids = np.zeros((count, width), np.int32)
@@ -135,7 +144,16 @@ class RewardModel:
         for i, row in enumerate(rows):
             ids[i, : len(row)] = row
             lengths[i] = len(row)
-        scores = np.asarray(last_scores(setup, self.weights, ids, lengths))[: len(rows)]
+        images = None
+        if self.image_shape:
+            placed = [*map(images_of, rows), *[()] * (count - len(rows))]
+            images = images_in(image_columns(placed, width, self.image_shape))
+        scores = np.asarray(last_scores(setup, self.weights, ids, lengths, images))[: len(rows)]
         if not np.isfinite(scores).all():
             raise PodtuneError(f"the reward model {self.source} gave a score that is not finite")
         return scores
+
+    def _ids(self, episode: Trajectory) -> list[int]:
+        images = patches_of(episode.prompt_ids)
+        prompt = with_marks(episode.prompt, [image.name for image in images])
+        return self.chat.answered_ids(prompt, episode.replies[-1].completion, images)

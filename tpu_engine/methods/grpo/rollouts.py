@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
+from tpu_engine.data.images.patches import PlacedImage, images_of
 from tpu_engine.data.layouts.generated_answers import scored_answer
 from tpu_engine.generation.episodes.trajectory import Trajectory
 from tpu_engine.methods.grpo.settings import Grpo
@@ -123,6 +124,18 @@ class Groups:
         for row in np.flatnonzero(indices >= 0).tolist():
             self._fill({name: column[row] for name, column in columns.items()}, self.groups[indices[row]])
         return columns
+
+    def images(self, index: int) -> list[PlacedImage]:
+        """Place a group's images in its row. Those after the shared start are in each branch."""
+        group = self.groups[index]
+        shared = group.shared_tokens
+        placed = []
+        offset = 0
+        for episode in group.episodes:
+            for image, indices in images_of(episode.prompt_ids):
+                placed.append(PlacedImage(image, np.where(indices < shared, indices, indices + offset)))
+            offset += len(episode.prompt_ids) - shared + len(episode.ids)
+        return placed
 
     def _fill(self, row: dict[str, np.ndarray], group: RewardedGroup) -> None:
         def put(places: np.ndarray, **values: Any) -> None:

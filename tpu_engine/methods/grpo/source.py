@@ -32,7 +32,7 @@ class RolloutSource(SamplingSource):
         self.score = score
         self.set_names = [] if training else rows.set_names()
         self.settings = model.recipe.grpo
-        self.rewards = Rewards(job, model, self.user_code)
+        self.rewards = Rewards(job, model, self.user_code, rows.images.shape if rows.images else None)
         self.updates = objective.updates(model.recipe)
         self.signs = WarningSigns(read_metrics(job.run_dir) if training else [])
         self.start_weights = None

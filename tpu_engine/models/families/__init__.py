@@ -5,6 +5,7 @@ import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
+from tpu_engine.data.images.processor import ImageProcessor
 from tpu_engine.data.model_facts import context_of
 from tpu_engine.errors import BadInput
 from tpu_engine.models.families import (
@@ -34,6 +35,7 @@ FAMILIES = {
     for file in (llama_like, qwen3_5, gemma4, gpt_oss, mistral3, phi3, olmo, gpt, falcon, mpt, presets, t5, qwen_vl)
     for name, entry in file.FAMILIES.items()
 }
+_FOR_IMAGES = "podtune_for_images"  # No file has this key.
 
 
 class Tensor(NamedTuple):
@@ -49,6 +51,10 @@ class FusedTensor(NamedTuple):
 
     shape: tuple[int, ...]
     parts: list[str]  # The tensors that have these names in the tensor table lie in it end to end.
+
+    @property
+    def transposed_shape(self) -> tuple[int, ...]:
+        return (self.shape[0], *self.shape[:0:-1])
 
 
 def family(config: Config) -> Family:
@@ -69,14 +75,36 @@ def architecture(config: Config) -> Architecture:
     if scores and len(config.get("id2label") or ()) != 1:
         raise BadInput("config.json: id2label has several labels, and a reward model has one")
     arch = replace(family(config).architecture(config), scores=scores)
-    if scores and (arch.encoder or arch.vision):
+    if scores and arch.encoder:
         raise BadInput(f"config.json: architectures = {config['architectures']} is not supported")
+    vision = family(config).vision
+    if vision and (is_for_images(config) or not vision.is_carried):
+        return replace(arch, vision=vision.tower(config, arch))
     return arch
 
 
+def image_processor(config: Config) -> ImageProcessor | None:
+    """Return the model's processor, or None if it takes no images."""
+    vision = family(config).vision
+    return vision.processor(config) if vision and config.get("vision_config") else None
+
+
+def for_images(config: Config, has_images: bool = True) -> Config:
+    """Return a config for work that has images, whose architecture has the tower, or for work that has none."""
+    if has_images and image_processor(config) is None:
+        raise BadInput(f"podtune has no vision tower for this {config['model_type']} model")
+    for_text = {key: value for key, value in config.items() if key != _FOR_IMAGES}
+    return for_text | {_FOR_IMAGES: True} if has_images else for_text
+
+
+def is_for_images(config: Config) -> bool:
+    return _FOR_IMAGES in config
+
+
 def module_names(config: Config) -> Modules:
-    names = family(config).modules
-    return names(config) if callable(names) else names
+    entry = family(config)
+    names = entry.modules(config) if callable(entry.modules) else entry.modules
+    return names | entry.vision.modules if entry.vision else names
 
 
 def tensor_table(config: Config, specs: dict[str, Spec] | None = None) -> dict[str, Tensor]:

@@ -14,12 +14,10 @@ from tpu_engine.models.families.definition import (
 )
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.spec.architecture import (
-    Architecture,
-    uniform_layers,
-)
+from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.config_values import Config, activation, require
 from tpu_engine.models.spec.rope import Alibi, alibi_slopes, read_rope
+from tpu_engine.models.spec.stacks import uniform_layers
 
 
 def falcon(config: Config) -> Architecture:

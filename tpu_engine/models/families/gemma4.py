@@ -7,7 +7,7 @@ the MLP.
 from dataclasses import replace
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.families import llama_like
+from tpu_engine.models.families import gemma_towers, llama_like
 from tpu_engine.models.families.definition import FUSED_EXPERTS, Family, Modules, expert_pairs
 from tpu_engine.models.families.multimodal import with_towers
 from tpu_engine.models.layers.experts_beside_mlp import ExpertsBesideMlp
@@ -16,9 +16,10 @@ from tpu_engine.models.layers.layer_scale import LayerScale
 from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.layers.per_layer_input import PerLayerInput
 from tpu_engine.models.layers.shared_attention import NormedValueAttention, SharedKvAttention
-from tpu_engine.models.spec.architecture import STACKED, Architecture, Layer, PerLayerEmbedding, repeating_layers
+from tpu_engine.models.spec.architecture import STACKED, Architecture, PerLayerEmbedding
 from tpu_engine.models.spec.config_values import Config, activation, require
 from tpu_engine.models.spec.rope import read_rope
+from tpu_engine.models.spec.stacks import Layer, repeating_layers
 
 PREFIXES = {"sliding_attention": "", "full_attention": "full."}
 SHARED_KV = "borrowing."  # The prefix is part of the stored weights' names.
@@ -152,7 +153,7 @@ TEXT = Family(
 )
 
 FAMILIES = {
-    "gemma4": with_towers(TEXT, "Gemma4"),
+    "gemma4": with_towers(TEXT, "Gemma4", gemma_towers.GEMMA4),
     "gemma4_text": TEXT,
     "gemma4_unified": with_towers(TEXT, "Gemma4Unified"),
     "gemma4_unified_text": replace(TEXT, classes="Gemma4UnifiedText"),

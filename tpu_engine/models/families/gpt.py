@@ -12,10 +12,11 @@ from tpu_engine.models.families.definition import (
 )
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.spec.architecture import Architecture, uniform_layers
+from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.block import Dropout
 from tpu_engine.models.spec.config_values import Config, activation, require
 from tpu_engine.models.spec.rope import plain_rope, read_rope
+from tpu_engine.models.spec.stacks import uniform_layers
 
 
 def _like_gpt2(config: Config, attention: Attention) -> Architecture:

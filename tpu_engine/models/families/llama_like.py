@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tpu_engine.errors import BadInput
+from tpu_engine.models.families import gemma_towers
 from tpu_engine.models.families.definition import (
     ATTENTION_LINEARS,
     FUSED_EXPERTS,
@@ -18,10 +19,11 @@ from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.experts import Experts
 from tpu_engine.models.layers.kind import LayerKind
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.spec.architecture import Architecture, uniform_layers
+from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.block import Dropout
 from tpu_engine.models.spec.config_values import Config, activation, require
 from tpu_engine.models.spec.rope import read_rope
+from tpu_engine.models.spec.stacks import uniform_layers
 
 
 def like_llama(config: Config, attention: Attention, feed_forward: LayerKind) -> Architecture:
@@ -206,7 +208,7 @@ FAMILIES = {
     "qwen3": Family(qwen3, "Qwen3", MODULES),
     "gemma2": Family(gemma2, "Gemma2", GEMMA_MODULES),
     "gemma3_text": Family(gemma3, "Gemma3Text", GEMMA_MODULES),
-    "gemma3": like_llava(Family(gemma3_with_towers, "Gemma3Text", GEMMA_MODULES), "Gemma3"),
+    "gemma3": like_llava(Family(gemma3_with_towers, "Gemma3Text", GEMMA_MODULES), "Gemma3", gemma_towers.GEMMA3),
     "smollm3": Family(smollm3, "SmolLM3", MODULES),
     "mixtral": Family(mixtral, "Mixtral", mixture_modules("block_sparse_moe", gate="w1", up="w3", down="w2")),
     "qwen3_moe": Family(qwen3_moe, "Qwen3Moe", QWEN_MOE_MODULES, fused=FUSED_EXPERTS),

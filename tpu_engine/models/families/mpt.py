@@ -9,12 +9,10 @@ from tpu_engine.models.families.definition import (
     split_attention,
 )
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.spec.architecture import (
-    Architecture,
-    uniform_layers,
-)
+from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.config_values import Config, require
 from tpu_engine.models.spec.rope import Alibi, alibi_slopes
+from tpu_engine.models.spec.stacks import uniform_layers
 
 
 def mpt(config: Config) -> Architecture:

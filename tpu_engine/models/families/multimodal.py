@@ -1,8 +1,8 @@
-"""Some checkpoints hold a text model beside towers for images or sound. Only the text model trains."""
+"""Some checkpoints hold a text model beside towers for images or sound."""
 
 from dataclasses import replace
 
-from tpu_engine.models.families.definition import Family, Modules
+from tpu_engine.models.families.definition import Family, Modules, Vision
 from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.config_values import Config
 
@@ -30,7 +30,7 @@ def under(prefix: str, modules: Modules) -> Modules:
     return moved
 
 
-def with_towers(text: Family, classes: str) -> Family:
+def with_towers(text: Family, classes: str, vision: Vision | None = None) -> Family:
     """Return the family of checkpoints whose `text_config` is of the family `text`."""
     assert isinstance(text.modules, dict)
 
@@ -44,12 +44,13 @@ def with_towers(text: Family, classes: str) -> Family:
         modules=under(LOADED, text.modules),
         renamed={},
         carried=(TOWERS, *text.carried),
+        vision=vision,
     )
 
 
-def like_llava(text: Family, classes: str) -> Family:
+def like_llava(text: Family, classes: str, vision: Vision) -> Family:
     """Do as `with_towers` does, for checkpoints that hold the text model and its head under `language_model.`."""
     assert isinstance(text.modules, dict)
     modules = under("language_model.model.", text.modules) | {"head": "language_model.lm_head"}
     renamed = {"language_model.model.": LOADED, "language_model.lm_head": "lm_head"}
-    return replace(with_towers(text, classes), modules=modules, renamed=renamed)
+    return replace(with_towers(text, classes, vision), modules=modules, renamed=renamed)

@@ -3,23 +3,22 @@
 from dataclasses import asdict, replace
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.families import llama_like
+from tpu_engine.models.families import llama_like, qwen_towers
 from tpu_engine.models.families.definition import FUSED_EXPERTS, Family
 from tpu_engine.models.families.multimodal import LOADED, under, with_towers
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.delta_net import DeltaNet
 from tpu_engine.models.layers.kind import LayerKind
 from tpu_engine.models.layers.shared_expert import ExpertsWithShared
-from tpu_engine.models.spec.architecture import Architecture, repeating_layers
+from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.config_values import Config, activation, require
+from tpu_engine.models.spec.stacks import repeating_layers
 
 
 def _attention(config: Config) -> Attention:
     require(config, attn_output_gate=(True, None))
-    # For text, the three axes of M-RoPE have the same positions.
-    rope = {key: value for key, value in config["rope_parameters"].items() if not key.startswith("mrope_")}
     biased = llama_like.attention_biases(config)
-    attention = llama_like.read_attention(config | {"rope_parameters": rope}, biased, partial_rope=True)
+    attention = llama_like.read_attention(qwen_towers.without_axes(config), biased, partial_rope=True)
     return replace(attention, qk_norm=True, output_gate=True)
 
 
@@ -91,8 +90,8 @@ def _alone(text: Family) -> Family:
 
 
 FAMILIES = {
-    "qwen3_5": with_towers(DENSE, "Qwen3_5"),
+    "qwen3_5": with_towers(DENSE, "Qwen3_5", qwen_towers.QWEN3_5),
     "qwen3_5_text": _alone(DENSE),
-    "qwen3_5_moe": with_towers(SPARSE, "Qwen3_5Moe"),
+    "qwen3_5_moe": with_towers(SPARSE, "Qwen3_5Moe", qwen_towers.QWEN3_5),
     "qwen3_5_moe_text": _alone(SPARSE),
 }

@@ -5,9 +5,10 @@ from tpu_engine.models.families.definition import Family, Modules, in_layers
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.cross_attention import CrossAttention
 from tpu_engine.models.layers.mlp import Mlp
-from tpu_engine.models.spec.architecture import ENCODER, Architecture, EncoderSettings, Stack, uniform_layers
+from tpu_engine.models.spec.architecture import ENCODER, Architecture, EncoderSettings
 from tpu_engine.models.spec.block import Dropout
 from tpu_engine.models.spec.config_values import Config, activation
+from tpu_engine.models.spec.stacks import Stack, uniform_layers
 
 
 def t5(config: Config) -> Architecture:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,8 @@ def attend(
     if options.window and options.window >= k.shape[1]:
         options = options._replace(window=None)
     if kernel == "splash":
-        return _fused(partial(splash_attention, setup=setup, cap=options.soft_cap), q, k, v, tokens, options, mesh)
+        splash = partial(splash_attention, setup=setup, cap=options.soft_cap, most_ahead=options.most_ahead)
+        return _fused(splash, q, k, v, tokens, options, mesh)
     if kernel == "cudnn":
         return _fused(partial(_cudnn, max_queries=_queries_at_once(setup)), q, k, v, tokens, options, mesh)
     if kernel == "sdpa":
@@ -50,7 +52,13 @@ def attend(
     k = k.swapaxes(1, 2)
     v = v.swapaxes(1, 2)
     is_plain = options.causal and not (options.keys or options.soft_cap or options.bias or options.dropout)
-    if is_plain and options.sinks is None and platform(mesh) == "cpu" and shards(mesh, "length") == 1:
+    if (
+        is_plain
+        and options.sinks is None
+        and options.ahead is None
+        and platform(mesh) == "cpu"
+        and shards(mesh, "length") == 1
+    ):
         visible, _ = _mask_and_bias(tokens, options)
         return ungroup_heads(cpu.causal_attention(group_heads(q, k.shape[1]), k, v, visible))
     return vanilla(q, k, v, tokens, options)
@@ -131,9 +139,11 @@ def _mask_and_bias(
     query_position, key_position = paired(tokens.positions, keys.positions)
     visible = jnp.equal(*paired(tokens.segments, keys.segments))
     if options.causal:
-        visible &= key_position <= query_position
+        ahead = 0 if options.ahead is None else select(options.ahead)[:, None, :, None]
+        visible &= key_position <= query_position + ahead
     if options.window:
-        near = jnp.abs(query_position - key_position) < options.window
+        behind = query_position - key_position
+        near = (behind if options.causal else jnp.abs(behind)) < options.window
         visible &= near if options.ignores_window is None else near | options.ignores_window
     if tokens.branches and keys.branches:
         query_branch, key_branch = paired(tokens.branches.numbers, keys.branches.numbers)
@@ -181,7 +191,7 @@ def _fused(
 
     def with_window(window: int | None) -> Array:
         windowed = partial(kernel, causal=options.causal, window=window)
-        return _on_each_device(windowed, q, k, v, tokens, options.sinks, mesh)
+        return _on_each_device(windowed, q, k, v, tokens, options, mesh)
 
     if options.window and options.ignores_window is not None:
         return jax.lax.cond(options.ignores_window, partial(with_window, None), partial(with_window, options.window))
@@ -189,7 +199,7 @@ def _fused(
 
 
 def _on_each_device(
-    kernel: Callable[..., Array], q: Array, k: Array, v: Array, tokens: Tokens, sinks: Array | None, mesh: Mesh
+    kernel: Callable[..., Array], q: Array, k: Array, v: Array, tokens: Tokens, options: AttentionOptions, mesh: Mesh
 ) -> Array:
     """Run a fused kernel on each device's own rows and heads, since the compiler cannot split it."""
     axes = ("batch", None, "kernel_heads", None)
@@ -198,7 +208,7 @@ def _on_each_device(
         heads_per_key = q.shape[2] // k.shape[2]
         k = jnp.repeat(k, heads_per_key, axis=2)
         v = jnp.repeat(v, heads_per_key, axis=2)
-    labels = [tokens.segments]
+    labels: list[Any] = [tokens.segments, options.ahead]
     if tokens.branches:
         labels.append(tokens.branches.numbers)
 
@@ -208,14 +218,22 @@ def _on_each_device(
             return _answer_by_answer(run, tokens.branches.answers, tokens.branches.span, *arrays)
         return run(*arrays)
 
-    label_specs = [sharding(mesh, x.shape, axes).spec for x in labels]
+    label_specs = [sharding(mesh, tokens.segments.shape, axes).spec] * len(labels)
     in_specs = (PartitionSpec(spec[2]), spec, spec, spec, *label_specs)
     on_mesh = jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=spec, check_vma=False)
-    return constrain(on_mesh(sinks, q, k, v, *labels), mesh, "batch", "length", "heads", None)
+    return constrain(on_mesh(options.sinks, q, k, v, *labels), mesh, "batch", "length", "heads", None)
 
 
 def _answer_by_answer(
-    kernel: Callable[..., Array], answers: int, span: int, q: Array, k: Array, v: Array, segments: Array, numbers: Array
+    kernel: Callable[..., Array],
+    answers: int,
+    span: int,
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array,
+    ahead: Array | None,
+    numbers: Array,
 ) -> Array:
     """Run a kernel that knows only segments on a plain row for each answer number, and scatter the results back."""
     span = min(round_up(span, SPLASH_TILE), segments.shape[1])
@@ -229,17 +247,27 @@ def _answer_by_answer(
         return x[rows[..., None], order].reshape(-1, span, *x.shape[2:])  # [batch x answers, span, heads, dim]
 
     plain_segments = jnp.take_along_axis(jnp.where(kept, segments[:, None], 0), order, axis=-1)
-    out = kernel(plain_rows(q), plain_rows(k), plain_rows(v), plain_segments.reshape(-1, span))
+    plain_ahead = None if ahead is None else plain_rows(ahead)
+    out = kernel(plain_rows(q), plain_rows(k), plain_rows(v), plain_segments.reshape(-1, span), plain_ahead)
     copy = jnp.maximum(numbers - 1, 0)  # A prompt's results come from its first copy.
     place = jnp.take_along_axis(kept.cumsum(-1) - 1, copy[:, None], axis=1)[:, 0]
     return out[rows * answers + copy, place]
 
 
-def _cudnn(q: Array, k: Array, v: Array, segments: Array, causal: bool, window: int | None, max_queries: int) -> Array:
+def _cudnn(
+    q: Array,
+    k: Array,
+    v: Array,
+    segments: Array,
+    ahead: Array | None,
+    causal: bool,
+    window: int | None,
+    max_queries: int,
+) -> Array:
     """Attend with cuDNN. It takes the mask as an array, so a long row goes a block of queries at a time."""
     places = jnp.broadcast_to(jnp.arange(q.shape[1]), segments.shape)
     tokens = Tokens(places, places, segments)
-    options = AttentionOptions(causal=causal, window=window)
+    options = AttentionOptions(causal=causal, window=window, ahead=ahead)
 
     def attend_block(select: QuerySelector, is_causal: bool = False) -> Array:
         visible, _ = _mask_and_bias(tokens, options, select)
@@ -249,5 +277,6 @@ def _cudnn(q: Array, k: Array, v: Array, segments: Array, causal: bool, window: 
         )
 
     if q.shape[1] <= max_queries:
-        return attend_block(_all_queries, is_causal=causal)  # The flag, which saves work, is for whole rows only.
+        # The flag, which saves work, is for whole rows only.
+        return attend_block(_all_queries, is_causal=causal and ahead is None)
     return _by_query_blocks(attend_block, q, max_queries, SPLASH_TILE)

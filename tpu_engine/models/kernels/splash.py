@@ -1,6 +1,7 @@
 """Splash is the TPU's fused attention kernel. Here it is told for each row which of its blocks hold work."""
 
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 SPLASH_TILE = 128
 SMALL_BLOCK = 512
+AHEAD_BITS = 11  # An image has fewer than 2,048 tokens that see each other, and a row fewer than a million.
 SHORT_EXAMPLE = 1024
 """Among packed examples under this many tokens, a large block would mostly pair tokens that do not see each other."""
 VMEM_FOR_BUFFERS = 2 / 3
@@ -51,10 +53,12 @@ def splash_attention(
     k: Array,
     v: Array,
     segments: Array,
+    ahead: Array | None,
     causal: bool,
     window: int | None,
     cap: float | None,
     setup: ModuleSettings,
+    most_ahead: int = 0,
     sinks: Array | None = None,
 ) -> Array:
     """Attend within segments, on one device. q is [batch, length, heads, dim]. Padding, segment 0, gives zeros."""
@@ -63,29 +67,41 @@ def splash_attention(
     _, length, heads, head_dim = q.shape
     block = block_size(setup, length, head_dim, q.dtype.itemsize)
     padded_length = round_up(length, block)
-    kernel = make_kernel(padded_length, heads, block, causal, window, cap, interpret=platform(setup.mesh) != "tpu")
+    interpret = platform(setup.mesh) != "tpu"
+    kernel = make_kernel(padded_length, heads, block, causal, window, cap, interpret, most_ahead)
 
     def padded(x: Array) -> Array:
         return jnp.pad(x, [(0, 0), (0, padded_length - length)] + [(0, 0)] * (x.ndim - 2))
 
-    def one_row(q: Array, k: Array, v: Array, ids: Array) -> Array:
-        own_kernel = for_row(kernel, ids, block)
+    def one_row(q: Array, k: Array, v: Array, ids: Array, own_ahead: Array | None) -> Array:
+        own_kernel = for_row(kernel, ids, block, own_ahead)
+        if own_ahead is not None:
+            own_kernel = _seeing_ahead(own_kernel, own_ahead, window)
         out = own_kernel(q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1), SegmentIds(ids, ids), sinks)
         return cast(Array, out).swapaxes(0, 1)
 
-    out = jax.vmap(one_row)(padded(q), padded(k), padded(v), padded(segments))[:, :length]
+    out = jax.vmap(one_row)(*jax.tree.map(padded, (q, k, v, segments, ahead)))[:, :length]
     return jnp.where(segments[..., None, None] > 0, out, 0)  # A block that was skipped throughout divides by zero.
 
 
 def make_kernel(
-    length: int, heads: int, block: int, causal: bool, window: int | None, cap: float | None, interpret: bool
+    length: int,
+    heads: int,
+    block: int,
+    causal: bool,
+    window: int | None,
+    cap: float | None,
+    interpret: bool,
+    most_ahead: int = 0,
 ) -> "SplashAttentionKernel":
     """Build the kernel for any row of this length: it skips only what causality and the window rule out."""
     from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
     inner = min(block, SMALL_BLOCK)  # This many keys are multiplied at once.
     mask: splash.Mask
-    if window:
+    if most_ahead:
+        mask = splash.LocalMask((length, length), (window - 1 if window else None, most_ahead), 0)
+    elif window:
         mask = splash.LocalMask((length, length), (window - 1, 0 if causal else window - 1), 0)
     elif causal:
         mask = splash.CausalMask((length, length))
@@ -99,14 +115,41 @@ def make_kernel(
     )
 
 
-def for_row(kernel: "SplashAttentionKernel", segments: Array, block: int) -> "SplashAttentionKernel":
+def for_row(
+    kernel: "SplashAttentionKernel", segments: Array, block: int, ahead: Array | None = None
+) -> "SplashAttentionKernel":
     """Return a copy of the kernel that also skips the blocks in which no example of this row meets itself."""
-    meets = _blocks_that_meet(segments, block)
+    meets = _blocks_that_meet(segments, block)  # [query blocks, key blocks]
+    if ahead is not None:
+        last_seen = (jnp.arange(len(ahead)) + ahead).reshape(-1, block).max(-1)
+        meets &= jnp.arange(len(meets)) <= last_seen[:, None] // block
     forward = _skipping(kernel.fwd_mask_info, meets, inner_axis=2)
     assert kernel.dq_mask_info and kernel.dkv_mask_info
     for_queries = _skipping(kernel.dq_mask_info, meets, inner_axis=2)
-    for_keys = _skipping(kernel.dkv_mask_info, meets, inner_axis=1)
+    for_keys = _skipping(kernel.dkv_mask_info, meets.T, inner_axis=1)
     return type(kernel)(forward, for_queries, for_keys, **kernel.kwargs)
+
+
+def _seeing_ahead(kernel: "SplashAttentionKernel", ahead: Array, window: int | None) -> "SplashAttentionKernel":
+    """Return a copy of the kernel in which each query also sees the keys that `ahead` counts.
+
+    The kernel computes its mask from one number for each query, which here holds both the index and that count.
+    """
+    queries: Any = (jnp.arange(len(ahead)) << AHEAD_BITS) + ahead
+    tables = (kernel.fwd_mask_info, kernel.dq_mask_info, kernel.dkv_mask_info)
+    changed: Any = [table and table._replace(q_sequence=queries) for table in tables]
+    settings: dict[str, Any] = kernel.kwargs | {"mask_function": _MaskWithAhead(window)}
+    return type(kernel)(*changed, **settings)
+
+
+@dataclass(frozen=True)
+class _MaskWithAhead:
+    window: int | None
+
+    def __call__(self, queries: Array, keys: Array) -> Array:
+        index = queries >> AHEAD_BITS
+        visible = keys <= index + (queries & (2**AHEAD_BITS - 1))
+        return visible & (index - keys < self.window) if self.window else visible
 
 
 def _blocks_that_meet(segments: Array, block: int) -> Array:

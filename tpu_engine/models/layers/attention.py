@@ -176,6 +176,8 @@ class Attention(LayerKind):
         options = inputs.context.attention._replace(
             window=self.window, soft_cap=self.score_cap, dropout=module.rates.attention, seeds=inputs.seeds
         )
+        if inputs.context.ahead_needs_window and not self.window:
+            options = options._replace(ahead=None, most_ahead=0)
         if self.full_layers:
             options = options._replace(ignores_window=jnp.isin(inputs.depth, jnp.array(self.full_layers)))
         if self.sinks:
@@ -216,7 +218,7 @@ class Attention(LayerKind):
         table = tables[self.rope]
         if self.window_rope:
             table = jax.tree.map(partial(_full_or_windowed, options), table, tables[self.window_rope])
-        rotated = rotate(x, table, self.rope.interleaved)
+        rotated = rotate(x, table, self.rope)
         if self.unrotated_layers:
             return jnp.where(jnp.isin(inputs.depth, jnp.array(self.unrotated_layers)), x, rotated)
         return rotated

@@ -124,6 +124,10 @@ class LayerKind(ABC):
         """Give the values of the `parameters` that do not start at random in a model from scratch."""
         return {}
 
+    def constants(self) -> tuple[str, ...]:
+        """Name those of the `parameters` that never train."""
+        return ()
+
     def shared_kv_shape(self) -> tuple[int, int] | None:
         """Give the number and the size of the heads, if later layers reuse this kind's keys and values."""
         return None

@@ -2,10 +2,13 @@
 
 import copy
 import json
+import os
 from importlib import metadata
 
+from tpu_engine.data.images.processor import ImageLimit, ImageReader
+from tpu_engine.data.model_facts import model_config
 from tpu_engine.errors import BadInput
-from tpu_engine.models.families import Config, architecture, family
+from tpu_engine.models.families import FAMILIES, Config, architecture, family, image_processor
 from tpu_engine.storage import store
 
 # A preset's config may have these keys beside its own settings.
@@ -25,6 +28,16 @@ def position_limit(path: str) -> int:
         return architecture(read_config(path)).position_limit
     except (BadInput, FileNotFoundError):  # Data can be audited for a model that cannot be trained.
         return 0
+
+
+def image_reader(folder: str | os.PathLike[str], limit: ImageLimit) -> ImageReader | None:
+    """Return a reader of images for the model with these side files, or None if it takes none."""
+    written = model_config(folder)
+    entry = FAMILIES.get(str(written.get("model_type")))
+    if entry is None or entry.vision is None:
+        return None
+    processor = image_processor(with_defaults(written, os.path.join(folder, "config.json")))
+    return ImageReader(processor, folder, limit) if processor else None
 
 
 def read_written(path: str) -> Config:

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from tpu_engine.models.layers.kind import LayerCost, count_weights
-from tpu_engine.models.spec.architecture import Architecture, Stack
+from tpu_engine.models.spec.architecture import Architecture
+from tpu_engine.models.spec.stacks import Stack
 from tpu_engine.models.spec.weight_specs import weight_specs
 
 
@@ -34,6 +35,14 @@ class ModelCost:
             saved={remat: _saved(stacks, remat) for remat in ("none", "dots", "full")},
         )
 
+    @functools.cached_property
+    def tower(self) -> "ModelCost | None":
+        """Return the cost of the vision tower's layers, as that of a model whose tokens are patches."""
+        if self.arch.vision is None:
+            return None
+        stack = self.arch.vision.stack
+        return ModelCost.of(Architecture(**{each.name: getattr(stack, each.name) for each in fields(stack)}, vocab=0))
+
     def step_flops(self, tokens: float, supervised: float, attended: float, added: int, frozen: bool) -> float:
         """Count the FLOPs that a step needs. Padding, masked attention, recomputation and images do not count.
 
@@ -49,7 +58,7 @@ class ModelCost:
 
     def full_row_flops(self, example_length: int, trained: int) -> float:
         """Count the FLOPs for one token of a full row, taking it through the whole model as a plan does."""
-        used = self.weights - self.decoder.idle_weights
+        used = self.weights - self.decoder.idle_weights - (self.tower.weights if self.tower else 0)
         if table := self.arch.per_layer:  # The table is looked up, and not multiplied.
             used -= table.vocab * table.width * len(self.arch.layers)
         return 4 * used + 2 * min(trained, used) + self._mixing_flops(1, example_length / 2)

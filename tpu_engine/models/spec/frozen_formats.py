@@ -6,7 +6,7 @@ from tpu_engine.models.layers.kind import count_weights
 from tpu_engine.models.spec.architecture import STACKED, Architecture
 from tpu_engine.models.spec.integer_formats import INTEGER_FORMATS, SCALE_BYTES
 from tpu_engine.models.spec.shapes import Spec
-from tpu_engine.models.spec.weight_specs import weight_specs
+from tpu_engine.models.spec.weight_specs import is_vision, weight_specs
 
 FrozenFormat = Literal["plain", "int8", "int4", "host"]
 """`plain` is on the devices, in the compute type. `host` is as exact, but lies in the hosts' memory."""
@@ -15,9 +15,11 @@ FrozenFormat = Literal["plain", "int8", "int4", "host"]
 def layer_matrices(arch: Architecture) -> dict[str, Spec]:
     """Return the stacks that a frozen format applies to.
 
-    They are those that are sharded both ways, which leaves out routers, gates and convolutions.
+    They are those that are sharded both ways, which leaves out routers, gates and convolutions. A vision tower is
+    small beside its model, and stays exact.
     """
-    return {name: spec for name, spec in weight_specs(arch).items() if name.startswith(STACKED) and all(spec.axes[-2:])}
+    stacks = {name: spec for name, spec in weight_specs(arch).items() if name.startswith(STACKED)}
+    return {name: spec for name, spec in stacks.items() if all(spec.axes[-2:]) and not is_vision(name)}
 
 
 def device_bytes(arch: Architecture, frozen_format: FrozenFormat, itemsize: int) -> float:

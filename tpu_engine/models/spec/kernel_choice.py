@@ -38,6 +38,11 @@ def choose_kernel(
     return "blockwise" if lacked else kernel
 
 
+def tower_kernel(kernel: str) -> str:
+    """Name a vision tower's kernel. A row has too many patches for one that holds all their scores."""
+    return "blockwise" if kernel in ("vanilla", "sdpa") else kernel
+
+
 def kernel_needs(arch: Architecture) -> list[KernelNeeds]:
     """List what each kind of attention layer in the model asks of the kernel."""
     needs = (kind.kernel_needs() for stack in arch.stacks.values() for kind in stack.depths)

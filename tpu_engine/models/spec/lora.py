@@ -22,7 +22,8 @@ def targets(config: Config, lora: Lora, vision: bool = False) -> dict[str, str]:
     only_by_name = outer_linears(arch)
     if _optional_factors(arch, lora.rank, expert_lora.SHARED_GATE):
         only_by_name.append(STACKED + expert_lora.SHARED_GATE)
-    known = {name: modules[name].rpartition(".")[2] for name in [*in_layers, *only_by_name]}
+    # Gemma 4's tower has each projection's matrix in a module of its own, named `linear`.
+    known = {name: modules[name].removesuffix(".linear").rpartition(".")[2] for name in [*in_layers, *only_by_name]}
     names = list(dict.fromkeys(known.values()))
     if _optional_factors(arch, lora.rank):
         names += [expert_lora.TARGET, expert_lora.ROUTER]
@@ -38,6 +39,9 @@ def adapter_specs(config: Config, lora: Lora, vision: bool = False) -> dict[str,
     arch = architecture(config)
     weights = weight_specs(arch)
     adapted = targets(config, lora, vision)
+    if vision and arch.vision and not any(map(is_vision, adapted)):
+        own = ", ".join(theirs for ours, theirs in targets(config, Lora(), vision).items() if is_vision(ours))
+        raise BadInput(f"model.vision is trained, and model.lora.targets has none of the tower's layers: {own}")
     in_full = also_trained(config, lora)
     specs = {name: spec for name, spec in weights.items() if name.rpartition(".")[0] in in_full}
     for name in adapted:

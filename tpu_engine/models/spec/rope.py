@@ -15,6 +15,7 @@ class Rope:
     frequencies: tuple[float, ...]  # Each rotated pair turns by this many radians for each position.
     amplitude: float = 1.0
     interleaved: bool = False  # Pairs are neighbours, not the two halves of what is rotated.
+    parts: int = 1  # A head has so many parts, each with two halves of its own and its share of the frequencies.
 
 
 class QueryGrowth(NamedTuple):
@@ -97,6 +98,11 @@ def _pair_that_turns(times: float, length: int, dim: int, theta: float) -> float
 
 def plain_rope(dim: int, theta: float = 10000.0, interleaved: bool = False) -> Rope:
     return Rope(read_rope({"rope_theta": theta}, dim, 0).frequencies, interleaved=interleaved)
+
+
+def axial_rope(dim: int, theta: float) -> Rope:
+    """Return a tower's RoPE, in which half of the pairs turn with each axis of a patch's place."""
+    return Rope(2 * plain_rope(dim // 2, theta).frequencies)
 
 
 def alibi_slopes(heads: int) -> tuple[float, ...]:

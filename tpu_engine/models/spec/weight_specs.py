@@ -1,8 +1,11 @@
 """An architecture implies these weights. Their names and shapes are part of the stored formats."""
 
 from tpu_engine.models.layers.kind import LayerKind
-from tpu_engine.models.spec.architecture import STACKED, Architecture, Stack, VisionSettings
+from tpu_engine.models.spec.architecture import STACKED, Architecture
+from tpu_engine.models.spec.block import BlockSettings
 from tpu_engine.models.spec.shapes import Spec
+from tpu_engine.models.spec.stacks import Stack
+from tpu_engine.models.towers.kind import OUTER, Tower
 
 
 def weight_specs(arch: Architecture) -> dict[str, Spec]:
@@ -29,7 +32,7 @@ def weight_specs(arch: Architecture) -> dict[str, Spec]:
         specs |= {"distances.weight": distances, "encoder.distances.weight": distances}
         specs |= _norm(arch, "encoder.norm", arch.hidden)
     if arch.vision:
-        specs |= _vision_specs(arch.vision, arch.hidden)
+        specs |= _tower_specs(arch.vision, arch.hidden)
     specs[f"{arch.head}.weight"] = Spec((1, width), (None, None)) if arch.scores else table
     if arch.head_bias and not arch.scores:
         specs["head.bias"] = Spec((arch.vocab,), (None,))
@@ -63,14 +66,31 @@ def module_depths(arch: Architecture) -> dict[str, list[int]]:
 
 
 def initial_values(arch: Architecture) -> dict[str, float | tuple[float, ...]]:
-    """Give the values of the stacked weights that do not start at random in a model from scratch."""
-    return {
-        STACKED + kind.prefix + name: value for kind in arch.depths for name, value in kind.initial_values().items()
+    """Give the values of the weights that do not start at random in a model from scratch."""
+    values = {
+        prefix + kind.prefix + name: value
+        for prefix, stack in arch.stacks.items()
+        for kind in stack.depths
+        for name, value in kind.initial_values().items()
     }
+    if arch.vision:
+        values |= {OUTER + name: value for name, value in arch.vision.initial_values().items()}
+    return values
+
+
+def constants(arch: Architecture) -> set[str]:
+    """Name the weights that are loaded and exported, and never train."""
+    names = {
+        prefix + kind.prefix + name
+        for prefix, stack in arch.stacks.items()
+        for kind in stack.depths
+        for name in kind.constants()
+    }
+    return names | {OUTER + name for name in arch.vision.constants()} if arch.vision else names
 
 
 def is_vision(name: str) -> bool:
-    return name.removeprefix(STACKED).startswith("vision.")
+    return name.removeprefix(STACKED).startswith(OUTER)
 
 
 def layer_axes(name: str, dimensions: int) -> tuple[int, ...]:
@@ -101,15 +121,14 @@ def _kind_specs(stack: Stack, kind: LayerKind) -> dict[str, Spec]:
     return {kind.prefix + name: spec for name, spec in specs.items()}
 
 
-def _vision_specs(vision: VisionSettings, hidden: int) -> dict[str, Spec]:
-    """Describe the vision tower's weights outside its layers."""
-    merged = vision.tower.hidden * vision.merge**2
-    return {
-        "vision.embed.weight": Spec((vision.tower.hidden, *vision.patch), ("embed", None, None, None, None)),
-        **_norm(vision.tower, "vision.norm", vision.tower.hidden),
-        **_module("vision.up", Spec((merged, merged), ("mlp", "embed")), biased=True),
-        **_module("vision.down", Spec((hidden, merged), ("embed", "mlp")), biased=True),
-    }
+def _tower_specs(tower: Tower, hidden: int) -> dict[str, Spec]:
+    """Describe a vision tower's weights outside its layers."""
+    specs = tower.parameters(hidden)
+    for name, settings in tower.norms().items():
+        specs |= _norm(settings, name, settings.hidden)
+    for name, spec in tower.linears(hidden).items():
+        specs |= _module(name, spec, biased=tower.has_biases)
+    return {OUTER + name: spec for name, spec in specs.items()}
 
 
 def _module(name: str, weight: Spec, biased: bool) -> dict[str, Spec]:
@@ -119,7 +138,7 @@ def _module(name: str, weight: Spec, biased: bool) -> dict[str, Spec]:
     return specs
 
 
-def _norm(stack: Stack, name: str, width: int) -> dict[str, Spec]:
+def _norm(stack: BlockSettings, name: str, width: int) -> dict[str, Spec]:
     if stack.norm == "layer_bare":
         return {}
     return _module(name, Spec((width,), (None,)), biased=stack.norm == "layer")

@@ -1,1 +1,1 @@
-"""A tower runs before the decoder. There are two: a vision tower, and T5's encoder."""
+"""A tower runs before the decoder. `kind.py` defines a vision tower, `vision.py` runs one, and `encoder.py` is T5's."""

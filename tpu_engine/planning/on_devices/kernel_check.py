@@ -52,6 +52,7 @@ class AttentionCase(NamedTuple):
     window: int | None
     soft_cap: float | None
     has_sinks: bool
+    most_ahead: int = 0  # The tokens of an image of up to so many see each other.
 
 
 class ExpertsCase(NamedTuple):
@@ -98,6 +99,14 @@ def _on_one_device(setup: Setup) -> Setup:
 
 
 def attention_cases(setup: Setup, width: int) -> Iterator[AttentionCase]:
+    tower = setup.arch.vision
+    for case in _cases_for_text(setup, width):
+        yield case
+        if tower and tower.two_way_tokens and case.causal:
+            yield case._replace(most_ahead=tower.two_way_tokens)
+
+
+def _cases_for_text(setup: Setup, width: int) -> Iterator[AttentionCase]:
     for prefix, stack in setup.arch.stacks.items():
         for kind in stack.depths:
             if not isinstance(kind, Attention):
@@ -127,6 +136,10 @@ def _attention_error(setup: Setup, case: AttentionCase) -> Array:
     tokens = _full_and_packed_row(case.width)
     is_real = tokens.segments[..., None, None] > 0
     options = AttentionOptions(causal=case.causal, window=case.window, soft_cap=case.soft_cap)
+    if case.most_ahead:  # The full row is all images.
+        size = min(case.most_ahead, case.width // 3)
+        ahead = (size - 1 - tokens.positions % size) * jnp.array([[1], [0]])
+        options = options._replace(ahead=ahead, most_ahead=case.most_ahead)
     spread = max(SCORE_SPREAD, (case.soft_cap or 0) / 4)  # The largest scores must come near the cap.
 
     def drawn(seed: int, heads: int) -> Array:

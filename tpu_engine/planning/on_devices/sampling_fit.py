@@ -41,6 +41,9 @@ def fit_sampling(job: SampleJob, model: ShardedModel, stop_ids: tuple[int, ...])
 
 
 def _first_fault(job: SampleJob, model: ShardedModel, shape: Shape, stop_ids: tuple[int, ...]) -> str | None:
-    parts = SamplingParts(model.setup, model.untrained(), sampling_of(job.draws, stop_ids), shape).all()
+    sampling = sampling_of(job.draws, stop_ids)
+    parts = SamplingParts(
+        model.setup, model.untrained(), sampling, shape, largest_image=job.prompts.largest_image
+    ).all()
     faults = (compile_part(part, "sample", device_memory(model.setup.mesh)) for part in parts)
     return first_finding(next((fault.message for fault in faults if fault), None))

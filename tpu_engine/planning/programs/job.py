@@ -21,7 +21,7 @@ from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import Config
 from tpu_engine.planning.programs.part import Part
 from tpu_engine.planning.programs.run import TASK_TOKENS, Programs
-from tpu_engine.planning.workload import Workload
+from tpu_engine.planning.workload import ImageSizes, Workload
 from tpu_engine.protocol.job import RunJob
 from tpu_engine.protocol.stages.evaluate import EvaluateJob
 from tpu_engine.protocol.stages.export import ExportJob
@@ -139,6 +139,7 @@ def _workload(job: RunJob, config: Config, rows: Rows | None) -> Workload:
         prepared_width=rows.width if rows else 1,
         other_configs=tuple(configs[source] for source in sorted(resident)),
         reference=next((configs[other.source] for other in others if not other.stays_loaded), None),
+        images=ImageSizes.of(rows) if rows else None,
     )
 
 

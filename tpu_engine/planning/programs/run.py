@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpu_engine.data.images.columns import ImageShape, image_columns
 from tpu_engine.data.rows import Rows, as_columns
 from tpu_engine.evaluation.generated import prompts_at_once
 from tpu_engine.evaluation.likelihoods import endings_at_once, likelihoods
@@ -15,10 +16,12 @@ from tpu_engine.generation.sequences import Sampling
 from tpu_engine.hardware.sharding import round_up, sharding, shards
 from tpu_engine.methods.batches import AXES, Batch, BatchModel, coarse_width, pass_shape
 from tpu_engine.methods.export_check import export_objective
+from tpu_engine.methods.forward import images_in
 from tpu_engine.methods.objective import measure_batch, objective_for
 from tpu_engine.methods.other_models import last_scores
 from tpu_engine.methods.registry import method_of
 from tpu_engine.models.families import tensor_table
+from tpu_engine.models.inputs import Images
 from tpu_engine.models.quantized import Quantized, quantize
 from tpu_engine.models.spec.weight_specs import weight_specs
 from tpu_engine.planning.programs.part import Part
@@ -35,7 +38,7 @@ TASK_TOKENS = 2048  # A harness task's row is taken to have this many tokens.
 
 
 class Programs:
-    """This lowers each of `Workload.programs`. `rows` gives the columns that only some data has, such as images."""
+    """This lowers each of `Workload.programs`. `rows` gives the columns that only some data has, such as T5's."""
 
     def __init__(self, work: Workload, model: ShardedModel, rows: Rows | None = None) -> None:
         self.work = work
@@ -86,7 +89,9 @@ class Programs:
                 count = round_up(prompts * sampling.group, shards(other.setup.mesh, "batch"))
                 width = coarse_width(self.work.longest_prompt + sampling.max_new_tokens, other.setup)
                 ids = self._replicated((count, width), "int32")
-                traced = last_scores.trace(other.setup, other.untrained(), ids, self._replicated((count,), "int32"))
+                traced = last_scores.trace(
+                    other.setup, other.untrained(), ids, self._replicated((count,), "int32"), self._images(count, width)
+                )
                 yield Part(traced, other_bytes + bytes_per_device(self.weights) - bytes_per_device(other.untrained()))
 
     def _reference(self) -> Iterator[Part]:
@@ -171,6 +176,8 @@ class Programs:
         tokens_of_row = np.zeros((1, width), method_of(self.work.recipe).example_type.token)
         one_row = as_columns(tokens_of_row)
         one_row |= {name: np.zeros((1, width), np.int32) for name in ("positions", "segments")}
+        if image_shape := self._image_shape():
+            one_row |= image_columns([()], width, image_shape)
         if self.rows:
             one_row |= self.rows.take([-1], width)
         one_row |= {name: np.zeros((1, width), np.float32) for name in extra_columns}
@@ -183,9 +190,20 @@ class Programs:
             batch[name] = jax.ShapeDtypeStruct(shape, column.dtype, sharding=sharding(model.setup.mesh, shape, AXES))
         return batch
 
+    def _image_shape(self) -> ImageShape | None:
+        tower = self.work.arch.vision
+        return tower.image_shape(self.work.images.in_row) if tower and self.work.images else None
+
+    def _images(self, rows: int, width: int) -> Images | None:
+        """Describe the images of so many rows that come from the host."""
+        image_shape = self._image_shape()
+        columns = image_columns([()], width, image_shape) if image_shape else {}
+        return images_in({name: self._replicated((rows, *x.shape[1:]), x.dtype.name) for name, x in columns.items()})
+
     def _sampler(self, sampling: Sampling, prompts: int, other_bytes: int) -> Iterator[Part]:
         shape = Shape(prompts, self.work.longest_prompt)
-        yield from SamplingParts(self.model.setup, self.weights, sampling, shape, other_bytes).all()
+        largest_image = self.work.images.largest if self.work.images else 0
+        yield from SamplingParts(self.model.setup, self.weights, sampling, shape, other_bytes, largest_image).all()
 
     def _replicated(self, shape: tuple[int, ...], dtype: str) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(self.model.setup.mesh))

@@ -8,7 +8,8 @@ import numpy as np
 from tpu_engine.generation.cache_rows import prefills_in_place
 from tpu_engine.generation.decoding import Extras, Visit, decoding_programs
 from tpu_engine.generation.engine import spare_caches
-from tpu_engine.generation.prefill import prefill_program, reads_source, widths_for
+from tpu_engine.generation.image_encoder import encode_images, no_images, padded_tokens, tower_input
+from tpu_engine.generation.prefill import WIDTHS, chunks_for, prefill_program, reads_source, width_with_images
 from tpu_engine.generation.sampler import Shape
 from tpu_engine.generation.sequences import Sampling, Seed, TokenSequence
 from tpu_engine.generation.weights import abstract_for_decoding, copies, copying_program, drafts
@@ -26,11 +27,18 @@ class SamplingParts:
     """These are the parts of sampling from `weights`, while each device holds `other_bytes` besides."""
 
     def __init__(
-        self, setup: Setup, weights: AbstractWeights, sampling: Sampling, shape: Shape, other_bytes: int = 0
+        self,
+        setup: Setup,
+        weights: AbstractWeights,
+        sampling: Sampling,
+        shape: Shape,
+        other_bytes: int = 0,
+        largest_image: int = 0,
     ) -> None:
         self.setup = setup
         self.weights = weights
         self.other_bytes = other_bytes
+        self.largest_image = largest_image
         self.model = abstract_for_decoding(setup, weights)
         self.size = shape.cache_size(self.model.setup, sampling)
         self.longest = TokenSequence([0] * max(shape.longest, 2), sampling, Seed((0, 0), 0))
@@ -38,7 +46,7 @@ class SamplingParts:
         self.drafts = drafts(setup, weights)
 
     def all(self) -> list[Part]:
-        return [*self.preparation(), self.prefill(), *self.visit()]
+        return [*self.preparation(), *self.images(), self.prefill(), *self.visit()]
 
     def preparation(self) -> list[Part]:
         """Trace the copy of the weights that train, and the quantizing of a draft's largest stack."""
@@ -53,16 +61,33 @@ class SamplingParts:
             parts.append(Part(quantize.trace(largest.unquantized, largest), self.other_bytes + the_rest))
         return parts
 
-    def prefill(self) -> Part:
+    def images(self) -> list[Part]:
+        """Trace the tower on the largest image, and a prefill of its tokens."""
+        if not (self.largest_image and self.model.tower):
+            return []
+        setup, weights = self.model.tower
+        assert setup.arch.vision
+        traced = encode_images.trace(setup, weights, tower_input(setup, [], padded_tokens(self.largest_image)))
+        caches = [
+            abstract_cache(self.model.setup, size) for size in (self.size, *spare_caches(self.model.setup, self.size))
+        ]
+        held = bytes_per_device([self.weights, self.to_copy, self.drafts, caches]) - bytes_per_device(weights)
+        whole = self.largest_image if setup.arch.vision.two_way_tokens else 0
+        width = width_with_images(max(min(len(self.longest.tokens) - 1, WIDTHS[-1]), whole))
+        return [Part(traced, self.other_bytes + held), self.prefill(width)]
+
+    def prefill(self, width_of_images: int = 0) -> Part:
         setup = self.model.setup
         size = self.size
-        held = [self.to_copy, self.drafts]
+        held = [self.to_copy, self.drafts, self._tower_weights()]
         if not prefills_in_place(self.model):
             held.append(abstract_cache(setup, size))
             size = row_of_each_replica(setup, size)
-        chunk: Any = np.zeros((size.rows, max(widths_for(setup, size, self.longest))), np.int32)
+        width = width_of_images or max(chunk.width for chunk in chunks_for(setup, size, self.longest))
+        chunk: Any = np.zeros((size.rows, width), np.int32)
+        tokens = Tokens(chunk, chunk, chunk, images=no_images(setup, size.rows, width) if width_of_images else None)
         program = prefill_program(setup, size, reads_source(setup, self.longest))
-        traced = program.trace(self.model.weights, abstract_cache(setup, size), Tokens(chunk, chunk, chunk))
+        traced = program.trace(self.model.weights, abstract_cache(setup, size), tokens)
         return Part(traced, self.other_bytes + bytes_per_device(held))
 
     def visit(self) -> list[Part]:
@@ -70,7 +95,7 @@ class SamplingParts:
         model = self.model
         cache = abstract_cache(model.setup, self.size)
         spares = [abstract_cache(model.setup, size) for size in spare_caches(model.setup, self.size)]
-        other_bytes = self.other_bytes + bytes_per_device([self.to_copy, spares])
+        other_bytes = self.other_bytes + bytes_per_device([self.to_copy, spares, self._tower_weights()])
         first_token = TokenSequence([0], self.longest.sampling, self.longest.seed)
         visit = Visit.of([first_token] * self.size.rows, self.size.slots, most_steps=1, patience=0)
         programs = decoding_programs(model.setup, self.size, Extras.of([self.longest]))
@@ -82,3 +107,6 @@ class SamplingParts:
         drafted = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), drafting.out_info)
         verifying = programs.verify.trace(model.weights, cache, visit, drafted)
         return [Part(drafting, other_bytes), Part(verifying, other_bytes + bytes_per_device(self.drafts))]
+
+    def _tower_weights(self) -> AbstractWeights:
+        return self.model.tower.weights if self.model.tower else {}

@@ -18,6 +18,7 @@ class PromptFile(BaseModel):
     digest: str
     count: int
     longest: int  # No prompt has more tokens.
+    largest_image: int = 0  # No image has more tokens.
 
 
 class Draws(BaseModel):

@@ -1,6 +1,7 @@
 // An exchange is a question and its answer. All text is put on the page as text, and never as markup.
 
 import { noteOn } from "./answer.js";
+import { thumbnail } from "./images.js";
 
 const OPENING_FENCE = /^( *)(`{3,}(?!.*`)|~{3,})([^\n]*)$/;
 const COPIED_MILLISECONDS = 1500;
@@ -13,6 +14,8 @@ export class ExchangeView {
     this.exchange = exchange;
     const question = element("div", "question text", exchange.question);
     question.dataset.testid = "user";
+    question.hidden = !exchange.question;
+    const images = element("div", "images", ...(exchange.images ?? []).map(thumbnail));
     const copyQuestion = copyButton("Copy", "Copy message", () => exchange.question);
     copyQuestion.classList.add("copy-question");
     this.reasoning = element("div", "text");
@@ -24,7 +27,8 @@ export class ExchangeView {
     this.retry = element("button", "small", "Retry");
     this.retry.addEventListener("click", onRetry);
     const buttons = element("div", "buttons", this.copy, this.retry);
-    this.root = element("article", "exchange", question, copyQuestion, this.fold, this.content, this.note, buttons);
+    const asked = [images, question, copyQuestion];
+    this.root = element("article", "exchange", ...asked, this.fold, this.content, this.note, buttons);
   }
 
   update(isLast) {

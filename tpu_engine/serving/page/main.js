@@ -2,6 +2,7 @@
 
 import { Writer, newAnswer, noteOn } from "./answer.js";
 import { ExchangeView } from "./exchange.js";
+import { contentOf, imageUrl, thumbnail } from "./images.js";
 
 const STORAGE_KEY = "podtune-chat-1";
 const NEAR_THE_END_PIXELS = 40;
@@ -13,8 +14,9 @@ const temperature = byId("temperature");
 const newTokens = byId("new-tokens");
 const conversation = byId("conversation");
 const hasChat = document.body.dataset.hasChat === "true";
+const takesImages = document.body.dataset.takesImages === "true";
 
-const state = { tab: "chat", typed: {}, exchanges: [], cleared: [], continuation: null, ...stored() };
+const state = { tab: "chat", typed: {}, attached: [], exchanges: [], cleared: [], continuation: null, ...stored() };
 const views = [];
 const chatWriter = new Writer("v1/chat/completions", update);
 const plainWriter = new Writer("v1/completions", update);
@@ -84,24 +86,56 @@ function readSettings() {
  * answer is joined to the next. A refused one is left out, or it would have every later one refused too.
  */
 function toMessages(exchanges) {
-  const messages = [];
-  for (const { question, answer } of exchanges) {
+  const turns = [];
+  for (const { question, images = [], answer } of exchanges) {
     if (answer.ending === "refused") continue;
-    if (messages.at(-1)?.role === "user") {
-      messages.at(-1).content += `\n\n${question}`;
+    if (turns.at(-1)?.role === "user") {
+      turns.at(-1).text += `\n\n${question}`;
+      turns.at(-1).images.push(...images);
     } else {
-      messages.push({ role: "user", content: question });
+      turns.push({ role: "user", text: question, images: [...images] });
     }
-    if (answer.content) messages.push({ role: "assistant", content: answer.content });
+    if (answer.content) turns.push({ role: "assistant", text: answer.content, images: [] });
   }
-  return messages;
+  return turns.map(({ role, text, images }) => ({ role, content: contentOf(text, images) }));
+}
+
+async function attach(files) {
+  const unread = [];
+  for (const file of files) {
+    try {
+      state.attached.push(await imageUrl(file));
+    } catch {
+      unread.push(file.name);
+    }
+  }
+  byId("image-note").hidden = !unread.length;
+  byId("image-note").textContent = `This browser cannot read ${unread.join(", ")} as an image.`;
+  showAttached();
+}
+
+function showAttached() {
+  save();
+  const buttons = state.attached.map((url, index) => {
+    const button = document.createElement("button");
+    button.title = "Remove this image";
+    button.append(thumbnail(url));
+    button.addEventListener("click", () => {
+      state.attached.splice(index, 1);
+      showAttached();
+    });
+    return button;
+  });
+  byId("attached").replaceChildren(...buttons);
 }
 
 function send() {
-  if (!message.value.trim()) return; // The second click of a double click finds the box empty too.
+  if (!message.value.trim() && !state.attached.length) return; // So does the second click of a double click.
   const settings = readSettings();
   if (!settings) return;
-  state.exchanges.push({ question: message.value, answer: newAnswer() });
+  state.exchanges.push({ question: message.value, images: state.attached, answer: newAnswer() });
+  state.attached = [];
+  showAttached();
   state.cleared = [];
   state.typed.message = "";
   message.value = "";
@@ -160,6 +194,17 @@ message.addEventListener("keydown", (event) => {
     send();
   }
 });
+if (takesImages) {
+  const chooser = byId("image-files");
+  byId("attach").hidden = false;
+  byId("attach").addEventListener("click", () => chooser.click());
+  chooser.addEventListener("change", async () => {
+    await attach([...chooser.files]);
+    chooser.value = "";
+  });
+  message.addEventListener("paste", (event) => attach([...event.clipboardData.files]));
+  showAttached();
+}
 byId("send").addEventListener("click", send);
 byId("stop-chat").addEventListener("click", () => chatWriter.stop());
 byId("clear").addEventListener("click", clear);

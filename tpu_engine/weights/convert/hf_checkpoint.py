@@ -12,7 +12,9 @@ from tpu_engine.models.families import (
     Config,
     architecture,
     family,
+    for_images,
     fused_tensors,
+    is_for_images,
     loaded_name,
     module_names,
     tensor_table,
@@ -23,6 +25,7 @@ from tpu_engine.models.spec.shapes import Spec
 from tpu_engine.models.spec.weight_specs import weight_specs
 from tpu_engine.storage.model_files import PinnedModel
 from tpu_engine.weights.convert.weight_edits import edited
+from tpu_engine.weights.files.carried_tower import tower_weights
 from tpu_engine.weights.files.dequantize import dequantized
 from tpu_engine.weights.files.read import DTYPES, READABLE_DTYPES, StoredTensor, Weight, check_tensor, read_tensors
 from tpu_engine.weights.files.source_format import SourceFormat
@@ -40,6 +43,7 @@ class CheckpointTensors:
         self.by_name = dequantized(in_files, config)
         self.has_loaded_names = False  # The files may name tensors as transformers does once it has loaded them.
         self.has_fused_experts = False
+        self.transposed_experts: set[str] = set()
         self._split_experts()
 
     def take(self, name: str) -> StoredTensor | None:
@@ -74,12 +78,16 @@ class CheckpointTensors:
             if tensor is None:
                 continue
             self.has_fused_experts = True
-            check_tensor(name, tensor, fused.shape)
+            is_transposed = family(self.config).may_transpose_fused and tensor.shape != fused.shape
+            if is_transposed:
+                self.transposed_experts.add(name.rpartition(".")[2])
+            check_tensor(name, tensor, fused.transposed_shape if is_transposed else fused.shape)
             each = len(fused.parts) // fused.shape[0]
             size = fused.shape[1] // each
             for number, part in enumerate(fused.parts):
                 expert, place = divmod(number, each)
-                self.by_name[part] = tensor.inner(expert, range(place * size, (place + 1) * size))
+                rows = range(place * size, (place + 1) * size)
+                self.by_name[part] = tensor.inner_columns(expert, rows) if is_transposed else tensor.inner(expert, rows)
 
 
 class OpenedCheckpoint(NamedTuple):
@@ -98,6 +106,9 @@ def open_checkpoint(model: PinnedModel, config: Config, *, headers_only: bool = 
 
 def open_with_format(model: PinnedModel, config: Config, *, headers_only: bool = False) -> OpenedCheckpoint:
     """Do what `open_checkpoint` does, and also return how the files name and group their tensors."""
+    if is_for_images(config):
+        weights, source_format = open_with_format(model, for_images(config, False), headers_only=headers_only)
+        return OpenedCheckpoint(weights | tower_weights(config, source_format.carried), source_format)
     if model.stored_config is None:
         return _open_as_stored(model, config, headers_only)
     stored = _open_as_stored(model, read_config(model.stored_config), headers_only)
@@ -152,7 +163,12 @@ def _open_as_stored(model: PinnedModel, config: Config, headers_only: bool) -> O
             problem = f"{model.source}: {name}.weight differs from the embedding, despite tie_word_embeddings"
             remedy = "" if arch.encoder else "; set `model.config: {tie_word_embeddings: false}`"
             raise BadInput(problem + remedy)
-    source_format = SourceFormat(unclaimed.has_loaded_names, unclaimed.has_fused_experts, unclaimed.take_carried())
+    source_format = SourceFormat(
+        has_loaded_names=unclaimed.has_loaded_names,
+        has_fused_experts=unclaimed.has_fused_experts,
+        carried=unclaimed.take_carried(),
+        transposed_experts=sorted(unclaimed.transposed_experts),
+    )
     return OpenedCheckpoint(weights, source_format)
 
 

@@ -71,7 +71,7 @@ def _with_config(model: PinnedModel, settings: Model) -> PinnedModel:
         else:
             copy_side_files(model, folder)
             config = read_written(model.uri("config.json"))
-        known = with_defaults(config, "model.config") | config
+        known = with_defaults(config, "model.config")
         if "rope_parameters" in settings.config:  # transformers would prefer the old spelling.
             config.pop("rope_scaling", None)
         config = _changed(config, settings.config, known, "model.config")
@@ -113,6 +113,7 @@ def _blank_config(model_type: Any, tokenizer: Any) -> Config:
 def _changed(config: Config, changes: Config, known: Config, where: str) -> Config:
     """Apply changes to a config and to those nested in it, and refuse a key that `known` lacks."""
     result = dict(config)
+    known = config | known
     for key, value in changes.items():
         if key not in known:
             near = difflib.get_close_matches(key, known, n=1, cutoff=0.5)

@@ -17,6 +17,7 @@ from tpu_engine.models.spec.lora import adapter_specs, factor_specs
 from tpu_engine.models.spec.weight_specs import weight_specs
 from tpu_engine.recipe.schema import Lora
 from tpu_engine.storage.model_files import PinnedModel
+from tpu_engine.weights.files.carried_tower import plain_name
 from tpu_engine.weights.files.read import DTYPES, StoredTensor, Weight, check_tensor
 from tpu_engine.weights.peft.config import read_peft_config
 from tpu_engine.weights.peft.read import AdapterTensors
@@ -146,14 +147,14 @@ def _adapted_carried(carried: Carried, tensors: AdapterTensors, model: PinnedMod
     adapter = model.adapter
     assert adapter
     settings = read_peft_config(adapter).lora()
-    in_towers = {_tower_name(name): name for name in carried if re.search(TOWERS, name)}
+    in_towers = {plain_name(name): name for name in carried if re.search(TOWERS, name)}
     result = dict(carried)
     for name in [name for name in tensors.by_name if re.search(TOWERS, name) and ".lora_B." not in name]:
         if not adapter.is_merged:
-            problem = f"the adapter {tensors.source} has trained {name}, and model.lora leaves towers as they are"
+            problem = f"the adapter {tensors.source} has trained {name}, and a tower's pairs cannot go on training"
             raise BadInput(f"{problem}. Leave out model.lora to merge it in")
         adapted = name.replace(".lora_A.", ".")
-        own = in_towers.get(_tower_name(adapted))
+        own = in_towers.get(plain_name(adapted))
         if own is None:
             continue
         if whole := tensors.take(config, adapted):
@@ -167,11 +168,6 @@ def _adapted_carried(carried: Carried, tensors: AdapterTensors, model: PinnedMod
         if any(re.search(pattern, name) for pattern in unused) and not re.search(TOWERS, name):
             del tensors.by_name[name]
     return result
-
-
-def _tower_name(name: str) -> str:
-    """Strip a tower's tensor of the parts of its name that differ between files and releases of transformers."""
-    return name.removeprefix("model.").replace(".vision_model.", ".")
 
 
 def _check_pair(name: str, pair: Pair, adapted: StoredTensor, rank: int, model: PinnedModel) -> None:

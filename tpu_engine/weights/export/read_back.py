@@ -1,7 +1,7 @@
 """Reading an export back onto the devices, by the path that any checkpoint takes in."""
 
 from tpu_engine.errors import PodtuneError
-from tpu_engine.models.families import architecture
+from tpu_engine.models.families import architecture, for_images, is_for_images
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.spec.config import read_config
 from tpu_engine.storage import exports, store
@@ -32,7 +32,7 @@ def read_for_scoring(model: ShardedModel, converted: str, folder: str) -> Weight
 def open_export(model: ShardedModel, folder: str) -> dict[str, Weight]:
     """Open the weights in an exported model's folder without reading them, and check its config."""
     pinned = pin_model(folder)
-    config = read_config(pinned.uri("config.json"))
+    config = for_images(read_config(pinned.uri("config.json")), is_for_images(model.config))
     if architecture(config) != model.setup.arch:
         raise PodtuneError(f"{folder}/config.json does not describe the model that was trained")
     return open_checkpoint(pinned, config)

@@ -8,8 +8,11 @@ import json
 from typing import Any
 
 from tpu_engine.data.chat.tokenizer import RAW_PROMPTS, generation_stop_ids, load_tokenizer, own_tokens, with_options
+from tpu_engine.data.images.processor import ImageLimit
 from tpu_engine.data.model_facts import listed_stop_ids, with_text_tokens
+from tpu_engine.models.families import is_for_images
 from tpu_engine.models.spec import reward_head
+from tpu_engine.models.spec.config import image_reader
 from tpu_engine.storage import store
 from tpu_engine.storage.model_files import goes_with_adapter, pin_model
 from tpu_engine.weights.sharded_model import ShardedModel
@@ -30,9 +33,10 @@ def write_side_files(model: ShardedModel, source: str, folder: str, dtype: str) 
 
 
 def write_adapter_side_files(model: ShardedModel, source: str, folder: str) -> None:
-    """Write the tokenizer and the generation settings, if the run changed the base's tokens or template."""
+    """Write the tokenizer and the generation settings, if the run changed the base's tokens, template or images."""
     recipe = model.recipe
-    if recipe.model.add_tokens or recipe.model.adapter or recipe.data.chat_template or recipe.data.chat_options:
+    has_own_prompts = recipe.data.chat_template or recipe.data.chat_options or is_for_images(model.config)
+    if recipe.model.add_tokens or recipe.model.adapter or has_own_prompts:
         for name, content in _side_files(model, source, "float32").items():
             if goes_with_adapter(name):
                 store.write_bytes(store.join(folder, name), content)
@@ -44,6 +48,11 @@ def _side_files(model: ShardedModel, source: str, dtype: str) -> Files:
     tokenizer = load_tokenizer(pin_model(source).side_folder(), data)
     files = _with_dtype(files, dtype)
     files = _with_ordinary_tokens(files, own_tokens(tokenizer, model.recipe))
+    has_processor = not files.keys().isdisjoint(("preprocessor_config.json", "processor_config.json"))
+    if has_processor and is_for_images(model.config):
+        reader = image_reader(pin_model(source).side_folder(), ImageLimit.of(data))
+        assert reader
+        files = _with_image_settings(files, reader.settings)
     has_raw_prompts = bool(tokenizer.chat_template) and not data.chat
     if has_raw_prompts or tokenizer.init_kwargs.get(RAW_PROMPTS):
         files = _patched(files, "tokenizer_config.json", {RAW_PROMPTS: has_raw_prompts})
@@ -62,6 +71,13 @@ def _with_dtype(files: Files, dtype: str) -> Files:
     if not config.keys() & DTYPE_KEYS:
         config["dtype"] = dtype
     return _patched(files | {"config.json": b"{}"}, "config.json", config)
+
+
+def _with_image_settings(files: Files, settings: dict[str, Any]) -> Files:
+    """Have images resized as they were in training, in both places where a processor looks."""
+    if own := json.loads(files.get("processor_config.json", b"{}")).get("image_processor"):
+        files = _patched(files, "processor_config.json", {"image_processor": own | settings})
+    return _patched(files, "preprocessor_config.json", settings) if "preprocessor_config.json" in files else files
 
 
 def _with_ordinary_tokens(files: Files, tokens: list[str]) -> Files:

@@ -23,7 +23,15 @@ from tpu_engine.storage.model_files import INDEX
 from tpu_engine.storage.streaming import PARTS_SUFFIX, write_stream
 from tpu_engine.weights.checksum import checksum
 from tpu_engine.weights.files.read import StoredTensor
-from tpu_engine.weights.files.shards import TensorFile, as_bytes, index_of, model_tensors, plan_files, saved_tensors
+from tpu_engine.weights.files.shards import (
+    SideBySide,
+    TensorFile,
+    as_bytes,
+    index_of,
+    model_tensors,
+    plan_files,
+    saved_tensors,
+)
 from tpu_engine.weights.files.source_format import SourceFormat
 from tpu_engine.weights.loading import AbstractWeights
 from tpu_engine.weights.sharded_model import ShardedModel
@@ -34,7 +42,7 @@ ROUND_BYTES = 2**26  # A host takes this much from the devices at a time, unless
 class _Part(NamedTuple):
     """A part is what is taken at once from the devices, or from the converted model."""
 
-    source: Tensor | StoredTensor
+    source: Tensor | SideBySide | StoredTensor
     size: int
 
 
@@ -156,10 +164,19 @@ def _own_parts(files: list[TensorFile], device_weights: DeviceWeights) -> Iterat
                     if read := device_weights.fetch(source.weight, source.at, host):
                         own.append(partial(_file_bytes, read, source.transposed))
                     del read  # Otherwise the host would hold the tensor after it is written.
+                elif isinstance(source, SideBySide):
+                    reads = [device_weights.fetch(each.weight, each.at, host) for each in source.tensors]
+                    if host == jax.process_index():
+                        own.append(partial(_file_bytes, partial(_end_to_end, reads), True))
+                    del reads
                 elif host == jax.process_index():
                     own.append(partial(_file_bytes, source.read, False))
         while own:
             yield own.popleft()()
+
+
+def _end_to_end(reads: list[Callable[[], np.ndarray] | None]) -> np.ndarray:
+    return np.concatenate([read() for read in reads if read])
 
 
 def _file_bytes(read: Callable[[], np.ndarray], is_transposed: bool) -> memoryview:

@@ -73,6 +73,8 @@ class _TensorRead:
     def start(self, pool: ThreadPoolExecutor, progress: Progress) -> None:
         """Send the requests for this host's rows, without waiting for them."""
         tensor = self.tensor
+        if not tensor.shape:
+            tensor = StoredTensor(tensor.uri, tensor.dtype, (1,), lambda: self.tensor.read()[None])
         if tensor.read_rows is None:  # Each request would read all of it.
             whole = tensor.read()
             tensor = tensor._replace(read=lambda: whole)
@@ -100,11 +102,11 @@ class _TensorRead:
 
 
 def rows_like(weight: jax.ShapeDtypeStruct, stacked_axes: int, is_transposed: bool) -> jax.ShapeDtypeStruct:
-    """Describe one tensor as it is read: padded to an equal run of rows for each device. A vector is read whole."""
+    """Describe one tensor as it is read: padded to an equal run of rows for each device. A vector is whole."""
     mesh = weight.sharding.mesh
     shape = weight.shape[stacked_axes:]
-    if len(shape) == 1:
-        return jax.ShapeDtypeStruct(shape, weight.dtype, sharding=NamedSharding(mesh, PartitionSpec()))
+    if len(shape) <= 1:
+        return jax.ShapeDtypeStruct(shape or (1,), weight.dtype, sharding=NamedSharding(mesh, PartitionSpec()))
     if is_transposed:
         shape = shape[::-1]
     padded = (round_up(shape[0], mesh.size), *shape[1:])
@@ -118,7 +120,8 @@ def place_rows(
     """Put a tensor, as `rows_like` describes it, at `index` of a weight. Each device holds all of it for a moment."""
     whole = jax.lax.with_sharding_constraint(rows, NamedSharding(placed.mesh, PartitionSpec()))
     tensor = whole.T if is_transposed else whole
-    unpadded = tensor[tuple(slice(size) for size in weight.shape[len(index) :])]
+    shape = weight.shape[len(index) :]
+    unpadded = tensor[tuple(slice(size) for size in shape)].reshape(shape)
     as_shards = NamedSharding(placed.mesh, PartitionSpec(*placed.spec[len(index) :]))
     filled = weight.at[index].set(jax.lax.with_sharding_constraint(unpadded, as_shards))
     return jax.lax.with_sharding_constraint(filled, placed)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -21,7 +21,6 @@ from tpu_engine.weights.checksum import checksum
 from tpu_engine.weights.export import layerwise, read_back, tensor_files
 from tpu_engine.weights.export.side_files import write_side_files
 from tpu_engine.weights.files.source_format import SourceFormat
-from tpu_engine.weights.loading import restore_converted
 from tpu_engine.weights.peft import merge
 from tpu_engine.weights.peft.write import read_adapter, write_adapter, write_pairs
 from tpu_engine.weights.sharded_model import ShardedModel, manifest
@@ -76,7 +75,7 @@ def export(
 
     note = None
     if dtype != "float32":
-        weights = merge.merge(weights, scale, dtype, _float32_vectors(model, source))
+        weights = merge.merge(weights, scale, dtype, _float32_vectors(model, converted))
         kept = kept_share(start, trained, losses(weights))
         if kept < LEAST_KEPT:
             outcome = ", so the export is float32." if asked == "auto" else "; export.dtype: float32 keeps it all."
@@ -189,20 +188,22 @@ def in_float32(model: ShardedModel) -> ShardedModel:
     return replace(model, setup=replace(model.setup, dtype="float32", attention=kernel))
 
 
-def _float32_vectors(model: ShardedModel, source: dict[str, Any]) -> set[str]:
+def _float32_vectors(model: ShardedModel, converted: str) -> set[str]:
     """Find the vectors that a 16-bit source keeps in float32, as Qwen3.5 does its decay rates. So does the export."""
-    if source["dtype"] == "float32":
+    if manifest(converted)["dtype"] == "float32":
         return set()
+    dtypes = model.stored_dtypes(converted)
     specs = weight_specs(model.setup.arch)
-    vectors = {name for name, spec in specs.items() if len(layer_axes(name, len(spec.shape))) == 1}
-    return {name for name in vectors if source["dtypes"].get(name) == "float32"}
+    vectors = {name for name, spec in specs.items() if len(layer_axes(name, len(spec.shape))) <= 1}
+    return {name for name in vectors if dtypes.get(name) == "float32"}
 
 
 def _exact_base(model: ShardedModel, converted: str) -> Weights:
     """Load the frozen weights in the source's own types."""
-    dtypes = manifest(converted)["dtypes"]
-    like = model.abstract_weights({name: dtypes[name] for name in model.frozen()})
-    return restore_converted(store.join(converted, "weights"), like)
+    dtypes = model.stored_dtypes(converted)
+    return model.restore(
+        converted, model.abstract_weights({name: dtypes.get(name, "float32") for name in model.frozen()})
+    )
 
 
 def _export_adapter(model: ShardedModel, weights: Weights, converted: str, journal: ExportJournal, name: str) -> None:

@@ -70,6 +70,17 @@ class StoredTensor(NamedTuple):
         offset = (index * self.shape[1] + rows.start) * math.prod(shape[1:])
         return _from_values(self.uri, self.dtype, shape, lambda start, stop: read_own(offset + start, offset + stop))
 
+    def inner_columns(self, index: int, columns: range) -> "StoredTensor":
+        """Do what `inner` does, for a tensor whose matrices are transposed."""
+        matrix = self.inner(index, range(self.shape[1]))
+        selected = slice(columns.start, columns.stop)
+        shape = (self.shape[1], len(columns))
+
+        def read_rows(start: int, stop: int) -> np.ndarray:
+            return matrix.rows(start, stop)[:, selected]
+
+        return StoredTensor(self.uri, self.dtype, shape, lambda: matrix.read()[:, selected], read_rows).transpose()
+
 
 def _from_values(
     uri: str, dtype: str, shape: tuple[int, ...], read_values: Callable[[int, int], np.ndarray]

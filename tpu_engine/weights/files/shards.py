@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +11,24 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from tpu_engine.models.families import Config, Tensor, fused_tensors, loaded_name, tensor_table
 from tpu_engine.models.setup import Weights
 from tpu_engine.storage.model_files import SINGLE
+from tpu_engine.weights.files.carried_tower import names_in_files
 from tpu_engine.weights.files.read import READABLE_DTYPES, StoredTensor, numpy_dtype
 from tpu_engine.weights.files.source_format import SourceFormat
 
 LEAST_SHARED_BYTES = 2**22  # A smaller model gains nothing from a file for each host.
 
 
+class SideBySide(NamedTuple):
+    """These matrices are saved transposed, as the columns of one."""
+
+    tensors: list[Tensor]
+
+
 class SavedTensor(NamedTuple):
     """A saved tensor is one entry of a file that is to be written, with the places that its values come from."""
 
     name: str
-    parts: list[Tensor] | list[StoredTensor]  # Only fused experts have several, of equal sizes, end to end.
+    parts: Sequence[Tensor | SideBySide | StoredTensor]  # Only fused experts have several, of equal sizes, end to end.
     dtype: np.dtype
     shape: tuple[int, ...]  # This is the shape in the file, after any transposition.
 
@@ -79,11 +87,19 @@ def model_tensors(config: Config, weights: Weights, source_format: SourceFormat)
     if source_format.has_fused_experts:
         for name, fused in fused_tensors(config).items():
             parts = [table.pop(part) for part in fused.parts]
-            fused_experts.append(SavedTensor(name, parts, weights[parts[0].weight].dtype, fused.shape))
+            tensor = SavedTensor(name, parts, weights[parts[0].weight].dtype, fused.shape)
+            if name.rpartition(".")[2] in source_format.transposed_experts:
+                each = len(parts) // fused.shape[0]
+                experts = [SideBySide(parts[first : first + each]) for first in range(0, len(parts), each)]
+                tensor = tensor._replace(parts=experts, shape=fused.transposed_shape)
+            fused_experts.append(tensor)
     tensors = saved_tensors(table, weights) + fused_experts
     if source_format.has_loaded_names:
         tensors = [tensor._replace(name=loaded_name(config, tensor.name)) for tensor in tensors]
-    return tensors + carried_tensors(source_format.carried)
+    in_files = names_in_files(config, source_format.carried)
+    tensors = [tensor._replace(name=in_files.get(tensor.name, tensor.name)) for tensor in tensors]
+    of_tower = set(in_files.values())
+    return tensors + carried_tensors({name: x for name, x in source_format.carried.items() if name not in of_tower})
 
 
 def as_bytes(array: np.ndarray) -> memoryview:

@@ -14,12 +14,13 @@ CARRIED_FILE = "carried.safetensors"
 class SourceFormat:
     """A source's format says how its files name and fuse the tensors, and which other tensors they have.
 
-    Those others are carried: podtune does not load them, as with an unused tower, and an export copies them unchanged.
+    Those others are carried: an export copies them unchanged, unless they are those of a tower that the run has used.
     """
 
     has_loaded_names: bool = False
     has_fused_experts: bool = False
     carried: dict[str, StoredTensor] = field(default_factory=dict)  # They keep their names in the source.
+    transposed_experts: list[str] = field(default_factory=list)  # These fused tensors have each expert as [in, out].
 
     @classmethod
     def usual(cls, config: Config) -> "SourceFormat":
@@ -33,5 +34,6 @@ class SourceFormat:
         carried = read_header(store.join(converted, CARRIED_FILE)) if CARRIED_FILE in manifest["files"] else {}
         return cls(**manifest.get("layout", {}), carried=carried)
 
-    def for_manifest(self) -> dict[str, bool]:
-        return {"has_loaded_names": self.has_loaded_names, "has_fused_experts": self.has_fused_experts}
+    def for_manifest(self) -> dict[str, object]:
+        layout = {"has_loaded_names": self.has_loaded_names, "has_fused_experts": self.has_fused_experts}
+        return {**layout, "transposed_experts": self.transposed_experts} if self.transposed_experts else {**layout}

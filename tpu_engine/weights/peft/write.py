@@ -4,12 +4,12 @@ import re
 
 import jax
 
-from tpu_engine.models.families import Config, Tensor, family, loaded_name, module_names, tensor_table
+from tpu_engine.models.families import Config, Tensor, family, is_for_images, loaded_name, module_names, tensor_table
 from tpu_engine.models.families.multimodal import LOADED, TOWERS, without_towers
 from tpu_engine.models.setup import Weights
 from tpu_engine.models.spec import expert_lora, lora
 from tpu_engine.models.spec.config import causal_lm_class
-from tpu_engine.models.spec.weight_specs import outer_linears
+from tpu_engine.models.spec.weight_specs import is_vision, outer_linears, stacked_linears
 from tpu_engine.storage import store
 from tpu_engine.storage.model_files import ADAPTER_CONFIG, ADAPTER_FILE, is_hub_id
 from tpu_engine.weights.export.side_files import write_adapter_side_files
@@ -85,7 +85,9 @@ def _target_settings(model: ShardedModel) -> Config:
     """Make the settings that name the modules and the parameters that have LoRA factors."""
     settings = model.recipe.model.lora
     assert settings
-    modules = set(lora.targets(model.config, settings, model.recipe.model.vision == "trained").values())
+    names = module_names(model.config)
+    targets = lora.targets(model.config, settings, model.recipe.model.vision == "trained")
+    modules = {theirs + names[ours].rpartition(theirs)[2] for ours, theirs in targets.items()}
     parameters = list(FUSED_PARAMETERS) if expert_lora.TARGET in settings.targets else []
     if expert_lora.ROUTER in settings.targets:
         if family(model.config).has_linear_router:
@@ -97,16 +99,20 @@ def _target_settings(model: ShardedModel) -> Config:
 
 def _excluded_modules(model: ShardedModel) -> str | None:
     """Make a pattern for the modules that have a target's name and no LoRA factors."""
-    if model.setup.arch.vision:
-        return ".*patch_embed.*" if model.recipe.model.vision == "trained" else ".*visual.*"
-    if TOWERS not in family(model.config).carried:
+    entry = family(model.config)
+    if TOWERS not in entry.carried and not entry.vision:
         return None
-    # All but the text model is excluded. PEFT then refuses a base whose names match no factor, and does not ignore it.
+    # All else is excluded. PEFT then refuses a base whose names match no factor, and does not ignore it.
     outer = [name for name in outer_linears(model.setup.arch) if f"{name}.lora_A" in model.added_specs()]
     kept = [f"{LOADED}layers.", *(module_names(model.config)[name] for name in outer)]
     if _loads_without_towers(model):
         kept += [without_towers(name) for name in kept]
-    return f"(?!{'|'.join(map(re.escape, kept))}).*"
+    patterns = list(map(re.escape, kept))
+    for name in filter(is_vision, stacked_linears(model.setup.arch)):
+        if f"{name}.lora_A" in model.added_specs():
+            loaded = loaded_name(model.config, module_names(model.config)[name])
+            patterns.append(r"\d+".join(map(re.escape, loaded.split("{}"))) + "$")
+    return f"(?!{'|'.join(patterns)}).*"
 
 
 def _tied_modules(model: ShardedModel) -> list[str]:
@@ -139,9 +145,10 @@ def _loader_settings(model: ShardedModel) -> Config:
         return {"task_type": "SEQ_CLS"}
     if model.setup.arch.encoder:
         return {"task_type": "SEQ_2_SEQ_LM"}
-    if causal_lm_class(model.config["model_type"]) or family(model.config).defaults:
+    would_lose_tower = is_for_images(model.config) and _loads_without_towers(model)
+    if (causal_lm_class(model.config["model_type"]) or family(model.config).defaults) and not would_lose_tower:
         return {"task_type": "CAUSAL_LM"}
-    # `AutoModelForCausalLM` does not know Mistral 3 or Qwen2.5-VL, and `AutoPeftModel` takes no adapter with a task.
+    # `AutoModelForCausalLM` does not know every model with a tower, and `AutoPeftModel` takes no adapter with a task.
     base_class = f"{family(model.config).classes}ForConditionalGeneration"
     return {"task_type": None, "auto_mapping": {"base_model_class": base_class, "parent_library": "transformers"}}
 

@@ -12,7 +12,7 @@ from tpu_engine.methods.placement import open_model, place_model
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.stages.evaluate import EvaluateJob, Evaluation
 from tpu_engine.protocol.stages.export import ExportJob
-from tpu_engine.weights.sharded_model import ShardedModel, manifest, with_dtype
+from tpu_engine.weights.sharded_model import ShardedModel, config_of, manifest, with_dtype
 from tpu_engine.worker.handlers.run_stages import begin_with_model, fitted, open_run_model, record_done
 
 
@@ -37,7 +37,7 @@ def _model_that_sees(export_dtype: str, job: EvaluateJob, devices: Sequence[Any]
     All the models are then scored so, and their scores differ by nothing but their weights.
     """
     begin_with_model(job.recipe, job.converted)
-    model = open_model(job.recipe, job.converted, devices)
+    model = open_model(job.recipe, job.converted, devices, job.has_images)
     champion_dtype = manifest(job.champion)["dtype"] if job.champion else None
     if model.setup.dtype == "float32" or "float32" not in (export_dtype, champion_dtype):
         return fitted(job, model)
@@ -56,6 +56,6 @@ def _in_float32(job: EvaluateJob, model: ShardedModel) -> ShardedModel:
     recipe = with_dtype(job.recipe, "float32")
     if model.setup.attention == "cudnn":  # It has no float32, and a teacher must take the same rows.
         recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"attention": "blockwise"})})
-    exact = place_model(model.setup.mesh, recipe, manifest(job.converted)["config"])
+    exact = place_model(model.setup.mesh, recipe, config_of(job.converted, job.has_images))
     with exact.setup.exact_products():
         return fitted(job.model_copy(update={"recipe": recipe}), replace(exact, resident_dtype=model.setup.dtype))

@@ -20,7 +20,7 @@ from tpu_engine.worker import memory
 def open_run_model(job: RunJob, devices: Sequence[Any]) -> ShardedModel:
     """Place the job's converted model on the devices, with settings that fit them, and load no weights yet."""
     begin_with_model(job.recipe, job.converted)
-    return fitted(job, open_model(job.recipe, job.converted, devices))
+    return fitted(job, open_model(job.recipe, job.converted, devices, job.has_images))
 
 
 def fitted(job: RunJob, model: ShardedModel) -> ShardedModel:

@@ -11,7 +11,7 @@ from tpu_engine.models.spec.mesh_sizes import mesh_sizes
 from tpu_engine.planning.on_devices.sampling_fit import fit_sampling
 from tpu_engine.protocol.events import StageResult
 from tpu_engine.protocol.stages.generate import SampleJob
-from tpu_engine.weights.sharded_model import ShardedModel, chat_format_of, manifest
+from tpu_engine.weights.sharded_model import ShardedModel, chat_format_of, config_of, manifest
 from tpu_engine.worker.handlers.run_stages import begin_with_model
 
 
@@ -19,7 +19,7 @@ def run(job: SampleJob, devices: Sequence[Any]) -> StageResult:
     if not any_process(job.finished() is None):
         return {}
     begin_with_model(job.recipe, job.converted)
-    config = manifest(job.converted)["config"]
+    config = config_of(job.converted, job.prompts.largest_image > 0)
     mesh = make_mesh(mesh_sizes(job.recipe, architecture(config), len(devices)), devices)
     chat = chat_format_of(job.converted, job.recipe)
     model = ShardedModel.for_inference(mesh, job.recipe, config, manifest(job.converted)["dtype"])

@@ -103,7 +103,7 @@ def test_the_skipping_kernel_lowers_for_a_tpu(monkeypatch, causal):
     monkeypatch.setattr(splash, "platform", lambda _: "tpu")
 
     def loss(q, segments):
-        return splash.splash_attention(q, q, q, segments, causal, None, None, SETUP).astype("float32").sum()
+        return splash.splash_attention(q, q, q, segments, None, causal, None, None, SETUP).astype("float32").sum()
 
     inputs = jax.ShapeDtypeStruct((2, 1920, 2, 128), "bfloat16"), jax.ShapeDtypeStruct((2, 1920), "int32")
     text = jax.jit(jax.grad(loss)).trace(*inputs).lower(lowering_platforms=("tpu",)).as_text()

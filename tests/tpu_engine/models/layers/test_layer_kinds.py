@@ -23,10 +23,11 @@ from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.kind import LayerCost, LayerKind, LayerOutput, count_weights
 from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.scoring.scorer import score
-from tpu_engine.models.spec.architecture import Architecture, LayerGroup, uniform_layers
+from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.cost import ModelCost
 from tpu_engine.models.spec.rope import plain_rope
 from tpu_engine.models.spec.shapes import Spec, StateSpec
+from tpu_engine.models.spec.stacks import LayerGroup, uniform_layers
 from tpu_engine.models.spec.weight_specs import weight_specs
 
 close = functools.partial(np.testing.assert_allclose, rtol=0, atol=3e-5)
