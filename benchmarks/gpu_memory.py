@@ -9,10 +9,11 @@ import sys
 from typing import NamedTuple
 
 from benchmarks.shapes import config_of
+from tpu_engine.models.families import for_images
 from tpu_engine.planning.plans import Plan
 from tpu_engine.planning.search import plan
 from tpu_engine.protocol.stages.plan import PlanJob, PlanRequest
-from tpu_engine.recipe import Recipe
+from tpu_engine.recipe import Recipe, load_recipe
 
 BOUNDS = (0.95, 1.3)  # The arithmetic must be within these multiples of the compiler's figure.
 LORA = {"lora": {"rank": 16}}
@@ -27,6 +28,7 @@ class Case(NamedTuple):
     model: dict[str, object]
     method: str = "sft"
     limit_gib: float | None = None  # Every case must also fit its GPUs.
+    bundled: str | None = None  # The rest of its recipe is this one's.
 
 
 CASES = [
@@ -40,6 +42,8 @@ CASES = [
     Case("google/gemma-4-26B-A4B-it", "h100", 2, 2048, "dots", LORA),
     Case("openai/gpt-oss-20b", "h100", 2, 2048, "none", LORA),
     Case("google-t5/t5-large", "h100", 16, 1024, "full", {}),
+    Case("Qwen/Qwen3.5-9B", "h100", 8, 2048, "full", LORA, bundled="qwen3.5-9b-formulas"),
+    Case("google/gemma-4-E4B-it", "h100", 8, 2048, "full", LORA, bundled="gemma-4-e4b-formulas"),
 ]
 
 
@@ -53,7 +57,12 @@ def planned(case: Case) -> Plan:
             "compute": {"mesh": {"fsdp": -1}},
         }
     )
-    request = PlanRequest(tpu=case.gpus, config=config_of(case.source), mesh=recipe.compute.mesh)
+    if case.bundled:
+        recipe = load_recipe(
+            case.bundled, {"train.accumulation": 1, "train.remat": case.remat, "compute.mesh.fsdp": -1}
+        )
+    config = for_images(config_of(case.source), recipe.expects_images)
+    request = PlanRequest(tpu=case.gpus, config=config, mesh=recipe.compute.mesh)
     return plan(PlanJob(recipe=recipe, plan=request))
 
 
@@ -64,7 +73,7 @@ def check(case: Case) -> bool:
     peak = max(program.peak_hbm_gib for program in programs)
     ratio = max(program.estimated_hbm_gib for program in programs) / peak
     cells = [
-        f"{case.source.partition('/')[2]}, {case.method}, {'LoRA' if case.model else 'in full'}",
+        f"{case.bundled or case.source.partition('/')[2]}, {case.method}, {'LoRA' if case.model else 'in full'}",
         case.gpus,
         f"{case.rows} x {case.length:,}",
         case.remat,

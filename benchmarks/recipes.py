@@ -17,6 +17,7 @@ import jax
 from benchmarks.shapes import config_of
 from tpu_engine.hardware.sharding import absent_tpu_mesh
 from tpu_engine.methods.registry import method_of
+from tpu_engine.models.families import for_images
 from tpu_engine.planning.programs.compiler import model_on
 from tpu_engine.planning.programs.lowering import inspect
 from tpu_engine.planning.programs.run import Programs
@@ -63,7 +64,7 @@ def check(name: str) -> bool:
     """Print a recipe's plan as a row of a table, and tell whether all is well with it."""
     tpu, overrides = OTHERS.get(name) or (slice_of(name), {})
     recipe = load_recipe("llama-3.2-1b-quotes" if name in OTHERS else name, overrides)
-    config = config_of(recipe.model.source)
+    config = for_images(config_of(recipe.model.source), recipe.expects_images)
     resident = [config_of(other.source) for other in method_of(recipe).other_models(recipe)]
     mesh = recipe.compute.mesh
     request = PlanRequest(tpu=tpu, config=config, resident=resident, mesh=mesh, compile=HAS_COMPILER, lower=True)

@@ -25,7 +25,8 @@ def llama(shape: str) -> Config:
 
 
 CONFIGS = {
-    "Qwen/Qwen3.5-9B": {"model_type": "qwen3_5"},  # transformers' defaults are this model's, and the next one's.
+    # transformers' defaults are those of this text model, and of the next.
+    "Qwen/Qwen3.5-9B": {"model_type": "qwen3_5", "vision_config": {"out_hidden_size": 4096}},
     "Qwen/Qwen3.5-35B-A3B": {"model_type": "qwen3_5_moe"},
     "Qwen/Qwen3.5-27B": {
         "model_type": "qwen3_5_text",
@@ -38,9 +39,9 @@ CONFIGS = {
         **{"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024},
     },
     "google/gemma-4-E4B-it": {
-        "model_type": "gemma4_text",
-        **dict(zip(KEYS, (2560, 10240, 42, 8, 2), strict=True)),
-        "num_kv_shared_layers": 18,
+        "model_type": "gemma4",
+        "text_config": dict(zip(KEYS, (2560, 10240, 42, 8, 2), strict=True), num_kv_shared_layers=18),
+        "vision_config": {"use_clipped_linears": True},
     },
     "google/gemma-4-26B-A4B-it": {
         "model_type": "gemma4_text",

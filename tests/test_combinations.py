@@ -18,11 +18,12 @@ from tokenizers import Tokenizer
 from flows.cli.generate import generate
 from tasks.checks.pinning import pin_recipe
 from tasks.checks.trained_weights import check_stop_is_learnable
-from tests import tiny
+from tests import images, tiny
 from tests.engine import Engine
 from tests.examples import MUON, SIMPO, write_examples
 from tests.tpu_engine.models import cases
 from tpu_engine import inference
+from tpu_engine.data.images.references import load_image
 from tpu_engine.errors import BadInput
 from tpu_engine.evaluation import generated
 from tpu_engine.generation.batcher import Batcher
@@ -36,7 +37,7 @@ pytestmark = pytest.mark.full
 USUAL_SEEDS = [2, 5, 29, 76]  # They all train, and differ the most. The last two have a user's optimizer and method.
 SEEDS = range(int(os.environ["COMBINATIONS"])) if "COMBINATIONS" in os.environ else USUAL_SEEDS
 NEW_TOKENS = 6
-FAMILIES = [name for name in cases.FAMILIES if name not in (*cases.PRESETS, "t5", "qwen2_5_vl")]
+FAMILIES = [name for name in cases.FAMILIES if name not in (*cases.PRESETS, "t5") and "_vl" not in name]
 TABLES = ["embed_tokens", "lm_head"]
 OPEN_THOUGHT = tiny.TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
 WITH_OPTION = "{{ motto }}" + tiny.TEMPLATE
@@ -85,12 +86,14 @@ class Drawn(NamedTuple):
     resamples: bool  # GRPO then samples among a few candidates, and replaces groups.
     generates: bool  # An endpoint then writes the training answers, if the method learns from written ones.
     names_set: bool  # The held-out row then has a name, and is sampled for pass@k too.
+    images: bool  # Each prompt then has an image, and the family is one that takes them.
+    trains_tower: bool
 
 
 def draw(seed):
     rng = random.Random(seed)
     lora = rng.random() < 0.6
-    return Drawn(
+    drawn = Drawn(
         family=rng.choice(FAMILIES),
         method=rng.choice(list(METHODS)),
         prompting=rng.choice(list(PROMPTINGS)),
@@ -106,18 +109,29 @@ def draw(seed):
         resamples=rng.random() < 0.5,
         generates=rng.random() < 0.5,
         names_set=rng.random() < 0.5,
+        images=rng.random() < 0.3,
+        trains_tower=rng.random() < 0.5,
     )
+    if not drawn.images:
+        return drawn
+    # transformers can be asked about an image only through a template that takes parts.
+    return drawn._replace(family=rng.choice(list(images.CONFIGS)), prompting="its own")
 
 
 def write_project(folder, drawn, reference, endpoint):
     """The recipe, its overrides, and the one held-out row."""
-    recipe = cases.write_project(folder, cases.CASES[drawn.family], reference, train={"steps": 2, "batch_size": 2})
+    config = images.CONFIGS[drawn.family] if drawn.images else cases.CASES[drawn.family]
+    recipe = cases.write_project(folder, config, reference, train={"steps": 2, "batch_size": 2})
+    if drawn.images:
+        images.write_side_files(folder / "model", config["model_type"])
+        images.draw(folder / "wide.png", images.SIZES["wide.png"])
     shutil.copytree(folder / "model", folder / "teacher")
     (folder / "rewards.py").write_text(tiny.REWARDS)
     (folder / "recorder.py").write_text(RECORDER.format(path=str(folder / "seen.json")))
     rows = tiny.pair_rows(7)
     for row in rows:
         row |= {"system": "Be brief."} if drawn.system else {}
+        row |= {"image": "wide.png"} if drawn.images else {}
         if drawn.own_token:
             row |= {"prompt": f"<mark>{row['prompt']}", "chosen": f"{row['chosen']}<mark>"}
     tiny.write_rows(folder / "train.jsonl", rows[1:])
@@ -125,6 +139,9 @@ def write_project(folder, drawn, reference, endpoint):
 
     overrides = {"method": drawn.method, **METHODS[drawn.method], **PROMPTINGS[drawn.prompting]}
     overrides["train.remat"] = drawn.remat
+    if drawn.images:
+        overrides |= {"model.vision": "trained" if drawn.trains_tower else "frozen", "data.max_length": 192}
+        overrides["data.max_image_tokens"] = 70 if "gemma" in drawn.family else 6
     if drawn.resamples and drawn.method == "grpo":
         overrides |= {"grpo.top_k": 5, "grpo.resample": 1}
     if drawn.generates and drawn.method != "grpo":
@@ -146,28 +163,31 @@ def write_project(folder, drawn, reference, endpoint):
     of_teacher.add_special_tokens(tokens)
     of_teacher.save(str(folder / "teacher/tokenizer.json"))
     if drawn.lora:
-        has_layer_table = "hidden_size_per_layer_input" in json.dumps(cases.CASES[drawn.family])
-        has_layer_table &= '"hidden_size_per_layer_input": 0' not in json.dumps(cases.CASES[drawn.family])
+        has_layer_table = "hidden_size_per_layer_input" in json.dumps(config)
+        has_layer_table &= '"hidden_size_per_layer_input": 0' not in json.dumps(config)
         tables = [*TABLES, "embed_tokens_per_layer"] if has_layer_table else TABLES
         overrides |= {"model.lora": {"also_train": tables if tokens else []}, "model.quantize": drawn.quantize}
     if drawn.input_adapter:
         settings = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
-        if "vision_config" in cases.CASES[drawn.family]:
+        if "vision_config" in config:
             settings["kind"] = "AutoModelForImageTextToText"
             settings["idle"] = TOWERS if drawn.lora else None  # Only an adapter that saw no images goes on training.
         reference("causal.make_adapter", base=str(folder / "model"), folder=str(folder / "peft"), **settings)
         overrides["model.adapter"] = "./peft"
     if drawn.changes_config:
-        config = json.loads((folder / "model/config.json").read_text())
-        overrides["model.config"] = {key: value for key, value in CONFIG_CHANGES.items() if key in config}
+        saved = json.loads((folder / "model/config.json").read_text())
+        overrides["model.config"] = {key: value for key, value in CONFIG_CHANGES.items() if key in saved}
     return recipe, overrides, rows[0]
 
 
-def as_asked(row, drawn):
+def as_asked(row, drawn, folder):
     """The row's prompt as a person would give it to the tuned model."""
     if drawn.prompting == "raw":
         return "\n\n".join(filter(None, [row.get("system"), row["prompt"]]))
     system = [{"role": "system", "content": row["system"]}] if drawn.system else []
+    if drawn.images:
+        url = load_image(str(folder / row["image"])).as_url()
+        return [*system, *images.question({"image": url}, row["prompt"])]
     return [*system, {"role": "user", "content": row["prompt"]}]
 
 
@@ -227,7 +247,7 @@ def test_every_way_of_asking_agrees(seed, tmp_path, reference, endpoint, monkeyp
     assert ("one/pass@2" in scores) == drawn.names_set
     expected = in_evaluation[-3 if drawn.names_set else -1]
     (scored,) = json.loads((tmp_path / "seen.json").read_text())
-    prompt = as_asked(row, drawn)
+    prompt = as_asked(row, drawn, tmp_path)
 
     in_generate = spy_on_sampler(monkeypatch, on_devices)
     in_inference = spy_on_sampler(monkeypatch, inference)

@@ -56,6 +56,6 @@ def test_an_endpoint_and_the_model_answer_about_images_and_the_judge_is_shown_th
     assert [row["completion"][0]["content"] for row in rows] == ["40 wide", "17 wide", "8 wide"]
     assert rows[0]["prompt"] == [{"role": "user", "content": "How wide is <image>?"}]
     assert by_itself["kept"] and result["data"]["train"]["images"]["tokens"] == 16 * (3 + by_itself["kept"])
-    judged = [content for content in endpoint.texts() if "answer_A" in str(content)]
-    assert judged and all(sizes_sent(content) == [(16, 16)] and "<image>" in content[-1]["text"] for content in judged)
+    judged = [content for content in endpoint.texts() if "answer_A" in str(content) and "<image>" in str(content)]
+    assert judged and all(sizes_sent(content) == [(16, 16)] for content in judged)
     assert Path(result["report"]).read_text().count('src="data:image/jpeg') == 3

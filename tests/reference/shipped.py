@@ -7,18 +7,21 @@ import peft
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from tests.reference import families
+from tests.reference import families, vision
 
 
 def _answer(model, settings_folder, prompt, most):
     """The prompt's ids, and those of the greedy answer. A string is raw text."""
-    tokenizer = AutoTokenizer.from_pretrained(settings_folder)
+    tokenizer, inputs = AutoTokenizer.from_pretrained(settings_folder), {}
     if isinstance(prompt, str):
         ids = tokenizer(prompt)["input_ids"]
+    elif isinstance(prompt[-1]["content"], list):
+        inputs = vision.inputs_of(settings_folder, model.config, prompt, prompt=True)
+        ids = inputs["input_ids"][0].tolist()
     else:
         ids = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
     stops = GenerationConfig.from_pretrained(settings_folder).eos_token_id
-    inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids)).long()}
+    inputs |= {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids)).long()}
     [whole] = model.generate(**inputs, max_new_tokens=most, do_sample=False, eos_token_id=stops)
     return ids, whole[len(ids) :].tolist()
 

@@ -179,7 +179,7 @@ class Data(Section):
     """A further limit on the answers of a pair, or on those that the model samples. Absent, a sample has up to 256
     tokens, or half of `max_length` if that is less."""
     max_image_tokens: PositiveInt | None = None
-    """For [a model that takes images](models.md#qwen25-vl): larger ones are scaled down to this. Absent, half of
+    """For [a model that takes images](images.md): larger ones are scaled down to this. Absent, half of
     `max_length`. The model's own limit applies too."""
     truncation: Literal["auto", "keep_start", "keep_end", "drop", "split"] = "auto"
     """What becomes of [a row that is too long](data.md#long-rows). `auto` and `split` keep all of a plain text, in

@@ -31,7 +31,7 @@ class Evaluate(Section):
     metrics: Annotated[list[Literal["exact_match", "gsm8k", "math", "bleu", "chrf"] | Function], Listed] = []
     """Scores of greedy answers to the held-out prompts, against each row's last answer: `exact_match`, `gsm8k`, `math`,
     `bleu`, `chrf` (sacrebleu's defaults) and `FILE.py:FUNCTION`, [written as for GRPO](alignment.md#grpo). Higher
-    counts as better. Rows with images are refused."""
+    counts as better."""
     max_generated: PositiveInt = 500
     """How many held-out examples are answered, spread evenly: of each named set, and of the rest."""
     samples: int | None = Field(default=None, ge=2, le=1024)

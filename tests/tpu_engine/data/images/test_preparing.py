@@ -92,9 +92,7 @@ def test_text_alone_gives_the_rows_of_a_model_that_takes_no_images(tmp_path):
         ({"messages": chat("<image>"), "image": None}, "0 images, and places for 1"),
         ({"messages": chat("a") + chat("x" * 470, {"image": "wide.png"})}, "would cut an image"),
         (
-            {
-                "messages": chat("a", answer=[{"type": "image", "image": "wide.png"}])
-            },
+            {"messages": chat("a", answer=[{"type": "image", "image": "wide.png"}])},
             "in the text to train on",
         ),
         ({"text": "a", "image": "thin.png"}, r"thin.png cannot be resized from \(300, 1\)"),
