@@ -44,6 +44,9 @@ CASES = [
     Case("google-t5/t5-large", "h100", 16, 1024, "full", {}),
     Case("Qwen/Qwen3.5-9B", "h100", 8, 2048, "full", LORA, bundled="qwen3.5-9b-formulas"),
     Case("google/gemma-4-E4B-it", "h100", 8, 2048, "full", LORA, bundled="gemma-4-e4b-formulas"),
+    Case("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "h100", 2, 2048, "full", LORA),
+    Case("zai-org/GLM-4.7-Flash", "h100", 2, 2048, "full", LORA),
+    Case("defaults/qwen4", "h100", 4, 2048, "full", LORA),
 ]
 
 

@@ -37,6 +37,9 @@ OTHERS = {
     "70b-lora": ("v5e-16", LORA_70B | {"train.batch_size": 16}),
     "70b-int8": ("v5e-8", INT8_70B),
     "9b-int4": ("v5e-1", INT4_9B),
+    "glm-4.7-flash": ("v5e-8", LORA | {"model.source": "zai-org/GLM-4.7-Flash", "train.batch_size": 8}),
+    "qwen4": ("v5e-8", LORA | {"model.source": "defaults/qwen4", "train.batch_size": 8}),
+    "muse-glimmer": ("v5e-8", LORA | {"model.source": "defaults/muse_glimmer", "train.batch_size": 8}),
 }
 
 

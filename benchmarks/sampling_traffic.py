@@ -45,6 +45,9 @@ CASES = [
     Case("Qwen/Qwen3.5-35B-A3B", "v6e-16", LORA),
     Case("google/gemma-4-26B-A4B-it", "v6e-16", LORA),
     Case("Qwen/Qwen3.5-122B-A10B", "h100x8", LORA),
+    Case("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "v5e-8", LORA),
+    Case("zai-org/GLM-4.7-Flash", "v5e-8", LORA),
+    Case("defaults/qwen4", "v5e-8", LORA),
 ]
 
 

@@ -50,6 +50,17 @@ CONFIGS = {
         **{"attention_k_eq_v": True, "num_global_key_value_heads": 2},
         **{"hidden_size_per_layer_input": 0, "sliding_window": 1024},
     },
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4,
+        **{"hidden_size": 2688, "num_key_value_heads": 2, "mamba_num_heads": 64, "max_position_embeddings": 262144},
+        **{"n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5},
+        **{"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
+    },
+    # These three are transformers' defaults.
+    "zai-org/GLM-4.7-Flash": {"model_type": "glm4_moe_lite"},
+    "defaults/qwen4": {"model_type": "qwen4_text"},
+    "defaults/muse_glimmer": {"model_type": "muse_glimmer"},
     "openai/gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "meta-llama/Llama-3.1-70B": llama("llama-3.1-70b"),
     "meta-llama/Llama-3.1-70B-Instruct": llama("llama-3.1-70b"),

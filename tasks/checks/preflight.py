@@ -36,7 +36,7 @@ def check_models(pinned: Pinned) -> Config:
             raise BadInput(f"{named} has an encoder, so it cannot score a decoder's rows")
         longest = min(recipe.data.max_length, architecture(config).position_limit or recipe.data.max_length)
         if other.stays_loaded and not other.is_classifier and 0 < (arch.position_limit or 0) < longest:
-            raise BadInput(f"{named} is limited to {arch.position_limit} positions; set data.max_length to that")
+            raise BadInput(f"{named} is {arch.limit}; set data.max_length to that")
     return config
 
 

@@ -22,6 +22,9 @@ WITH_TOWERS = (
     "gemma4",
     "gemma4_unified",
     "mistral3",
+    "qwen4",
+    "qwen4_moe",
+    "muse_glimmer",
 )
 CLASSES = {
     "t5": transformers.AutoModelForSeq2SeqLM,
@@ -45,7 +48,9 @@ def write(folder, config, scores=False, dtype="float32", base=False, pickles=0, 
     with torch.no_grad():
         for name, weight in model.named_parameters():
             is_scale = weight.ndim == 1 and name.endswith(("weight", "scale"))
-            if config.model_type.startswith("qwen3_5") and not weight.any():  # These norms add their own 1.
+            if (
+                config.model_type.startswith(("qwen3_5", "qwen4", "muse")) and not weight.any()
+            ):  # These norms add their own 1.
                 is_scale = False
             weight.copy_(torch.randn_like(weight) * 0.15 + is_scale)
             if name.endswith("A_log"):  # Some heads remember for hundreds of tokens.
@@ -53,6 +58,8 @@ def write(folder, config, scores=False, dtype="float32", base=False, pickles=0, 
             if name.endswith("q_norm.weight") and config.model_type.startswith("gemma4"):  # It has no other scale.
                 weight *= 0.3
         for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.uniform_(-0.3, 0.3)
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.5, 1.5)
             if name.endswith(("std_bias", "std_scale", "put_max")) and "o_proj" not in name:

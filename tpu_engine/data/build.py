@@ -64,7 +64,7 @@ def build(
     folder: str,
     earlier: np.ndarray,
     day: datetime.date,
-    position_limit: int,
+    position_limit: model_facts.PositionLimit,
     images: ImageReader | None,
 ) -> BuiltData:
     """Write `train` and `eval` under `folder`.
@@ -139,10 +139,9 @@ def _check_end_of_turn(pool: ExamplePool) -> None:
         )
 
 
-def _check_positions(limit: int, longest: int) -> None:
-    if limit and limit < longest:
-        problem = f"a row has {longest} tokens, and the model is limited to {limit} positions"
-        raise BadInput(f"data.max_length: {problem}; set {limit}")
+def _check_positions(limit: model_facts.PositionLimit, longest: int) -> None:
+    if 0 < limit.tokens < longest:
+        raise BadInput(f"data.max_length: a row has {longest} tokens, and the model is {limit}; set {limit.tokens}")
 
 
 def _choose(pool: ExamplePool, recipe: Recipe) -> list[_Side]:

@@ -1,13 +1,26 @@
 """What data preparation needs to know of a model, read from its config.json."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpu_engine.errors import BadInput
 from tpu_engine.storage import store
 
 ModelConfig = dict[str, Any]
 """A model's config.json."""
+
+
+class PositionLimit(NamedTuple):
+    """A sequence can have at most this many tokens, and 0 is no limit."""
+
+    tokens: int
+    cause: str
+
+    def __str__(self) -> str:
+        return f"limited to {self.tokens} positions by {self.cause}"
+
+
+NO_LIMIT = PositionLimit(0, "nothing")
 
 
 def model_config(folder: str | os.PathLike[str]) -> ModelConfig:

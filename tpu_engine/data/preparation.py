@@ -17,6 +17,7 @@ from tpu_engine.data.chat.tokenizer import recipe_template
 from tpu_engine.data.encoding.example_types import ExampleType
 from tpu_engine.data.images.processor import ImageReader
 from tpu_engine.data.layouts.with_images import image_digests
+from tpu_engine.data.model_facts import NO_LIMIT, PositionLimit
 from tpu_engine.data.packed.earlier_runs import trained_before
 from tpu_engine.data.rows import FORMAT
 from tpu_engine.data.sources.files import unread_warning
@@ -63,7 +64,7 @@ def prepare(
     recipe: Recipe,
     model: PinnedModel,
     example_type: ExampleType,
-    position_limit: int = 0,
+    position_limit: PositionLimit = NO_LIMIT,
     made: Mapping[int, MadeRows] | None = None,
     images: ImageReader | None = None,
 ) -> Prepared:

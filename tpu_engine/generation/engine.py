@@ -143,6 +143,9 @@ class Engine:
         return [each for each in self.rows.sequences if each] if self.rows else []
 
     def _check_length(self, tokens: int) -> None:
+        limit = self.model.setup.arch.limit
+        if 0 < limit.tokens < tokens:
+            raise BadInput(f"a prompt has {tokens} tokens, and this model is {limit}")
         if tokens >= self.most_tokens:
             raise BadInput(f"a prompt has {tokens} tokens, and this model has {self.most_tokens - 1} positions")
 

@@ -18,6 +18,7 @@ AXES = {
     "tokens": ("dp", "fsdp", "sp"),  # This is batch and length as one axis.
     "embed": ("fsdp", "sp"),  # Only weights have this axis, which is gathered a layer at a time.
     "heads": ("tp",),
+    "whole_heads": ("tp",),  # Unlike `heads`, this is never cut within a head, even at rest.
     "mlp": ("tp",),
     "vocab": ("tp",),
     "kernel_heads": ("tp", "sp"),  # A fused kernel needs whole rows, so there sp splits the heads instead.
@@ -42,7 +43,7 @@ LAST_SERVED = ("rows", "query_heads")  # In this order, these take the mesh axes
 
 # In a matrix that rests, each mesh axis splits the first of these dimensions that it divides.
 RESTING_AXES = {
-    "tp": ("heads", "mlp", "vocab"),
+    "tp": ("heads", "whole_heads", "mlp", "vocab"),
     "fsdp": ("experts", "heads", "mlp", "embed"),
     "sp": ("experts", "heads", "mlp", "embed"),
 }

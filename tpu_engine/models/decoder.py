@@ -1,16 +1,27 @@
 """Every family runs on this one decoder. An `Architecture` drives it, and it never sees a `model_type`."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from tpu_engine.hardware.sharding import constrain, is_for_decoding
+from tpu_engine.models import streams
 from tpu_engine.models.dropout import dropout, token_seeds
 from tpu_engine.models.inputs import Cache, Context, EncodedImages, Images, Tokens
 from tpu_engine.models.kernels import cpu
-from tpu_engine.models.modules import Embedding, Linear, Norm, dropout_rates, optional, project_weight, soft_cap
+from tpu_engine.models.modules import (
+    Embedding,
+    Linear,
+    Norm,
+    dropout_rates,
+    optional,
+    project_weight,
+    soft_cap,
+    unit_rms,
+)
 from tpu_engine.models.setup import Setup, Weights
 from tpu_engine.models.spec.architecture import STACKED
 from tpu_engine.models.spec.weight_specs import is_vision
@@ -93,7 +104,9 @@ class Decoder(nnx.Module):
         self.encoder = SourceEncoder(setup, weights, trained) if arch.encoder else None
         self.per_layer = PerLayerEmbedder(setup, weights) if arch.per_layer else None
         self.layers = LayerStack(setup, weights, STACKED, trained)
-        self.norm = Norm(arch, weights, "norm") if arch.final_norm else None
+        final = replace(arch, norm="rms") if arch.plain_final_norm else arch
+        self.norm = Norm(final, weights, "norm") if arch.final_norm else None
+        self.head_gates = nnx.Dict({name: Linear(setup, weights, name, x.axes) for name, x in arch.head_gates.items()})
         self.project_out = Linear(setup, weights, "project_out", (None, "embed")) if arch.embed_dim else None
         self.head = Head(setup, weights)
 
@@ -151,9 +164,13 @@ class Decoder(nnx.Module):
             assert cache is not None
             context = self.encoder.context_from_cache(context, cache)
 
+        if arch.streams:
+            x = jnp.repeat(x[:, :, None], arch.streams.number, axis=2)
         end = self.layers(Carry(x, cache, statistics), context)
 
         x = end.x if self.norm is None else self.norm(end.x)
+        if arch.streams:
+            x = streams.read(self.head_gates, "final", x, context.seeds)
         x = dropout(x, rates.final, context.seeds, "final")
         x = scatter_to_rows(x * arch.output_scale, tokens)
         if self.project_out is not None:
@@ -170,6 +187,8 @@ class Decoder(nnx.Module):
     def _embed(self, tokens: Tokens, seeds: Array | None) -> Array:
         arch = self.setup.arch
         x = self.embed(tokens.ids) * arch.embed_scale
+        if arch.normed_embedding:
+            x = unit_rms(x, arch.norm_eps).astype(x.dtype)
         if self.project_in is not None:
             x = self.project_in(x, seeds)
         if self.positions is not None:  # Only padding lies past the last position.

@@ -77,6 +77,7 @@ class AttentionOptions(NamedTuple):
     ignores_window: Array | None = None  # This boolean is set where only some of the scanned layers use the window.
     ahead: Array | None = None  # [batch, length]. Despite causality, a token sees so many of those after it.
     most_ahead: int = 0  # None sees more.
+    keys_end_in_values: bool = False  # A cached key goes on with its value, as with a latent that serves as both.
     soft_cap: float | None = None
     sinks: Array | None = None  # [heads]. A sink is the score of one more key, which has no value.
     # It maps query and key positions to [batch, heads, queries, keys].

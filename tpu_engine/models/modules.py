@@ -15,15 +15,17 @@ from tpu_engine.models.dropout import dropout
 from tpu_engine.models.inputs import ModuleSettings
 from tpu_engine.models.kernels import cpu
 from tpu_engine.models.kernels.lookup import look_up
-from tpu_engine.models.layers.clamped_linears import LIMITS
 from tpu_engine.models.remat import as_product, with_remat
 from tpu_engine.models.spec.block import BlockSettings, Dropout
+from tpu_engine.models.spec.shapes import LIMITS
 from tpu_engine.models.stacked import is_frozen, is_in_stack, value_of
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
+    "sigmoid": jax.nn.sigmoid,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "gelu": partial(jax.nn.gelu, approximate=False),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), partial(jax.nn.gelu, approximate=True)),
 }
@@ -99,6 +101,15 @@ class Linear(nnx.Module):
             return with_remat(self._project, "full")(x, seeds)  # The gradient then reads the stack, and keeps no copy.
         return self._project(x, seeds)
 
+    def terms(self, dtype: DTypeLike) -> list[tuple[Array, Array | None]]:
+        """Return the matrix as a sum of products: of the weight and nothing, and of LoRA's B and its scaled A."""
+        found: list[tuple[Array, Array | None]] = [(value_of(self.weight).astype(dtype), None)]
+        if self.lora_a is not None and self.lora_b is not None:
+            found.append(
+                (value_of(self.lora_b).astype(dtype), value_of(self.lora_a).astype(dtype) * self.setup.lora_scale)
+            )
+        return found
+
     def _project(self, x: Array, seeds: Array | None) -> Array:
         mesh = self.setup.mesh
         x = self._clamped(x, "input")
@@ -139,6 +150,7 @@ class Embedding(nnx.Module):
 class Norm(nnx.Module):
     """This norm is RMSNorm or LayerNorm, as the stack's settings say. It computes in float32.
 
+    A weight that is wider than the input's last axis has a part for each group on the axis before.
     If it is `recomputed`, its gradient keeps the input alone, and no float32 copies.
     """
 
@@ -159,7 +171,7 @@ class Norm(nnx.Module):
             y -= y.mean(-1, keepdims=True)
         y = unit_rms(y, self.eps)
         if self.weight is not None:
-            scale = value_of(self.weight)
+            scale = value_of(self.weight).reshape(-1, y.shape[-1])
             if self.plus_one:
                 scale = scale.astype(jnp.float32) + 1
             y *= scale

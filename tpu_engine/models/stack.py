@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from tpu_engine.models import streams
 from tpu_engine.models.dropout import fold
 from tpu_engine.models.inputs import Cache, Context
 from tpu_engine.models.layers.kind import KeysAndValues, LayerInput, LayerKind
@@ -24,7 +25,7 @@ from tpu_engine.models.stacked import InStack
 class Carry(NamedTuple):
     """This state passes from layer to layer."""
 
-    x: Array  # [batch, length, hidden]
+    x: Array  # [batch, length, hidden], or [batch, length, streams, hidden]
     cache: Cache | None = None
     statistics: dict[str, Array] | None = None  # Each kind's statistics are summed over its layers so far.
     shared_kv: dict[str, KeysAndValues] | None = None
@@ -149,6 +150,10 @@ class LayerStack(nnx.Module):
                 unnormed = carry.x if block == "parallel" else x
                 branch_input = module.norm[norm_name](unnormed)
 
+            streams_input = branch_input
+            if self.stack.streams:
+                branch_input = streams.read(module.linear, kind.role, streams_input, seeds)
+
             inputs = LayerInput(
                 branch_input, context, precomputed[kind.name], seeds, own.depth, kind_index, cache, shared_kv
             )
@@ -166,6 +171,8 @@ class LayerStack(nnx.Module):
 
             if block in ("sandwich", "output"):
                 y = module.norm[f"{kind.role}_out_norm"](y)
+            if self.stack.streams:
+                y = streams.spread(module.linear, kind.role, streams_input, y, seeds)
             x += module.dropout(y, module.rates.residual, seeds, kind.role)
             if block == "post":
                 x = module.norm[norm_name](x)
@@ -179,10 +186,11 @@ def _layer_module(setup: Setup, weights: Weights, stack_prefix: str, kind: Layer
     """Build the modules that a kind declares, from the stacked weights of all its layers."""
     stack = setup.arch.stacks[stack_prefix]
     prefix = stack_prefix + kind.prefix
-    linear = {
-        name: Linear(setup, weights, prefix + name, spec.axes) for name, spec in kind.linears(stack.hidden).items()
+    linear = {name: Linear(setup, weights, prefix + name, spec.axes) for name, spec in stack.linears(kind).items()}
+    norm = {
+        name: Norm(stack.norm_settings(kind, name), weights, prefix + name, recomputed=setup.remat == "none")
+        for name in stack.norms(kind)
     }
-    norm = {name: Norm(stack, weights, prefix + name, recomputed=setup.remat == "none") for name in stack.norms(kind)}
     factors = [name for name in kind.optional_factors(stack.hidden, rank=1) if prefix + name in weights]
     other = {name: nnx.Param(weights[prefix + name]) for name in [*kind.parameters(stack.hidden), *factors]}
     return LayerModule(setup, prefix, dropout_rates(setup, stack), linear, norm, other)

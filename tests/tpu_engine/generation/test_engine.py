@@ -109,7 +109,7 @@ def converse(engine, sequence, turns):
     return written
 
 
-KINDS = ("gemma2", "mpt", "gpt2", "gpt_oss", "qwen3_5_moe", "gemma4", "t5")
+KINDS = ("gemma2", "mpt", "gpt2", "gpt_oss", "qwen3_5_moe", "gemma4", "t5", "nemotron_h", "deepseek_v3")
 
 
 @pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.full) for name in KINDS)])
@@ -118,7 +118,9 @@ def test_five_turns_equal_one_prefill(family):
     model = cases.random_model(config)
     rng = np.random.default_rng(1)
     turns = [rng.integers(3, 250, length).tolist() for length in (3, 70, 0, 33)]
-    sequence = TokenSequence(cases.example(45).tolist(), replace(RANDOM, max_new_tokens=9), Seed((0, 1), 0), True)
+    sequence = TokenSequence(
+        cases.example(45).tolist(), replace(RANDOM, max_new_tokens=9), Seed((0, 1), 0), pauses=True
+    )
     engine = engine_of(model, 1)
     engine.allocate()
     written = converse(engine, sequence, turns)

@@ -68,6 +68,40 @@ MINISTRAL3 = LLAMA | {
     "head_dim": 16,
     "rope_parameters": YARN | {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3},
 }
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 12,
+    "routed_scaling_factor": 1.5,
+}
+NEMOTRON = SIGMOID_EXPERTS | {
+    "hybrid_override_pattern": "ME*-",
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "intermediate_size": 48,
+    "moe_shared_expert_intermediate_size": 24,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 6,
+    "n_groups": 2,
+    "ssm_state_size": 8,
+    "max_position_embeddings": 256,
+}
+LATENT = {"num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8}
+DEEPSEEK = LLAMA | SIGMOID_EXPERTS | LATENT | {"v_head_dim": 6, "rms_norm_eps": 0.01}
+QWEN4 = QWEN3_5 | {
+    "num_hidden_layers": 2,
+    "partial_rotary_factor": 0.25,
+    "hc_lowrank": 6,
+    "indexer_n_heads": 2,
+    "indexer_head_dim": 8,
+    "indexer_budget": 256,
+}
+QWEN4_SPARSE = QWEN4 | QWEN3_5_EXPERTS | {"output_gate_type": "sigmoid", "norm_topk_prob": False, "hc_count": 3}
+MUSE = LLAMA | {"head_dim": 16, "sliding_window": 7, "post_norm_eps": 0.01, "final_logit_softcapping": 0.5}
 SMALL_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_TOWER = TOWER | {"depth": 1, "patch_size": 4, "num_position_embeddings": 16}
 DEEPSTACK_TOWER = QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 1]}
@@ -129,6 +163,11 @@ _FAMILIES = {
     "olmo3": LLAMA
     | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 7, "rope_scaling": YARN},
     "smollm3": LLAMA | {"no_rope_layer_interval": 2},
+    "nemotron_h": NEMOTRON,
+    "deepseek_v3": DEEPSEEK
+    | {"first_k_dense_replace": 1, "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "qwen4": beside(QWEN4, QWEN_TOWER, **QWEN_IDS),
+    "muse_glimmer": beside(MUSE, SMALL_TOWER | {"patch_size": 2}, out_hidden_size=64, projector_hidden_size=8),
     "palm": SIZES,
     "lt": SIZES,
 }
@@ -154,6 +193,11 @@ _RELATIVES = {
         QWEN3_VL | EXPERTS | {"num_experts": 4, "moe_intermediate_size": 12}, DEEPSTACK_TOWER, **QWEN_IDS
     ),
     "olmo2": LLAMA,
+    "glm4_moe_lite": DEEPSEEK | {"v_head_dim": 16, "n_group": 1, "topk_group": 1, "attention_bias": True},
+    "glm4_moe": LLAMA | SIGMOID_EXPERTS | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+    "qwen4_text": QWEN4 | {"tie_word_embeddings": True},
+    "qwen4_moe": beside(QWEN4_SPARSE, QWEN_TOWER, **QWEN_IDS),
+    "qwen4_moe_text": QWEN4_SPARSE,
 }
 RELATIVES = tuple(_RELATIVES)
 FAMILIES = {name: {"model_type": name, **COMMON, **config} for name, config in (_FAMILIES | _RELATIVES).items()}
@@ -165,6 +209,10 @@ NO_CLASSIFIER = (
     "qwen3_5_moe",
     "gemma4",
     "mistral3",
+    "nemotron_h",
+    "glm4",
+    "qwen4_moe",
+    "muse_glimmer",
     *PRESETS,
 )  # Starts of names, in transformers.
 CLASSIFIERS = [name for name in FAMILIES if not name.startswith(NO_CLASSIFIER)]
@@ -201,6 +249,22 @@ _VARIANTS = {
     "qwen2_5_vl tied": {"tie_word_embeddings": True},
     "qwen3_5 tied": {"tie_word_embeddings": True},
     "mistral3 small untied": {"text_config": COMMON | LLAMA | {"model_type": "mistral"}, "tie_word_embeddings": False},
+    "nemotron_h latent biased": {
+        "hybrid_override_pattern": "MEME*",
+        "moe_latent_size": 16,
+        "mlp_bias": True,
+        "use_bias": True,
+        "use_conv_bias": False,
+    },
+    "deepseek_v3 plain queries": {
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "norm_topk_prob": False,
+        "n_shared_experts": 2,
+        "first_k_dense_replace": 0,
+    },
+    "muse_glimmer tied inside": {"text_config": COMMON | MUSE | {"tie_word_embeddings": True}},
+    "muse_glimmer tied": {"tie_word_embeddings": True},
     "phi3 longrope": {
         "original_max_position_embeddings": 128,
         "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5], "long_factor": [2.0, 9.0]},

@@ -29,8 +29,8 @@ def setup_of(family, mesh=None, config=None, **settings):
 def test_the_cases_are_the_models_own():
     sinks = attention_cases(setup_of("gpt_oss", config={"sliding_window": 4096}), 8192)
     assert [tuple(case) for case in sinks] == [
-        (2176, 4, 2, 16, True, None, None, True),
-        (5248, 4, 2, 16, True, 4096, None, True),
+        (2176, 4, 2, 16, True, None, None, True, 0),
+        (5248, 4, 2, 16, True, 4096, None, True, 0),
     ]
     assert {(case.window, case.soft_cap) for case in attention_cases(setup_of("gemma2"), 200)} == {(None, 2), (7, 2)}
     assert {(case.width, case.window) for case in attention_cases(setup_of("gemma2"), 6)} == {(128, None)}

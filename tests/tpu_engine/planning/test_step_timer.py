@@ -28,7 +28,7 @@ AGREES = KernelCheck(name="vanilla", error=0, agrees=True)
 
 
 def timed(engine):
-    request = plan_request(pin_recipe(engine.recipe), "")
+    request = plan_request(pin_recipe(engine.recipe), "", engine.data.train)
     return step_timer.time_settings(
         BenchJob(recipe=engine.recipe, plan=request, train_data=engine.data.train), engine.devices
     )

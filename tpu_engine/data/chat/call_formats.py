@@ -15,6 +15,10 @@ from tpu_engine.data.conversations.tools import FunctionJson
 
 GEMMA_QUOTE = '<|"|>'
 NAME = r"([\w.-]+)"
+_V3_CALLS, _V3_CALL, _V3_BETWEEN, _V3_CALL_END, _V3_CALLS_END = (
+    f"<\uff5c{words}\uff5c>".replace(" ", "\u2581")
+    for words in ("tool calls begin", "tool call begin", "tool sep", "tool call end", "tool calls end")
+)
 _BARE_KEY = re.compile(r"([{,])\s*([^{}\[\],:]+):")
 
 
@@ -91,6 +95,18 @@ def _gemma(text: str, tools: list[FunctionJson]) -> ReadCalls:
         is_quoted = number % 2 == 1
         as_json += json.dumps(piece, ensure_ascii=False) if is_quoted else _BARE_KEY.sub(r'\1"\2":', piece)
     return ReadCalls([_as_call({"name": found[1], "arguments": literal(as_json)})], found.end())
+
+
+def _deepseek_v3(text: str, tools: list[FunctionJson]) -> ReadCalls:
+    """Parse DeepSeek-V3's calls. Each has a name and then JSON, which was in a code block before V3.1."""
+    calls: list[ToolCall] = []
+    position = len(_V3_CALLS)
+    while not (calls and (position == len(text) or text.startswith(_V3_CALLS_END, position))):
+        head = _match(rf"\s*{_V3_CALL}(?:function{_V3_BETWEEN}{NAME}\n```json\n|{NAME}{_V3_BETWEEN})", text, position)
+        arguments, end = _json_at(text, head.end())
+        calls.append(_as_call({"name": head[1] or head[2], "arguments": arguments}))
+        position = _match(rf"\s*(?:```)?(?:{_V3_CALL_END}\s*|$)", text, end).end()  # One template stops at that mark.
+    return ReadCalls(calls, _match(f"(?:{_V3_CALLS_END})?", text, position).end())
 
 
 def _python(opening: str, closing: str) -> CallFormat:
@@ -200,6 +216,7 @@ FORMATS = (
     CallFormat(("to=functions.",), "<|channel|><|constrain|><|message|>", _harmony),
     CallFormat(("<|content_invoke_tool_json|>",), "", _invoked_json),
     CallFormat(("<|tool_call>",), f"{GEMMA_QUOTE}<tool_call|>", _gemma),
+    CallFormat((_V3_CALLS,), _V3_CALL + _V3_BETWEEN + _V3_CALL_END + _V3_CALLS_END, _deepseek_v3),
     _python("<|tool_call_start|>", "<|tool_call_end|>"),
     _python("<function_calls>", "</function_calls>"),
     _tagged(_QWEN, "<function=</function><parameter=</parameter></tool_call>"),

@@ -140,8 +140,8 @@ class ChatFormat:
 
     @property
     def reads_calls(self) -> bool:
-        """Return whether the template writes calls in a way that can be read back."""
-        return self._turn.syntax.calls is not None
+        """Return whether the template lists tools, and writes calls in a way that can be read back."""
+        return self._turn.syntax.calls is not None and self._turn.syntax.lists_tools
 
     @property
     def end_of_reasoning(self) -> str | None:
@@ -195,15 +195,17 @@ class ChatFormat:
             end=None if is_stop_token(self.tokenizer, dialect.end_of_turn) else dialect.end_of_turn,
             pads_answer=before.isspace() or after[:1].isspace(),
         )
-        return self._with_calls(syntax) or self._parsing(syntax)
+        without_list = dataclasses.replace(syntax, lists_tools=False)
+        return self._with_calls(syntax) or self._with_calls(without_list) or self._parsing(syntax)
 
     def _parsing(self, syntax: ReplySyntax) -> _Parsing:
         return _Parsing(syntax, MarkedText(self.tokenizer, syntax, special_tokens(self.tokenizer), self.stop_ids))
 
     def _with_calls(self, syntax: ReplySyntax) -> _Parsing | None:
         """Return the syntax with the call format that reads back the template's probe call, or None if none does."""
+        tools = PROBE_TOOLS if syntax.lists_tools else None
         try:
-            (passage,) = self.encoder.passages(Sample([PROBE_QUESTION], [[PROBE_CALLING]], PROBE_TOOLS))
+            (passage,) = self.encoder.passages(Sample([PROBE_QUESTION], [[PROBE_CALLING]], tools))
         except (BadInput, BadRow):
             return None
         tokens = self.encoder.tokens(passage, *self.encoder.encode([passage]))
@@ -211,7 +213,7 @@ class ChatFormat:
         call = tokens["ids"][tokens["supervised"]].tolist()
         for candidate in FORMATS:
             parsing = self._parsing(dataclasses.replace(syntax, calls=candidate))
-            reader = parsing.reader(prompt, PROBE_TOOLS)
+            reader = parsing.reader(prompt, tools or [])
             reader.feed(parsing.text.decode(call))
             reader.finish(is_cut=False)
             if reader.calls == [ToolCall(**PROBE_FUNCTION)]:

@@ -84,7 +84,10 @@ class _Text:
 
 
 class ReplyReader:
-    """A reader parses one turn, which it is fed as `MarkedText` decodes it. It reads calls only if there are tools."""
+    """A reader parses one turn, which it is fed as `MarkedText` decodes it.
+
+    It reads calls only if there are tools, or the template has no place for a list of them.
+    """
 
     def __init__(self, syntax: ReplySyntax, text: MarkedText, prompt_end: str, tools: list[FunctionJson]) -> None:
         self.syntax = syntax
@@ -94,7 +97,8 @@ class ReplyReader:
         self._opening, self._closing = map(text.marked, syntax.reasoning or ("", ""))
         self._body = text.marked(syntax.body or "")
         self._end = text.marked(syntax.end or "")
-        self._call_openings = [text.marked(mark) for mark in syntax.calls.openings] if syntax.calls and tools else []
+        openings = syntax.calls.openings if syntax.calls and (tools or not syntax.lists_tools) else ()
+        self._call_openings = [text.marked(mark) for mark in openings]
         self._reasoning = _Text(trims_start=True)
         self._answer = _Text(trims_start=syntax.pads_answer)
         self._unread = ""

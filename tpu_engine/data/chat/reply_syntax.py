@@ -30,6 +30,8 @@ class ReplySyntax:
     Each message then ends as the reasoning does.
     """
     calls: CallFormat | None = None
+    lists_tools: bool = True
+    """This is false if the template writes calls and no list of tools. A prompt then describes them itself."""
     end: str | None = None
     """This text ends the turn. It is None if the turn ends with a token at which sampling stops."""
     pads_answer: bool = False

@@ -9,6 +9,7 @@ from tpu_engine.data.images.processor import ImageProcessor
 from tpu_engine.data.model_facts import context_of
 from tpu_engine.errors import BadInput
 from tpu_engine.models.families import (
+    deepseek,
     falcon,
     gemma4,
     gpt,
@@ -16,10 +17,13 @@ from tpu_engine.models.families import (
     llama_like,
     mistral3,
     mpt,
+    muse_glimmer,
+    nemotron_h,
     olmo,
     phi3,
     presets,
     qwen3_5,
+    qwen4,
     qwen_vl,
     t5,
 )
@@ -30,11 +34,26 @@ from tpu_engine.models.spec.quantized_formats import quantization_method
 from tpu_engine.models.spec.shapes import Spec
 from tpu_engine.models.spec.weight_specs import module_depths, weight_specs
 
-FAMILIES = {
-    name: entry
-    for file in (llama_like, qwen3_5, gemma4, gpt_oss, mistral3, phi3, olmo, gpt, falcon, mpt, presets, t5, qwen_vl)
-    for name, entry in file.FAMILIES.items()
-}
+_FILES = (
+    llama_like,
+    qwen3_5,
+    qwen4,
+    qwen_vl,
+    gemma4,
+    gpt_oss,
+    nemotron_h,
+    deepseek,
+    muse_glimmer,
+    mistral3,
+    phi3,
+    olmo,
+    gpt,
+    falcon,
+    mpt,
+    presets,
+    t5,
+)
+FAMILIES = {name: entry for file in _FILES for name, entry in file.FAMILIES.items()}
 _FOR_IMAGES = "podtune_for_images"  # No file has this key.
 
 
@@ -154,4 +173,4 @@ def loaded_name(config: Config, name: str) -> str:
 
 def context_limit(config: Config) -> int:
     """Return the most tokens that a model of this config was made for."""
-    return architecture(config).rope_limit or context_of(config) or 2048
+    return architecture(config).exact_limit.tokens or context_of(config) or 2048

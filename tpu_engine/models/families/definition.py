@@ -43,8 +43,13 @@ class Family:
     renamed: dict[str, str] = field(default_factory=dict)  # transformers changes these prefixes on loading.
     # Tensors that match these patterns do not train, and an export copies them from the source.
     carried: tuple[str, ...] = ()
+    # A layer that has this tensor only drafts tokens for speculative decoding, and is carried too.
+    draft_tensor: str | None = None
     # This maps a tensor of all the experts to what each expert has in it.
     fused: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    expert_parameters: tuple[str, ...] = ("gate_up_proj", "down_proj")  # PEFT adapts the experts under these names.
+    # PEFT would take these targets for the experts too, so an adapter names them with the modules that hold them.
+    ambiguous_targets: tuple[str, ...] = ()
     is_always_fused: bool = False  # transformers does not know its experts' own names.
     may_transpose_fused: bool = False  # Its files may have each expert's part of a fused tensor as [in, out].
     vision: Vision | None = None

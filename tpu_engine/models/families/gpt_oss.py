@@ -1,10 +1,11 @@
 """gpt-oss has attention with sinks, and biased experts with a clamped activation."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import Family, expert_pairs
 from tpu_engine.models.layers.clamped_experts import ClampedExperts
+from tpu_engine.models.layers.kind import extended
 from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.config_values import Config
 
@@ -15,7 +16,7 @@ def gpt_oss(config: Config) -> Architecture:
     routed = llama_like.read_experts(config, config["intermediate_size"], renormalised=True)
     if not config["output_router_logits"]:  # Its published coefficient, 0.9, would outweigh the data.
         routed = replace(routed, balance=0.0)
-    experts = ClampedExperts(**asdict(routed), alpha=config["swiglu_alpha"], limit=config["swiglu_limit"])
+    experts = extended(routed, ClampedExperts, alpha=config["swiglu_alpha"], limit=config["swiglu_limit"])
     return llama_like.like_llama(config, attention, experts)
 
 

@@ -46,7 +46,7 @@ def read_attention(
 ) -> Attention:
     """Read the attention of a config whose keys are Llama's.
 
-    With `partial_rope`, `partial_rotary_factor` is obeyed. A family that `allows_longrope` must set `rope_limit`.
+    With `partial_rope`, `partial_rotary_factor` is obeyed. A family that `allows_longrope` must set `exact_limit`.
     """
     head_dim = head_dim_of(config)
     rope = dict(config["rope_parameters"])

@@ -13,7 +13,7 @@ TOWERS = r"^(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|mult
 
 def text_config(config: Config) -> Config:
     """Return the text model's config. The outer config decides whether the head is tied."""
-    return config["text_config"] | {"tie_word_embeddings": config["tie_word_embeddings"]}
+    return config["text_config"] | {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
 
 
 def without_towers(loaded: str) -> str:

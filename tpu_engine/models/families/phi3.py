@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tpu_engine.data.model_facts import NO_LIMIT, PositionLimit
 from tpu_engine.models.families import llama_like
 from tpu_engine.models.families.definition import Family
 from tpu_engine.models.spec.architecture import Architecture
@@ -15,14 +16,15 @@ def phi3(config: Config) -> Architecture:
     return replace(
         llama_like.like_llama(config, attention, replace(llama_like.read_mlp(config), fused=True)),
         dropout=Dropout(attention=config["attention_dropout"], residual=config["resid_pdrop"]),
-        rope_limit=_longrope_limit(config["rope_parameters"]),
+        exact_limit=_longrope_limit(config["rope_parameters"]),
     )
 
 
-def _longrope_limit(rope_parameters: Config) -> int:
-    """Past this length, `longrope` turns every token of a sequence by other angles. It is 0 for any other RoPE."""
-    is_longrope = rope_parameters.get("rope_type") == "longrope"
-    return rope_parameters["original_max_position_embeddings"] if is_longrope else 0
+def _longrope_limit(rope_parameters: Config) -> PositionLimit:
+    """Past this length, `longrope` turns every token of a sequence by other angles."""
+    if rope_parameters.get("rope_type") != "longrope":
+        return NO_LIMIT
+    return PositionLimit(rope_parameters["original_max_position_embeddings"], "longrope's original length")
 
 
 MODULES = llama_like.MODULES | llama_like.layer_modules(qkv="self_attn.qkv_proj", gate_up="mlp.gate_up_proj")

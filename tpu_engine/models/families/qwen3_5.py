@@ -1,6 +1,6 @@
 """Qwen3.5, dense or sparse, mixes tokens by delta nets, with gated attention in every fourth layer."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from tpu_engine.errors import BadInput
 from tpu_engine.models.families import llama_like, qwen_towers
@@ -8,21 +8,21 @@ from tpu_engine.models.families.definition import FUSED_EXPERTS, Family
 from tpu_engine.models.families.multimodal import LOADED, under, with_towers
 from tpu_engine.models.layers.attention import Attention
 from tpu_engine.models.layers.delta_net import DeltaNet
-from tpu_engine.models.layers.kind import LayerKind
+from tpu_engine.models.layers.kind import LayerKind, extended
 from tpu_engine.models.layers.shared_expert import ExpertsWithShared
 from tpu_engine.models.spec.architecture import Architecture
 from tpu_engine.models.spec.config_values import Config, activation, require
 from tpu_engine.models.spec.stacks import repeating_layers
 
 
-def _attention(config: Config) -> Attention:
+def read_attention(config: Config) -> Attention:
     require(config, attn_output_gate=(True, None))
     biased = llama_like.attention_biases(config)
     attention = llama_like.read_attention(qwen_towers.without_axes(config), biased, partial_rope=True)
     return replace(attention, qk_norm=True, output_gate=True)
 
 
-def _delta_net(config: Config) -> DeltaNet:
+def read_delta_net(config: Config) -> DeltaNet:
     key_heads = config["linear_num_key_heads"]
     heads = config["linear_num_value_heads"]
     if heads % key_heads:
@@ -38,23 +38,32 @@ def _delta_net(config: Config) -> DeltaNet:
     )
 
 
-def _hybrid(config: Config, feed_forward: LayerKind) -> Architecture:
-    attention = _attention(config)
-    mixers = {"full_attention": attention, "linear_attention": _delta_net(config)}
+def read_experts(config: Config, renormalised: bool) -> ExpertsWithShared:
+    require(config, mlp_only_layers=([], None))
+    routed = llama_like.read_experts(config, config["moe_intermediate_size"], renormalised)
+    return extended(routed, ExpertsWithShared, shared_width=config["shared_expert_intermediate_size"])
+
+
+def _mixers(config: Config) -> dict[str, LayerKind]:
+    return {"full_attention": read_attention(config), "linear_attention": read_delta_net(config)}
+
+
+def hybrid(config: Config, mixers: dict[str, LayerKind], feed_forward: LayerKind) -> Architecture:
+    """Return a model whose `layer_types` name these mixers."""
     for layer_type in config["layer_types"]:
         require({"layer_types": layer_type}, layer_types=tuple(mixers))
     groups = repeating_layers([(mixers[layer_type], feed_forward) for layer_type in config["layer_types"]])
-    return replace(llama_like.like_llama(config, attention, feed_forward), groups=groups, norm="rms_plus_one")
+    return replace(
+        llama_like.like_llama(config, read_attention(config), feed_forward), groups=groups, norm="rms_plus_one"
+    )
 
 
 def dense(config: Config) -> Architecture:
-    return _hybrid(config, llama_like.read_mlp(config))
+    return hybrid(config, _mixers(config), llama_like.read_mlp(config))
 
 
 def sparse(config: Config) -> Architecture:
-    require(config, mlp_only_layers=([], None))
-    routed = llama_like.read_experts(config, config["moe_intermediate_size"], renormalised=True)
-    return _hybrid(config, ExpertsWithShared(**asdict(routed), shared_width=config["shared_expert_intermediate_size"]))
+    return hybrid(config, _mixers(config), read_experts(config, renormalised=True))
 
 
 DELTA_NET_MODULES = llama_like.layer_modules(
@@ -83,7 +92,7 @@ SPARSE = Family(
 )
 
 
-def _alone(text: Family) -> Family:
+def without_tower(text: Family) -> Family:
     """Return the family of a text model without towers, which transformers saves under its names beside them."""
     assert isinstance(text.modules, dict)
     return replace(text, modules=under(LOADED, text.modules), renamed={LOADED: "model."})
@@ -91,7 +100,7 @@ def _alone(text: Family) -> Family:
 
 FAMILIES = {
     "qwen3_5": with_towers(DENSE, "Qwen3_5", qwen_towers.QWEN3_5),
-    "qwen3_5_text": _alone(DENSE),
+    "qwen3_5_text": without_tower(DENSE),
     "qwen3_5_moe": with_towers(SPARSE, "Qwen3_5Moe", qwen_towers.QWEN3_5),
-    "qwen3_5_moe_text": _alone(SPARSE),
+    "qwen3_5_moe_text": without_tower(SPARSE),
 }

@@ -2,11 +2,7 @@
 
 A head's state is a matrix from keys to values. At each token it decays, its answer for k moves towards v, and q reads
 it. Within a chunk, those moves solve a triangular system, so all the work is matrix products and only the chunks are
-in sequence.
-
-A token goes on from its predecessor in its own sequence, which is not always its neighbour in the row: an example
-starts from nothing, and an answer from the end of its prompt. Inside a chunk a mask says which tokens came before
-which. A chunk hands on the state at its last token and, in rows with branches, that at the last prompt's end.
+in sequence. `chunks.py` keeps packed examples and answers apart.
 """
 
 from functools import partial
@@ -17,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tpu_engine.hardware.sharding import round_up
 from tpu_engine.models.inputs import Tokens
+from tpu_engine.models.kernels import chunks
+from tpu_engine.models.kernels.chunks import product
 
 CHUNK = 64  # It must be a power of two.
 
@@ -33,15 +30,6 @@ class DeltaInputs(NamedTuple):
     v: Array
     rate: Array  # It says how far the answer moves, from 0 to 1.
     log_decay: Array
-
-
-class _Masks(NamedTuple):
-    """These masks say what each token and each outgoing state depends on. All start with [chunks, batch, 1]."""
-
-    sees: Array  # [token, earlier token or itself]
-    token_from: Array  # [incoming state, token]
-    state_has: Array  # [outgoing state, token]
-    state_from: Array  # [outgoing state, incoming state]
 
 
 class _Chunk(NamedTuple):
@@ -73,15 +61,13 @@ def in_chunks(inputs: DeltaInputs, tokens: Tokens, state: Array | None = None) -
     """
     batch, length, heads, key_dim = inputs.k.shape
     inputs = _without_padding(inputs, tokens)
-    masks = _masks(tokens)
-    chunks = _prepare(jax.tree.map(lambda x: _split(x).swapaxes(2, 3), inputs), masks)
+    masks = chunks.masks_of(tokens, CHUNK)
+    prepared = _prepare(jax.tree.map(lambda x: chunks.by_head(x, CHUNK), inputs), masks)
 
-    start = jnp.zeros((batch, heads, masks.state_from.shape[-1], key_dim, inputs.v.shape[-1]), jnp.float32)
-    if state is not None:
-        start = start.at[:, :, 0].set(state)
+    start = chunks.first_states(masks, (batch, heads, key_dim, inputs.v.shape[-1]), state)
     run_chunk = jax.checkpoint(_run_chunk, prevent_cse=False)  # The gradient keeps only each chunk's incoming states.
-    states, out = jax.lax.scan(run_chunk, start, chunks)  # out: [chunks, batch, heads, token, value_dim]
-    return out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, out.shape[-1])[:, :length], states[:, :, 0]
+    states, out = jax.lax.scan(run_chunk, start, prepared)  # out: [chunks, batch, heads, token, value_dim]
+    return chunks.joined(out, length), states[:, :, 0]
 
 
 def _without_padding(inputs: DeltaInputs, tokens: Tokens) -> DeltaInputs:
@@ -90,65 +76,23 @@ def _without_padding(inputs: DeltaInputs, tokens: Tokens) -> DeltaInputs:
     return inputs._replace(rate=inputs.rate * is_real, log_decay=inputs.log_decay * is_real)
 
 
-def _split(x: Array, mode: str = "constant") -> Array:
-    """Cut [batch, length, ...] into [chunks, batch, token, ...]."""
-    missing = round_up(x.shape[1], CHUNK) - x.shape[1]
-    padded = jnp.pad(x, [(0, 0), (0, missing)] + [(0, 0)] * (x.ndim - 2), mode)
-    return padded.reshape(len(x), -1, CHUNK, *x.shape[2:]).swapaxes(0, 1)
-
-
-def _masks(tokens: Tokens) -> _Masks:
-    # Padding counts as more of the sequence before it, which carries that sequence's state to the row's end.
-    places = jnp.arange(tokens.segments.shape[1])
-    last_real = jax.lax.cummax(jnp.where(tokens.segments > 0, places, 0), axis=1)
-    numbers = tokens.branches.numbers if tokens.branches else jnp.zeros_like(tokens.segments)
-    segment, branch = (_split(jnp.take_along_axis(x, last_real, axis=1), "edge") for x in (tokens.segments, numbers))
-
-    is_same_example = segment[..., :, None] == segment[..., None, :]
-    is_on_path = (branch[..., None, :] == 0) | (branch[..., :, None] == branch[..., None, :])
-    sees = is_same_example & is_on_path & np.tri(CHUNK, dtype=bool)
-
-    # These labels are of the previous chunk's last token. The row's first token stands before the first chunk.
-    segment_before = jnp.concatenate([segment[:1, :, :1], segment[:-1, :, -1:]])
-    branch_before = jnp.concatenate([branch[:1, :, :1], branch[:-1, :, -1:]])
-    goes_on = segment == segment_before
-    token_from = [goes_on & (branch == branch_before)]
-    state_has = [sees[..., -1, :]]
-    if tokens.branches:
-        token_from.append(goes_on & (branch != branch_before))
-        state_has.append(is_same_example[..., -1, :] & (branch == 0))
-    state_from = [jnp.stack([source[..., -1] for source in token_from], axis=-1)]
-    if tokens.branches:
-        state_from.append(goes_on[..., -1:] & np.array([False, True]))
-    stacked = _Masks(sees, jnp.stack(token_from, axis=2), jnp.stack(state_has, axis=2), jnp.stack(state_from, axis=2))
-    return jax.tree.map(lambda mask: mask[:, :, None], stacked)  # Every head has the same masks.
-
-
-def _prepare(inputs: DeltaInputs, masks: _Masks) -> _Chunk:
+def _prepare(inputs: DeltaInputs, masks: chunks.Masks) -> _Chunk:
     """Compute for all chunks at once what does not depend on the state.
 
     The inputs are [chunks, batch, heads, token, ...].
     """
-
-    def masked_exp(mask: Array, exponent: Array) -> Array:
-        return jnp.exp(jnp.where(mask, exponent, -jnp.inf))  # A masked exponent may be large, and would overflow.
-
-    log_decay = inputs.log_decay[..., None, :]
-    # The decay is summed from the chunk's start, along the token's own path.
-    to_token = jnp.where(masks.sees, log_decay, 0).sum(-1)
-    to_state = jnp.where(masks.state_has, log_decay, 0).sum(-1, keepdims=True)
-    between = masked_exp(masks.sees, to_token[..., :, None] - to_token[..., None, :])
-    overlaps = _product("...ik,...jk->...ij", inputs.k, inputs.k) * between
+    decays = chunks.decays_of(inputs.log_decay, masks)
+    overlaps = product("...ik,...jk->...ij", inputs.k, inputs.k) * decays.between
     interference = jnp.tril(inputs.rate[..., None] * overlaps, -1)
     return _Chunk(
         q=inputs.q,
         k=inputs.k,
         v=inputs.v,
         solver=(_inverse(interference) * inputs.rate[..., None, :]).astype(inputs.v.dtype),
-        reads=(_product("...ik,...jk->...ij", inputs.q, inputs.k) * between).astype(inputs.v.dtype),
-        entering=masked_exp(masks.token_from, to_token[..., None, :]),
-        leaving=masked_exp(masks.state_has, to_state - to_token[..., None, :]),
-        surviving=masked_exp(masks.state_from, to_state),
+        reads=(product("...ik,...jk->...ij", inputs.q, inputs.k) * decays.between).astype(inputs.v.dtype),
+        entering=decays.entering,
+        leaving=decays.leaving,
+        surviving=decays.surviving,
     )
 
 
@@ -157,18 +101,14 @@ def _run_chunk(states: Array, chunk: _Chunk) -> tuple[Array, Array]:
     dtype = chunk.v.dtype
 
     def read_incoming(keys: Array) -> Array:
-        return (_product("bhtk,bhskv->bhstv", keys, states.astype(dtype)) * chunk.entering[..., None]).sum(2)
+        return (product("bhtk,bhskv->bhstv", keys, states.astype(dtype)) * chunk.entering[..., None]).sum(2)
 
     errors = chunk.v - read_incoming(chunk.k)
-    moves = _product("bhij,bhjv->bhiv", chunk.solver, errors.astype(dtype)).astype(dtype)
-    out = read_incoming(chunk.q) + _product("bhij,bhjv->bhiv", chunk.reads, moves)
+    moves = product("bhij,bhjv->bhiv", chunk.solver, errors.astype(dtype)).astype(dtype)
+    out = read_incoming(chunk.q) + product("bhij,bhjv->bhiv", chunk.reads, moves)
     leaving_keys = (chunk.leaving[..., None] * chunk.k[:, :, None]).astype(dtype)
-    old = (chunk.surviving[..., None, None] * states[:, :, None]).sum(3)
-    return old + _product("bhstk,bhtv->bhskv", leaving_keys, moves), out.astype(dtype)
-
-
-def _product(formula: str, left: Array, right: Array) -> Array:
-    return jnp.einsum(formula, left, right, preferred_element_type=jnp.float32)
+    old = chunks.surviving_states(states, chunk.surviving)
+    return old + product("bhstk,bhtv->bhskv", leaving_keys, moves), out.astype(dtype)
 
 
 @jax.custom_vjp

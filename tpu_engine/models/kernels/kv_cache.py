@@ -55,8 +55,7 @@ def attend_to_cache(
     if options.keys is None and slots > block:
         out = _attend_to_filled(q, entry, layer, tokens, options, block)
     else:
-        k = _read(entry, "k", layer, 0, slots, q.dtype)
-        v = _read(entry, "v", layer, 0, slots, q.dtype)
+        k, v = _read(entry, layer, 0, slots, q.dtype, options)
         out = vanilla(q, k, v, tokens, options._replace(keys=options.keys or every_slot(slots)))
     return _split_by_heads(beside_cache(out), mesh)
 
@@ -78,8 +77,7 @@ def _attend_to_filled(
         start = jnp.minimum(index * block, slots - block)  # The last block overlaps the one before.
         places = start + jnp.arange(block)[None]
         is_new = places >= index * block
-        k = _read(entry, "k", layer, start, block, q.dtype)
-        v = _read(entry, "v", layer, start, block, q.dtype)
+        k, v = _read(entry, layer, start, block, q.dtype, options)
         keys = Tokens(places, places, is_new.astype(jnp.int32))
         scores = masked_scores(q, k, tokens, options._replace(keys=keys))
         highest = jnp.maximum(so_far.highest, scores.max(-1, keepdims=True))
@@ -88,7 +86,8 @@ def _attend_to_filled(
         values = jnp.einsum("bkgts,bksd->bkgtd", weights.astype(v.dtype), v, preferred_element_type=jnp.float32)
         return _Softmax(highest, kept * so_far.total + weights.sum(-1, keepdims=True), kept * so_far.values + values)
 
-    zeros = jnp.zeros_like(group_heads(q, entry["k"].shape[2]), jnp.float32)
+    _, _, kv_heads, _, value_dim = entry["v"].shape
+    zeros = jnp.zeros_like(group_heads(q[..., :value_dim], kv_heads), jnp.float32)
     nothing = _Softmax(highest=zeros[..., :1] - jnp.inf, total=zeros[..., :1], values=zeros)
     blocks = jnp.minimum(tokens.positions.max(), slots - 1) // block + 1
     whole = jax.lax.fori_loop(0, blocks, add_block, nothing)
@@ -104,13 +103,18 @@ def _to_int8(x: Array) -> tuple[Array, Array]:
     return jnp.round(x / scales).astype(jnp.int8), scales
 
 
-def _read(entry: CacheEntry, name: str, layer: Array, start: ArrayLike, count: int, dtype: DTypeLike) -> Array:
-    """Read `count` of one layer's slots from `start`, and undo any quantization."""
+def _read(
+    entry: CacheEntry, layer: Array, start: ArrayLike, count: int, dtype: DTypeLike, options: AttentionOptions
+) -> tuple[Array, Array]:
+    """Read the keys and values in `count` of one layer's slots from `start`, and undo any quantization."""
 
     def part(x: Array) -> Array:
         _, rows, heads, _, width = x.shape
         return jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, rows, heads, count, width))[0]
 
-    if f"{name}_scales" in entry:
-        return (part(entry[name]) * part(entry[f"{name}_scales"])).astype(dtype)
-    return part(entry[name])
+    k = part(entry["k"])
+    v = part(entry["v"])
+    if "k_scales" in entry:
+        k = (k * part(entry["k_scales"])).astype(dtype)
+        v = (v * part(entry["v_scales"])).astype(dtype)
+    return (jnp.concatenate([k, v], axis=-1) if options.keys_end_in_values else k), v

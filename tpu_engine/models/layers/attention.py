@@ -78,18 +78,7 @@ class Attention(LayerKind):
         return {"attn.sinks": Spec((self.heads,), (None,))} if self.sinks else {}
 
     def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
-        """Describe a layer's keys and values in the cache.
-
-        A token's slot is its position, so rows may be at different lengths. In int8, each vector has a scale.
-        """
-        slots = (size.rows, self.kv_heads, size.slots)
-        axes = ("rows", "heads", None, None)
-        vectors = StateSpec((*slots, self.head_dim), axes, "int8" if size.int8 else size.dtype)
-        specs = {"k": vectors, "v": vectors}
-        if size.int8:
-            scales = StateSpec((*slots, 1), axes, "float32")
-            specs |= {"k_scales": scales, "v_scales": scales}
-        return specs
+        return slot_specs(size, self.kv_heads, self.head_dim, self.head_dim)
 
     def tp_heads(self) -> int:
         return self.heads
@@ -148,7 +137,10 @@ class Attention(LayerKind):
         if self.output_gate:
             out *= jax.nn.sigmoid(gate)
         shared_kv = KeysAndValues(k, v) if self.shared_kv_shape() else None
-        return LayerOutput(module.linear["o"](merge_heads(out), inputs.seeds), cache, shared_kv=shared_kv)
+        return LayerOutput(self._project_out(module, inputs, merge_heads(out)), cache, shared_kv=shared_kv)
+
+    def _project_out(self, module: LayerModule, inputs: LayerInput, out: Array) -> Array:
+        return module.linear["o"](out, inputs.seeds)
 
     def _normed(self, module: LayerModule, norm: str, x: Array) -> Array:
         if self.norms_all_heads:
@@ -229,6 +221,21 @@ class Attention(LayerKind):
         from tpu_engine.models.kernels.attention import attend
 
         return attend(q, k, v, tokens, module.setup, options)
+
+
+def slot_specs(size: CacheSize, heads: int, key_dim: int, value_dim: int) -> dict[str, StateSpec]:
+    """Describe a layer's keys and values in the cache.
+
+    A token's slot is its position, so rows may be at different lengths. In int8, each vector has a scale.
+    """
+    slots = (size.rows, heads, size.slots)
+    axes = ("rows", "heads", None, None)
+    dtype = "int8" if size.int8 else size.dtype
+    specs = {"k": StateSpec((*slots, key_dim), axes, dtype), "v": StateSpec((*slots, value_dim), axes, dtype)}
+    if size.int8:
+        scales = StateSpec((*slots, 1), axes, "float32")
+        specs |= {"k_scales": scales, "v_scales": scales}
+    return specs
 
 
 def merge_heads(x: Array) -> Array:

@@ -1,14 +1,11 @@
 """In these kinds each linear layer clamps its input and its output to limits that the checkpoint holds."""
 
-import math
 from dataclasses import dataclass
 
 from tpu_engine.models.layers.kind import LayerKind
 from tpu_engine.models.layers.mlp import Mlp
 from tpu_engine.models.layers.shared_attention import NormedValueAttention
-from tpu_engine.models.spec.shapes import Spec
-
-LIMITS = {"input_min": -math.inf, "input_max": math.inf, "output_min": -math.inf, "output_max": math.inf}
+from tpu_engine.models.spec.shapes import LIMITS, Spec
 
 
 class _WithLimits(LayerKind):

@@ -32,6 +32,7 @@ class DeltaNet(LayerKind):
     taps: int
     activation: str
     norm_eps: float
+    gate_activation: str = "silu"
 
     @property
     def channels(self) -> int:
@@ -89,13 +90,11 @@ class DeltaNet(LayerKind):
             convolved = short_convolution.convolve(projected, kernel, tokens)
             out, _ = delta_rule.in_chunks(self._rule_inputs(module, inputs, convolved), tokens)
         else:
-            before = {name: x[inputs.kind_index] for name, x in cache[self.name].items()}
+            before = self.state_in(cache, inputs.kind_index)
             convolved, recent = short_convolution.resume(projected, kernel, before["recent"], tokens)
             rule = delta_rule.step if projected.shape[1] == 1 else delta_rule.in_chunks
             out, state = rule(self._rule_inputs(module, inputs, convolved), tokens, before["state"])
-            after = {"state": state, "recent": recent}
-            entry = {name: x.at[inputs.kind_index].set(after[name]) for name, x in cache[self.name].items()}
-            cache = cache | {self.name: entry}
+            cache = self.with_state(cache, inputs.kind_index, {"state": state, "recent": recent})
         return LayerOutput(self._project_out(module, inputs, out), cache)
 
     def _rule_inputs(self, module: LayerModule, inputs: LayerInput, convolved: Array) -> DeltaInputs:
@@ -129,12 +128,10 @@ class DeltaNet(LayerKind):
         return jax.tree.map(lambda x: module.constrain(x, "rows", None, "kernel_heads"), found)
 
     def _project_out(self, module: LayerModule, inputs: LayerInput, out: Array) -> Array:
-        import jax
-
-        from tpu_engine.models.modules import unit_rms
+        from tpu_engine.models.modules import ACTIVATIONS, unit_rms
 
         out = module.constrain(out, "batch", "length", "heads")
         gate = module.linear["delta_gate"](inputs.x, inputs.seeds)
         normed = (unit_rms(out, self.norm_eps) * module.parameter("delta_scale.weight")).reshape(gate.shape)
-        gated = normed * jax.nn.silu(gate.astype(normed.dtype))
+        gated = normed * ACTIVATIONS[self.gate_activation](gate.astype(normed.dtype))
         return module.linear["delta_out"](gated.astype(gate.dtype), inputs.seeds)

@@ -46,7 +46,7 @@ class RowGroups(NamedTuple):
 class Routing(NamedTuple):
     chosen: Array  # [batch, length, chosen]. These are the experts' numbers.
     shares: Array  # [batch, length, chosen]
-    statistics: Array  # [batch, length, 2, experts]
+    statistics: Array | None = None  # [batch, length, 2, experts]
 
 
 @dataclass(frozen=True, kw_only=True)

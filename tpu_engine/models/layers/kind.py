@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec
 
 if TYPE_CHECKING:
     from jax import Array
 
-    from tpu_engine.models.inputs import Cache, Context, Tokens
+    from tpu_engine.models.inputs import Cache, CacheEntry, Context, Tokens
     from tpu_engine.models.modules import LayerModule
 
 
@@ -84,6 +84,12 @@ class LayerKind(ABC):
     role: ClassVar[str]
     """The role names the branch's norms, as in `attn_norm`, and its dropout."""
 
+    inner_norm_eps: ClassVar[float | None] = None
+    """If this is set, the kind's own `norms` use it in place of the model's epsilon."""
+
+    unadapted: ClassVar[tuple[str, ...]] = ()
+    """LoRA leaves these of the `linears` alone, since PEFT would refuse the adapter."""
+
     takes_normed_input: ClassVar[bool] = True
     """If this is false, the kind is given the residual stream without a norm."""
 
@@ -136,6 +142,14 @@ class LayerKind(ABC):
         """Describe what one layer keeps between tokens while sampling."""
         return {}
 
+    def state_in(self, cache: Cache, kind_index: Array) -> CacheEntry:
+        """Return one layer's state, for a kind that reads and replaces all of it at each token."""
+        return {name: x[kind_index] for name, x in cache[self.name].items()}
+
+    def with_state(self, cache: Cache, kind_index: Array, state: CacheEntry) -> Cache:
+        """Return the cache with one layer's state replaced."""
+        return cache | {self.name: {name: x.at[kind_index].set(state[name]) for name, x in cache[self.name].items()}}
+
     def tp_heads(self) -> int | None:
         """Give the number of heads that the mesh's `tp` axis must divide."""
         return None
@@ -163,6 +177,14 @@ class LayerKind(ABC):
     def penalty(self, statistics: Array, tokens: Tokens) -> Array:
         """Return each token's penalty, [batch, length], from the mean of the statistics of the kind's layers."""
         raise NotImplementedError
+
+
+Kind = TypeVar("Kind", bound=LayerKind)
+
+
+def extended(kind: LayerKind, subclass: type[Kind], **added: Any) -> Kind:
+    """Return a kind of a subclass, with the settings of `kind` and those that the subclass adds."""
+    return subclass(**{each.name: getattr(kind, each.name) for each in fields(kind)}, **added)
 
 
 def count_weights(specs: dict[str, Spec]) -> int:

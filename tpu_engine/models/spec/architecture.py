@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tpu_engine.data.model_facts import NO_LIMIT, PositionLimit
+from tpu_engine.models.spec.shapes import Spec
 from tpu_engine.models.spec.stacks import Stack
 from tpu_engine.models.towers.kind import Tower
 
@@ -37,9 +39,11 @@ class Architecture(Stack):
     scores: bool = False  # A reward model's head gives one number in place of logits.
     head_bias: bool = False
     final_norm: bool = True
+    plain_final_norm: bool = False  # If true, it scales by w, where the layers' norms use 1 + w.
+    normed_embedding: bool = False  # If true, a token's embedding goes through a norm that has no weight.
     max_positions: int = 0  # A model with learned positions cannot go past this many.
     position_offset: int = 0
-    rope_limit: int = 0  # Past this many positions its RoPE would change, which is not implemented.
+    exact_limit: PositionLimit = NO_LIMIT  # Past this it would compute otherwise, in a way that is not implemented.
     embed_dim: int = 0  # If this is set, embeddings have this width and are projected in and out.
     embed_scale: float = 1.0
     output_scale: float = 1.0
@@ -51,7 +55,16 @@ class Architecture(Stack):
     @property
     def position_limit(self) -> int:
         """Return the most tokens that a sequence can have, or 0 if there is no limit."""
-        return self.max_positions or self.rope_limit
+        return self.limit.tokens
+
+    @property
+    def limit(self) -> PositionLimit:
+        return PositionLimit(self.max_positions, "its table of positions") if self.max_positions else self.exact_limit
+
+    @property
+    def head_gates(self) -> dict[str, Spec]:
+        """Describe the linear layers through which the head reads the streams, if there are several."""
+        return self.streams.reading("final", self.hidden) if self.streams else {}
 
     @property
     def head(self) -> str:

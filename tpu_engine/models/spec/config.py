@@ -1,12 +1,11 @@
 """config.json is read as transformers reads it, so that its defaults and its old spellings are ours too."""
 
-import copy
 import json
 import os
 from importlib import metadata
 
 from tpu_engine.data.images.processor import ImageLimit, ImageReader
-from tpu_engine.data.model_facts import model_config
+from tpu_engine.data.model_facts import NO_LIMIT, PositionLimit, model_config
 from tpu_engine.errors import BadInput
 from tpu_engine.models.families import FAMILIES, Config, architecture, family, image_processor
 from tpu_engine.storage import store
@@ -22,12 +21,12 @@ def read_config(path: str) -> Config:
     return config
 
 
-def position_limit(path: str) -> int:
-    """Return the most tokens that a sequence can have under this config.json, or 0 if no limit is known."""
+def position_limit(path: str) -> PositionLimit:
+    """Return the most tokens that a sequence can have under this config.json."""
     try:
-        return architecture(read_config(path)).position_limit
+        return architecture(read_config(path)).limit
     except (BadInput, FileNotFoundError):  # Data can be audited for a model that cannot be trained.
-        return 0
+        return NO_LIMIT
 
 
 def image_reader(folder: str | os.PathLike[str], limit: ImageLimit) -> ImageReader | None:
@@ -60,11 +59,16 @@ def with_defaults(written: Config, where: str) -> Config:
         from transformers import AutoConfig
 
         try:
-            config = AutoConfig.for_model(**copy.deepcopy(written))
+            config = AutoConfig.for_model(**json.loads(json.dumps(written), object_hook=_with_infinity))
         except Exception as error:  # Its validators raise many types.
             raise BadInput(f"{where}: {error}") from None
         store.write_json(str(memo), json.loads(config.to_json_string(use_diff=False)))
     return store.read_json(str(memo))
+
+
+def _with_infinity(written: Config) -> Config | float:
+    """Read the object that transformers saves in place of a number that JSON lacks."""
+    return float(written["__float__"]) if written.keys() == {"__float__"} else written
 
 
 def causal_lm_class(model_type: str) -> str:

@@ -8,7 +8,7 @@ from tpu_engine.errors import BadInput
 Config = ModelConfig
 """A config is config.json or a part of it, with transformers' defaults and current key names filled in."""
 
-ACTIVATION_NAMES = ("silu", "swish", "relu", "gelu", "gelu_pytorch_tanh", "gelu_new", "gelu_fast")
+ACTIVATION_NAMES = ("silu", "swish", "relu", "relu2", "gelu", "gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 
 
 def require(config: Config, **supported: tuple[Any, ...]) -> None:

@@ -25,7 +25,7 @@ class ModelCost:
     @classmethod
     def of(cls, arch: Architecture) -> "ModelCost":
         stacks: list[Stack] = [arch, arch.encoder.stack] if arch.encoder else [arch]
-        layers = [_sum(kind.cost(stack.hidden) for kind in layer) for stack in stacks for layer in set(stack.layers)]
+        layers = [_sum(stack.cost(kind) for kind in layer) for stack in stacks for layer in set(stack.layers)]
         return cls(
             arch=arch,
             weights=count_weights(weight_specs(arch)),
@@ -76,12 +76,16 @@ class ModelCost:
         """Count a token's activations in the layer whose gradient is being taken, with their gradients."""
         layer = self.largest_layer
         inner = layer.kept_values + 2 * layer.inner_width + layer.passing_values
-        return 12 * self.arch.hidden + inner / tp + 2 * self._per_layer_inputs()
+        return 12 * self.arch.residual_width + inner / tp + 2 * self._per_layer_inputs()
 
     def forward_values(self, tp: int) -> float:
         """Count a token's activations in the layer that is at work, in a pass without a gradient."""
         layer = self.largest_layer
-        return 4 * self.arch.hidden + (3 * layer.inner_width + layer.passing_values / 2) / tp + self._per_layer_inputs()
+        return (
+            4 * self.arch.residual_width
+            + (3 * layer.inner_width + layer.passing_values / 2) / tp
+            + self._per_layer_inputs()
+        )
 
     def _per_layer_inputs(self) -> int:
         return self.arch.per_layer.width * len(self.arch.layers) if self.arch.per_layer else 0
@@ -96,7 +100,7 @@ def _sum(costs: Iterable[LayerCost]) -> LayerCost:
 
 
 def _stack_cost(stack: Stack) -> LayerCost:
-    return _sum(kind.cost(stack.hidden) for layer in stack.layers for kind in layer)
+    return _sum(stack.cost(kind) for layer in stack.layers for kind in layer)
 
 
 def _saved(stacks: list[Stack], remat: str) -> tuple[int, int]:
@@ -106,17 +110,17 @@ def _saved(stacks: list[Stack], remat: str) -> tuple[int, int]:
     for stack in stacks:
         norms_outputs = stack.block in ("sandwich", "output", "post")
         if remat == "full" or (remat == "dots" and norms_outputs):  # Otherwise `dots` needs no layer's last product.
-            whole += len(stack.layers) * stack.hidden
+            whole += len(stack.layers) * stack.residual_width
         if remat == "full":
             continue
         for kind, depths in stack.depths.items():
-            cost = kind.cost(stack.hidden)
+            cost = stack.cost(kind)
             if remat == "none":  # A branch keeps its input before its norm and after it, and the input of a last norm.
-                whole += len(depths) * stack.hidden * (3 if norms_outputs else 2)
+                whole += len(depths) * stack.residual_width * (3 if norms_outputs else 2)
                 inner += len(depths) * cost.kept_values
                 continue
             inner += len(depths) * cost.other_products
-            for spec in kind.linears(stack.hidden).values():
+            for spec in stack.linears(kind).values():
                 if spec.axes[0] == "embed":
                     whole += len(depths) * spec.shape[0]
                 else:

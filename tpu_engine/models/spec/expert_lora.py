@@ -27,17 +27,18 @@ class _Place(NamedTuple):
 PLACES = {
     "experts.gate.weight": _Place(GATE_UP_PAIR, half=0),
     "experts.up.weight": _Place(GATE_UP_PAIR, half=1),
+    "experts.ungated_up.weight": _Place(GATE_UP_PAIR),
     "experts.down.weight": _Place(DOWN_PAIR),
     "experts.transposed_gate_up.weight": _Place(GATE_UP_PAIR, transposed=True),
     "experts.transposed_down.weight": _Place(DOWN_PAIR, transposed=True),
 }
 
 
-def factor_specs(hidden: int, width: int, experts: int, rank: int) -> dict[str, Spec]:
+def factor_specs(hidden: int, width: int, experts: int, rank: int, gated: bool = True) -> dict[str, Spec]:
     """Describe the LoRA factors of one layer's experts."""
     return {
         f"{GATE_UP_PAIR}.lora_A": Spec((experts * rank, hidden), (None, "embed")),
-        f"{GATE_UP_PAIR}.lora_B": Spec((2 * width, rank * experts), ("mlp", "embed")),
+        f"{GATE_UP_PAIR}.lora_B": Spec((2 * width if gated else width, rank * experts), ("mlp", "embed")),
         f"{DOWN_PAIR}.lora_A": Spec((experts * rank, width), ("embed", "mlp")),
         f"{DOWN_PAIR}.lora_B": Spec((hidden, rank * experts), ("embed", None)),
     }

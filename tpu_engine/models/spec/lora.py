@@ -30,8 +30,8 @@ def targets(config: Config, lora: Lora, vision: bool = False) -> dict[str, str]:
     if unknown := set(lora.targets) - {"all-linear", *names}:
         choices = ", ".join(names)
         raise BadInput(f"model.lora.targets: cannot adapt {min(unknown)} here; use all-linear, or some of {choices}")
-    implied = in_layers if "all-linear" in lora.targets else []
-    return {ours: theirs for ours, theirs in known.items() if ours in implied or theirs in lora.targets}
+    implied = {known[name] for name in in_layers} if "all-linear" in lora.targets else set()
+    return {ours: theirs for ours, theirs in known.items() if theirs in implied or theirs in lora.targets}
 
 
 def adapter_specs(config: Config, lora: Lora, vision: bool = False) -> dict[str, Spec]:
@@ -51,6 +51,8 @@ def adapter_specs(config: Config, lora: Lora, vision: bool = False) -> dict[str,
     if expert_lora.TARGET in lora.targets:
         if lora.dropout:
             raise BadInput("model.lora.dropout: PEFT cannot load an adapter of experts that has dropout; leave it out")
+        if lora.gate_up_rank and "gate_up_proj" not in family(config).expert_parameters:
+            raise BadInput("model.lora.gate_up_rank: this model's experts have no gate; leave it out")
         specs |= _optional_factors(arch, lora.gate_up_rank or lora.rank, expert_lora.GATE_UP_PAIR)
         specs |= _optional_factors(arch, lora.rank, expert_lora.DOWN_PAIR)
     elif lora.gate_up_rank:

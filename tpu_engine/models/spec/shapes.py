@@ -1,6 +1,10 @@
 """These records describe weights, and what the sampler keeps between tokens, without making the arrays."""
 
+import math
 from typing import NamedTuple
+
+LIMITS = {"input_min": -math.inf, "input_max": math.inf, "output_min": -math.inf, "output_max": math.inf}
+"""A linear layer may have these four scalars, at which it clamps. These values leave it as it is."""
 
 
 class Spec(NamedTuple):

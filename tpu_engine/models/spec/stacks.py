@@ -1,12 +1,13 @@
 """A stack lists the layers on one residual stream, in groups that repeat."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from tpu_engine.models.layers.kind import LayerKind
+from tpu_engine.models.layers.kind import LayerCost, LayerKind, count_weights
 from tpu_engine.models.spec.block import BlockSettings
+from tpu_engine.models.spec.shapes import Spec
 
 Layer = tuple[LayerKind, ...]
 """A layer is its residual branches in order, which as a rule are a mixer and then a feed-forward part."""
@@ -76,7 +77,32 @@ class Stack(BlockSettings):
         widths = {}
         is_first = any(layer[0] == kind for layer in self.layers)
         if kind.takes_normed_input and self.block != "output" and (self.block != "shared" or is_first):
-            widths[f"{kind.role}_norm"] = self.hidden
+            widths[f"{kind.role}_norm"] = self.residual_width
         if self.block in ("sandwich", "output"):
             widths[f"{kind.role}_out_norm"] = self.hidden
         return widths | kind.norms(self.hidden)
+
+    def norm_settings(self, kind: LayerKind, name: str) -> BlockSettings:
+        """Return the settings of one of those norms."""
+        eps = None
+        if name in kind.norms(self.hidden):
+            eps = kind.inner_norm_eps
+        elif name == f"{kind.role}_out_norm":
+            eps = self.out_norm_eps
+        return replace(self, norm_eps=eps or self.norm_eps)
+
+    def linears(self, kind: LayerKind) -> dict[str, Spec]:
+        """Describe the linear layers inside a kind's branch, and those that join it to the streams."""
+        return kind.linears(self.hidden) | self._stream_gates(kind)
+
+    def cost(self, kind: LayerKind) -> LayerCost:
+        """Count what a token costs in a kind's branch, with its way from the streams and back."""
+        own = kind.cost(self.hidden)
+        if not self.streams:
+            return own
+        return own.plus(LayerCost(count_weights(self._stream_gates(kind)), kept_values=3 * self.residual_width))
+
+    def _stream_gates(self, kind: LayerKind) -> dict[str, Spec]:
+        if not self.streams:
+            return {}
+        return self.streams.reading(kind.role, self.hidden) | self.streams.writing(kind.role, self.hidden)

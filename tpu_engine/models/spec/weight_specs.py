@@ -26,7 +26,8 @@ def weight_specs(arch: Architecture) -> dict[str, Spec]:
     for prefix, stack in arch.stacks.items():
         specs |= _stack_specs(prefix, stack)
     if arch.final_norm:
-        specs |= _norm(arch, "norm", arch.hidden)
+        specs |= _norm(arch, "norm", arch.residual_width)
+    specs |= {f"{name}.weight": spec for name, spec in arch.head_gates.items()}
     if arch.encoder:
         distances = Spec((arch.encoder.buckets, arch.heads), (None, None))
         specs |= {"distances.weight": distances, "encoder.distances.weight": distances}
@@ -45,13 +46,15 @@ def stacked_linears(arch: Architecture) -> list[str]:
         prefix + kind.prefix + name
         for prefix, stack in arch.stacks.items()
         for kind in stack.depths
-        for name in kind.linears(stack.hidden)
+        for name in stack.linears(kind)
+        if name not in kind.unadapted
     ]
 
 
 def outer_linears(arch: Architecture) -> list[str]:
     """Name the linear modules outside the layers that LoRA can adapt."""
     names = ["project_in", "project_out"] if arch.embed_dim else []
+    names += arch.head_gates
     return [*names, "per_layer.project"] if arch.per_layer else names
 
 
@@ -61,7 +64,7 @@ def module_depths(arch: Architecture) -> dict[str, list[int]]:
         prefix + name.rpartition(".")[0]: depths
         for prefix, stack in arch.stacks.items()
         for kind, depths in stack.depths.items()
-        for name in _kind_specs(stack, kind)
+        for name in [*_kind_specs(stack, kind), *kind.optional_factors(stack.hidden, rank=1)]
     }
 
 
@@ -73,6 +76,8 @@ def initial_values(arch: Architecture) -> dict[str, float | tuple[float, ...]]:
         for kind in stack.depths
         for name, value in kind.initial_values().items()
     }
+    if arch.plain_final_norm:
+        values["norm.weight"] = 1.0
     if arch.vision:
         values |= {OUTER + name: value for name, value in arch.vision.initial_values().items()}
     return values
@@ -115,7 +120,7 @@ def _kind_specs(stack: Stack, kind: LayerKind) -> dict[str, Spec]:
     specs: dict[str, Spec] = {}
     for name, width in stack.norms(kind).items():
         specs |= _norm(stack, name, width)
-    for name, spec in kind.linears(stack.hidden).items():
+    for name, spec in stack.linears(kind).items():
         specs |= _module(name, spec, biased=name in kind.biased)
     specs |= kind.parameters(stack.hidden)
     return {kind.prefix + name: spec for name, spec in specs.items()}

@@ -60,11 +60,13 @@ class CheckpointTensors:
     def take_carried(self) -> dict[str, StoredTensor]:
         """Return the tensors that are left over and that an export carries over. Any other leftover is refused."""
         entry = family(self.config)
+        mark = entry.draft_tensor
+        drafts = tuple(name.removesuffix(mark) for name in self.by_name if name.endswith(mark)) if mark else ()
         carried = {}
         for name, tensor in self.by_name.items():
             if name.endswith(entry.buffers):
                 continue
-            if not any(re.search(pattern, name) for pattern in entry.carried):
+            if not name.startswith(drafts) and not any(re.search(pattern, name) for pattern in entry.carried):
                 raise BadInput(f"{self.source} has a tensor {name}, which its config.json does not imply")
             if tensor.dtype not in READABLE_DTYPES:
                 raise BadInput(f"{tensor.uri}: {name} is {tensor.dtype}, which cannot be carried over to an export")

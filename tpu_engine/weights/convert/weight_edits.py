@@ -9,12 +9,12 @@ from functools import lru_cache, partial
 import numpy as np
 
 from tpu_engine.errors import BadInput
-from tpu_engine.models.families import Config, architecture, family, module_names, tensor_table
+from tpu_engine.models.families import Config, architecture, module_names, tensor_table
 from tpu_engine.models.families.multimodal import TOWERS
 from tpu_engine.models.spec import expert_lora
 from tpu_engine.models.spec.architecture import STACKED
 from tpu_engine.models.spec.lora import adapter_specs, factor_specs
-from tpu_engine.models.spec.weight_specs import weight_specs
+from tpu_engine.models.spec.weight_specs import module_depths, weight_specs
 from tpu_engine.recipe.schema import Lora
 from tpu_engine.storage.model_files import PinnedModel
 from tpu_engine.weights.files.carried_tower import plain_name
@@ -101,13 +101,14 @@ def _apply_to_experts(weights: dict[str, Weight], tensors: AdapterTensors, model
     peft_config = read_peft_config(adapter)
     common = peft_config.lora()
     layers, experts = next(iter(stacks.values())).shape[:2]
+    depths = module_depths(architecture(config))[STACKED + expert_lora.DOWN_PAIR]
     read = lru_cache(FACTORS_KEPT)(lambda factor: factor.read())
 
     for module, settings in ((expert_lora.GATE_UP_PAIR, peft_config.gate_up_lora()), (expert_lora.DOWN_PAIR, common)):
         specs = adapter_specs(config, Lora(rank=settings.rank, targets=[expert_lora.TARGET]))
         adapted = [name for name in stacks if expert_lora.PLACES[name].pair == module]
-        for layer in range(layers):
-            name = module_names(config)[STACKED + module].format(layer)
+        for layer, depth in enumerate(depths):
+            name = module_names(config)[STACKED + module].format(depth)
             pair = tensors.take_pair(config, f"{name}.weight")
             if pair is None:
                 continue
@@ -140,10 +141,7 @@ def _scaled(factor: StoredTensor, scale: float) -> StoredTensor:
 
 
 def _adapted_carried(carried: Carried, tensors: AdapterTensors, model: PinnedModel, config: Config) -> Carried:
-    """Apply what the adapter has learned for the towers to the tensors that do not train.
-
-    It takes the adapter's tensors for the other such modules too, which never run: Gemma 4's unused keys are some.
-    """
+    """Apply what the adapter has learned for the towers to the tensors that do not train."""
     adapter = model.adapter
     assert adapter
     settings = read_peft_config(adapter).lora()
@@ -163,10 +161,7 @@ def _adapted_carried(carried: Carried, tensors: AdapterTensors, model: PinnedMod
         if len(carried[own].shape) == 2 and (pair := tensors.take_pair(config, adapted)):
             _check_pair(adapted, pair, carried[own], settings.rank, model)
             result[own] = _merged(result[own], *pair, settings.scale)
-    unused = [pattern for pattern in family(config).carried if pattern != TOWERS]
-    for name in list(tensors.by_name):
-        if any(re.search(pattern, name) for pattern in unused) and not re.search(TOWERS, name):
-            del tensors.by_name[name]
+    tensors.drop_unused(config)
     return result
 
 

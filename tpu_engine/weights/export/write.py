@@ -11,7 +11,7 @@ import numpy as np
 from tpu_engine.errors import PodtuneError
 from tpu_engine.hardware.sharding import any_process, on_first_process
 from tpu_engine.models.setup import Weights
-from tpu_engine.models.spec.weight_specs import layer_axes, weight_specs
+from tpu_engine.models.spec.weight_specs import weight_specs
 from tpu_engine.protocol.events import LogEvent, emit
 from tpu_engine.protocol.stages.export import ExportResult
 from tpu_engine.storage import exports, store
@@ -75,7 +75,7 @@ def export(
 
     note = None
     if dtype != "float32":
-        weights = merge.merge(weights, scale, dtype, _float32_vectors(model, converted))
+        weights = merge.merge(weights, scale, dtype, _left_in_float32(model, converted))
         kept = kept_share(start, trained, losses(weights))
         if kept < LEAST_KEPT:
             outcome = ", so the export is float32." if asked == "auto" else "; export.dtype: float32 keeps it all."
@@ -188,14 +188,13 @@ def in_float32(model: ShardedModel) -> ShardedModel:
     return replace(model, setup=replace(model.setup, dtype="float32", attention=kernel))
 
 
-def _float32_vectors(model: ShardedModel, converted: str) -> set[str]:
-    """Find the vectors that a 16-bit source keeps in float32, as Qwen3.5 does its decay rates. So does the export."""
+def _left_in_float32(model: ShardedModel, converted: str) -> set[str]:
+    """Find the small weights that a 16-bit source keeps in float32, such as decay rates. So does the export."""
     if manifest(converted)["dtype"] == "float32":
         return set()
     dtypes = model.stored_dtypes(converted)
     specs = weight_specs(model.setup.arch)
-    vectors = {name for name, spec in specs.items() if len(layer_axes(name, len(spec.shape))) <= 1}
-    return {name for name in vectors if dtypes.get(name) == "float32"}
+    return {name for name, spec in specs.items() if "embed" not in spec.axes and dtypes.get(name) == "float32"}
 
 
 def _exact_base(model: ShardedModel, converted: str) -> Weights:

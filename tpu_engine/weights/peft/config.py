@@ -33,7 +33,7 @@ SUPPORTED = {
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
     "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS", None),
 }
-ADAPTABLE_PARAMETERS = ("gate_up_proj", "down_proj", "gate.weight", "router.weight")  # Experts and routers have these.
+ADAPTABLE_PARAMETERS = ("up_proj", "down_proj", "gate.weight", "router.weight")  # Experts and routers have these.
 GATE_UP_PATTERN = r".*\.gate_up_proj"
 """When it adapts experts' fused gate and up projections, PEFT doubles their rank and alpha under this key."""
 

@@ -29,6 +29,10 @@ class AdapterTensors:
     def drop_towers(self) -> None:
         self.by_name = {name: tensor for name, tensor in self.by_name.items() if not re.search(TOWERS, name)}
 
+    def drop_unused(self, config: Config) -> None:
+        """Forget the tensors of the text model's modules that never run, such as Gemma 4's unused keys."""
+        self.by_name = {name: tensor for name, tensor in self.by_name.items() if not _may_be_unused(config, name)}
+
     def drop_idle_towers(self, config: Config) -> None:
         """Forget the pairs of towers that never ran in training. Their B is still zero."""
         in_towers = [name for name in self.by_name if re.search(TOWERS, name) and name.endswith(".lora_B.weight")]
@@ -41,12 +45,15 @@ class AdapterTensors:
     def targets(self, config: Config) -> list[str]:
         """List the modules that have LoRA factors, as `model.lora.targets` names them."""
         router = router_name(config)
+        known = {module.rpartition(".")[2] for module in module_names(config).values()}
         found = set()
         for name in self.by_name:
             if name.endswith(".lora_A.weight"):
                 module = name.removesuffix(".lora_A.weight").removesuffix(".base_layer")
                 is_router = router and module.endswith(f".{router}")
-                found.add(expert_lora.ROUTER if is_router else module.rpartition(".")[2])
+                target = module.rpartition(".")[2]
+                if target in known or not _may_be_unused(config, name):
+                    found.add(expert_lora.ROUTER if is_router else target)
         return sorted(found)
 
     def whole_modules(self) -> list[str]:
@@ -96,6 +103,11 @@ def router_name(config: Config) -> str:
     """Return an adapter's name for the router within a layer, or nothing if the family has no routers."""
     module = module_names(config).get(STACKED + expert_lora.ROUTER, "")
     return peft_name(config, module).rpartition("{}.")[2]
+
+
+def _may_be_unused(config: Config, name: str) -> bool:
+    """Tell whether a tensor of the text model is one that is only carried, unless a weight takes it."""
+    return not re.search(TOWERS, name) and any(re.search(pattern, name) for pattern in family(config).carried)
 
 
 def _unwrapped(name: str) -> str:

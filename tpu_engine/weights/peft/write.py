@@ -21,8 +21,6 @@ from tpu_engine.weights.peft.config import gate_up_patterns
 from tpu_engine.weights.peft.read import PEFT_PREFIX, peft_name, router_name
 from tpu_engine.weights.sharded_model import ShardedModel
 
-FUSED_PARAMETERS = ["experts.gate_up_proj", "experts.down_proj"]
-
 
 def adapter_table(model: ShardedModel) -> dict[str, Tensor]:
     """Map the names that PEFT gives an adapter's tensors to their places in our weights."""
@@ -87,10 +85,17 @@ def _target_settings(model: ShardedModel) -> Config:
     assert settings
     names = module_names(model.config)
     targets = lora.targets(model.config, settings, model.recipe.model.vision == "trained")
-    modules = {theirs + names[ours].rpartition(theirs)[2] for ours, theirs in targets.items()}
-    parameters = list(FUSED_PARAMETERS) if expert_lora.TARGET in settings.targets else []
+    entry = family(model.config)
+    modules = set()
+    for ours, theirs in targets.items():
+        holder, _, inside = names[ours].rpartition(theirs)
+        qualifier = holder.split(".")[-2] + "." if theirs in entry.ambiguous_targets else ""
+        modules.add(qualifier + theirs + inside)
+    parameters = []
+    if expert_lora.TARGET in settings.targets:
+        parameters = [f"experts.{name}" for name in entry.expert_parameters]
     if expert_lora.ROUTER in settings.targets:
-        if family(model.config).has_linear_router:
+        if entry.has_linear_router:
             modules.add(router_name(model.config))
         else:
             parameters.append(f"{router_name(model.config)}.weight")

@@ -1,5 +1,7 @@
 """Sampled tokens are read back into the message that a template would have written them for."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,6 +25,7 @@ PROPERTIES = {name: {"type": KINDS[type(value)], "description": "."} for name, v
 PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "Finds it.", "parameters": PARAMETERS}}]
 UNESCAPED = "lfm2_2_5_vl_v2"  # It does not escape a quotation mark in an argument, so nothing can read one back.
+DROPS_CALLS = "deepseekv3_v3"  # It writes a call only in a turn that has nothing else.
 THOUGHT = {"reasoning_content": "By the table.\nIt says so."}
 CHANNELS = (
     "{% for m in messages %}<|start|>{{ m.role }}{% if m.role == 'assistant' %}"
@@ -57,9 +60,9 @@ def streamed(chat, prompt, ids, tools=None):
     return "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas)
 
 
-def read_back(chat, turn):
+def read_back(chat, turn, tools=TOOLS):
     """What is read of the labels that training makes of the turn, which may be several messages."""
-    tools = TOOLS if "tool_calls" in turn else None
+    tools = tools if "tool_calls" in turn else None
     (passage,) = chat.encoder.passages(Sample([user("When?")], [[turn]], tools))
     reasoning, content, calls = "", "", []
     for each in (*passage.earlier, passage):
@@ -75,13 +78,13 @@ def read_back(chat, turn):
     return reasoning, content, calls
 
 
-def check_round_trip(chat, turn):
+def check_round_trip(chat, turn, tools=TOOLS):
     reasoning, content = turn.get("reasoning_content", ""), turn["content"]
     dialect = chat.encoder.chat.dialect
     if "tool_calls" in turn and content and dialect.drops_text_of_call:
         reasoning, content = content if dialect.keeps_reasoning_of_call else "", ""
     calls = [call["function"]["arguments"] for call in turn.get("tool_calls", [])]
-    assert read_back(chat, turn) == (reasoning, content, calls)
+    assert read_back(chat, turn, tools) == (reasoning, content, calls)
 
 
 def bundled(name):
@@ -119,6 +122,23 @@ def test_every_template_of_trl_that_is_accepted():
     print(read_right)
     assert not wrong, "\n".join(wrong)
     assert read_right > 800
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["nemotron_3", "glm4", "deepseekv3", "qwen3_8", "muse_glimmer"])
+def test_these_families_templates_refuse_nothing(family, tmp_path):
+    """GLM stops at tokens that its generation config lists, and DeepSeek's tools are described in the prompt."""
+    files = [file for file in FOLDERS[0].glob(f"{family}*.jinja") if not file.name.startswith(DROPS_CALLS)]
+    assert files
+    for file in files:
+        tokenizer = tokenizer_for(file.read_text())
+        if family == "glm4":
+            stops = tokenizer.convert_tokens_to_ids(["<|user|>", "<|observation|>"])
+            (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+            tokenizer.name_or_path = str(tmp_path)
+        chat = ChatFormat(tokenizer, Data())
+        for turn in TURNS.values():
+            check_round_trip(chat, turn, None if family == "deepseekv3" else TOOLS)
 
 
 def test_what_only_looks_like_a_call_is_text():

@@ -45,7 +45,7 @@ def test_a_turn_that_is_switched_off_is_context(shop, flag):
         ({"label": 0}, {}, "method: kto"),
         ({"weight": 0.5}, {}, "weight is 0.5"),
         ({"labels": [-100, 4]}, {}, "finds the labels itself"),
-        ({"images": ["boat.png"]}, {}, "only a Qwen2.5-VL model takes images"),
+        ({"images": ["boat.png"]}, {}, "this model takes no images"),
         ({"chat_template_kwargs": {"a": 1}}, {}, "data.chat_options"),
         ({"reasoning": "The table."}, {}, "columns: {reasoning: reasoning}"),
         ({}, {"loss_weight": 0.3}, r"messages\[1\].loss_weight is 0.3"),

@@ -104,6 +104,9 @@ def training_signal(setup, weights, tokens, counted):
         ("qwen3_5_moe", "vanilla"),
         ("gemma4", "blockwise"),
         ("gpt_oss", "splash"),
+        ("nemotron_h", "vanilla"),
+        ("deepseek_v3", "splash"),
+        ("qwen4", "vanilla"),
     ],
 )
 def test_a_shared_prompt_on_a_mesh_trains_as_plain_rows_do(name, kernel, monkeypatch):
@@ -133,7 +136,7 @@ def test_blockwise_attention_never_holds_all_the_scores():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss", "nemotron_h"])
 def test_quantized_and_offloaded_layers_compute_what_their_floats_do(name):
     """With the experts on the TPU's kernel, against plain weights and plain products."""
     setup, weights = cases.random_model(cases.FAMILIES[name])

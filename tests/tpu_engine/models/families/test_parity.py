@@ -45,12 +45,16 @@ def test_logits_in_and_out(name, tmp_path, reference):
         assert tensors(out).keys() == tensors(source).keys()
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_text", "gpt_oss", "ministral3", "phi3", "olmo3", "smollm3"]
+WITH_PARTS_OF_THEIR_OWN = (
+    *("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "gemma4", "gemma4_text", "gpt_oss", "ministral3", "phi3"),
+    *("olmo3", "smollm3", "nemotron_h", "deepseek_v3", "glm4_moe_lite", "glm4_moe", "muse_glimmer"),
 )
+
+
+@pytest.mark.parametrize("name", WITH_PARTS_OF_THEIR_OWN)
 def test_every_gradient_and_greedy_output(name, tmp_path, reference):
     source, out = str(tmp_path / "model"), str(tmp_path / "gradients")
-    ids = np.random.default_rng(0).integers(3, 250, 150)  # More than two of a delta net's chunks.
+    ids = np.random.default_rng(0).integers(3, 250, 150)  # This is more than a chunk of any recurrent layer.
     reference("families.write", folder=source, config=cases.CASES[name])
     greedy = reference("families.write_gradients", folder=source, ids=ids.tolist(), out=out)
     setup, weights = cases.read_model(source)
@@ -85,6 +89,7 @@ def test_adapters_load_in_peft(name, tmp_path, reference):
     [
         ("mixtral", ["experts"]),
         *((name, ["all-linear", "experts"]) for name in ("qwen3_5_moe", "gemma4_text", "gpt_oss")),
+        *((name, ["all-linear", "experts", "router"]) for name in ("nemotron_h latent biased", "deepseek_v3")),
     ],
 )
 def test_adapted_experts_load_in_peft_and_merge(name, targets, tmp_path, reference):

@@ -52,6 +52,12 @@ def config_of(name, **changes):
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "is_causal|use_bidirectional_attention"),
         ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 4}}}, "differs between layers of one type"),
+        ("nemotron_h", {"time_step_limit": [0.0, 0.5]}, "time_step_limit"),
+        ("nemotron_h", {"residual_in_fp32": True}, "residual_in_fp32"),
+        ("nemotron_h", {"n_groups": 3}, "n_groups = 3 does not divide"),
+        ("deepseek_v3", {"n_group": 3}, "n_group = 3"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("qwen4_moe_text", {"ple_layer_ids": [1]}, "ple_layer_ids"),
         ("palm", {"num_key_value_heads": 2}, "no setting num_key_value_heads"),
         ("lt", {"hidden_size": "big"}, "hidden_size must be a positive integer"),
     ],
@@ -71,7 +77,9 @@ def test_unsupported_configs(name, changes, message):
         ("llama", {"model.lora": {"targets": ["experts"]}}, "cannot adapt experts"),
         ("mixtral", {"model.lora": {"targets": ["experts"], "dropout": 0.1}}, "model.lora.dropout"),
         ("gpt_oss", {"model.attention": "sdpa"}, "sdpa has no sinks"),
-        ("qwen3_5", {"model.vision": "trained"}, "no vision tower"),
+        ("muse_glimmer", {"model.vision": "trained"}, "no vision tower"),
+        ("nemotron_h", {"model.lora": {"targets": ["out_proj"]}}, "cannot adapt out_proj"),
+        ("nemotron_h", {"model.lora": {"targets": ["experts"], "gate_up_rank": 4}}, "experts have no gate"),
         ("t5", {"method": "dpo"}, "t5 models train with sft"),
         ("llama", {"model.vision": "trained"}, "no vision tower"),
         ("llama", {"model.config": {"hiden_size": 8}}, "did you mean 'hidden_size'"),
@@ -116,6 +124,15 @@ def test_nothing_goes_past_the_length_at_which_longrope_changes(tmp_path):
     with pytest.raises(BadInput, match=r"data\.max_length.*20 positions"):
         pin_recipe(recipe).prepare()
     with pytest.raises(BadInput, match="21 tokens"):
+        generate(*cases.random_model(config), [[5] * 21], Sampling(8))
+
+
+def test_nothing_goes_past_the_budget_of_qwen4s_indexer(tmp_path):
+    config = cases.FAMILIES["qwen4_text"] | {"indexer_budget": 20}
+    recipe = load_recipe(cases.write_project(tmp_path, config))
+    with pytest.raises(BadInput, match=r"data\.max_length.*20 positions by indexer_budget"):
+        pin_recipe(recipe).prepare()
+    with pytest.raises(BadInput, match=r"21 tokens.*indexer_budget"):
         generate(*cases.random_model(config), [[5] * 21], Sampling(8))
 
 

@@ -47,6 +47,8 @@ def opened(recipe, overrides):
         ("gemma4_text", {"lora_dropout": 0.1}),
         ("gemma4", {"kind": "AutoModelForImageTextToText", "idle": TOWERS}),
         ("opt 350m", {}),
+        ("deepseek_v3", {}),
+        ("qwen4_text", {}),
     ],
 )
 def test_the_adapter_is_merged_continued_and_written_as_peft_computes_it(tmp_path, reference, name, settings):
@@ -69,14 +71,14 @@ def test_the_adapter_is_merged_continued_and_written_as_peft_computes_it(tmp_pat
         assert_same(merged, merged_by_hand(weights, model.setup.lora_scale), atol=1e-5)
 
 
-def test_every_matrix_of_a_text_model_but_its_tables_can_be_adapted():
-    tables = ("embed.weight", "head.weight", "positions.weight", "distances.weight")
+def test_every_matrix_of_a_text_model_can_be_adapted_but_its_tables_and_what_peft_refuses():
+    left_out = ("embed.weight", "head.weight", "positions.weight", "distances.weight", "mamba_out.weight")
     for name, config in cases.CASES.items():
         arch = architecture(with_defaults(config, name))
         factors = factor_specs(arch)
         for weight, spec in weight_specs(arch).items():
             is_matrix = weight.endswith(".weight") and len(layer_axes(weight, len(spec.shape))) == 2
-            if is_matrix and not weight.endswith(tables) and not is_vision(weight):
+            if is_matrix and not weight.endswith(left_out) and not is_vision(weight):
                 assert weight.replace(".weight", ".lora_A") in factors, name
 
 
