@@ -34,7 +34,8 @@ from tpu_engine.serving.api import make_api
 
 pytestmark = pytest.mark.full
 
-USUAL_SEEDS = [2, 5, 29, 76]  # They all train, and differ the most. The last two have a user's optimizer and method.
+# They all train, and differ the most. Among them are images, and a user's optimizer and method.
+USUAL_SEEDS = [0, 2, 3, 9, 24, 28]
 SEEDS = range(int(os.environ["COMBINATIONS"])) if "COMBINATIONS" in os.environ else USUAL_SEEDS
 NEW_TOKENS = 6
 FAMILIES = [name for name in cases.FAMILIES if name not in (*cases.PRESETS, "t5") and "_vl" not in name]
@@ -169,6 +170,8 @@ def write_project(folder, drawn, reference, endpoint):
         overrides |= {"model.lora": {"also_train": tables if tokens else []}, "model.quantize": drawn.quantize}
     if drawn.input_adapter:
         settings = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
+        if drawn.family == "nemotron_h":  # PEFT refuses its own all-linear there.
+            settings["target_modules"] = ["in_proj", "q_proj", "up_proj"]
         if "vision_config" in config:
             settings["kind"] = "AutoModelForImageTextToText"
             settings["idle"] = TOWERS if drawn.lora else None  # Only an adapter that saw no images goes on training.

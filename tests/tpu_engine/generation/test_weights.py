@@ -47,8 +47,14 @@ def random_weights(model):
         slow(cases.shallow("qwen3_5_moe"), {"fsdp": 4, "sp": 2}, LORA),
         slow(cases.FAMILIES["gpt_oss"], {"fsdp": 2, "tp": 2}, LORA),
         slow(cases.FAMILIES["t5"], {"dp": 2, "fsdp": 2, "tp": 2}, {}),
+        slow(
+            cases.FAMILIES["nemotron_h"],
+            {"fsdp": 2, "tp": 2, "sp": 2},
+            {"lora": {"targets": ["all-linear", "experts"]}},
+        ),
+        slow(cases.FAMILIES["deepseek_v3"], {"fsdp": 4, "tp": 2}, LORA),
     ],
-    ids=["llama", "qwen3_5_moe", "gpt_oss", "t5"],
+    ids=["llama", "qwen3_5_moe", "gpt_oss", "t5", "nemotron_h", "deepseek_v3"],
 )
 def test_a_mesh_gives_what_one_device_gives(config, axes, settings):
     def sampled(axes):
@@ -71,6 +77,7 @@ def test_a_frozen_base_is_used_where_it_lies():
 
 
 WIDE = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128}
+WIDE_LATENT = {"hidden_size": 512, "intermediate_size": 2048, "q_lora_rank": 64, "kv_lora_rank": 64, "v_head_dim": 64}
 RECURRENT = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_hidden_layers": 2}
 
 
@@ -82,8 +89,9 @@ RECURRENT = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_hidden
         slow(cases.FAMILIES["llama"] | WIDE | {"intermediate_size": 1536}, {"fsdp": 8}, LORA | {"quantize": "int8"}),
         slow(cases.FAMILIES["qwen3_moe"] | WIDE | {"num_experts": 8, "moe_intermediate_size": 256}, {"fsdp": 8}, LORA),
         slow(cases.FAMILIES["qwen3_5_text"] | WIDE | RECURRENT, {"fsdp": 8}, LORA),
+        slow(cases.FAMILIES["glm4_moe_lite"] | WIDE_LATENT, {"fsdp": 8}, LORA),
     ],
-    ids=["dense", "quantized", "groups that do not divide", "sparse", "recurrent"],
+    ids=["dense", "quantized", "groups that do not divide", "sparse", "recurrent", "latent"],
 )
 def test_a_token_moves_no_weights(config, axes, settings):
     """A matrix that travelled would add as much for 8 answers as for 16."""

@@ -66,6 +66,7 @@ def _side_files(model: ShardedModel, source: str, dtype: str) -> Files:
 def _with_dtype(files: Files, dtype: str) -> Files:
     config = json.loads(files["config.json"])
     config.pop("quantization_config", None)  # The weights were expanded when they were converted.
+    config.pop("auto_map", None)  # It names the source's code, which is not copied.
     for part in (config, config.get("text_config") or {}):
         part.update({key: dtype for key in DTYPE_KEYS if key in part})
     if not config.keys() & DTYPE_KEYS:

@@ -4,10 +4,14 @@ import os
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from tests.engine import assert_same
+from tests.engine import Engine, assert_same, tensors
 from tests.reference.fixture import ROOT
 from tests.tpu_engine.models import cases
 from tpu_engine.errors import BadInput
@@ -26,6 +30,7 @@ def written(reference, folder, name, **how):
         ("opt", {"base": True, "dtype": "float64"}, 0),
         ("t5", {"base": True}, 0),
         ("mixtral", {"max_shard_size": "30KB", "dtype": "bfloat16"}, 1e-2),
+        ("nemotron_h", {"save_original_format": False}, 0),
         ("gpt_neox", {"save_original_format": False}, 0),
         ("qwen2_5_vl", {"save_original_format": False}, 0),
     ],
@@ -33,6 +38,24 @@ def written(reference, folder, name, **how):
 def test_every_form_holds_the_same_weights(tmp_path, reference, name, how, atol):
     plain, other = written(reference, tmp_path / "plain", name), written(reference, tmp_path / "other", name, **how)
     assert_same(cases.read_model(other)[1], cases.read_model(plain)[1], atol)
+
+
+@pytest.mark.full
+def test_a_routers_bias_and_a_drafting_layer_reach_the_export_as_they_were(tmp_path, reference):
+    config = cases.CASES["glm4_moe_lite"] | {"auto_map": {"AutoConfig": "theirs.Config"}}
+    settings = {"train": {"steps": 2, "learning_rate": 0.05}, "export": {"dtype": "bfloat16"}}
+    recipe = cases.write_project(tmp_path, config, reference, **settings)
+    drafting = {f"model.layers.2.{name}.weight": np.ones((4, 4), np.float32) for name in ("eh_proj", "mlp.gate")}
+    before = tensors(tmp_path / "model") | drafting
+    before = {name: x if ".mlp.gate." in name else x.astype(jnp.bfloat16) for name, x in before.items()}
+    save_file(before, tmp_path / "model/model.safetensors", {"format": "pt"})
+
+    (engine := Engine(recipe)).run("train", "export")
+    after = tensors(f"{engine.dir}/model")
+    assert {name: x.dtype for name, x in after.items()} == {name: x.dtype for name, x in before.items()}
+    unchanged = {name for name in before if np.array_equal(before[name], after[name]) and "norm" not in name}
+    assert unchanged == {*drafting, "model.layers.1.mlp.gate.e_score_correction_bias"}
+    assert "auto_map" not in Path(engine.dir, "model/config.json").read_text()
 
 
 READ_WITH_TORCH = """

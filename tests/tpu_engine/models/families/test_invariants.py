@@ -20,6 +20,7 @@ from tpu_engine.models.kernels import attention
 from tpu_engine.models.offloaded import HOST_MEMORY
 from tpu_engine.models.quantized import Quantized, quantize
 from tpu_engine.models.spec.frozen_formats import layer_matrices
+from tpu_engine.models.spec.lora import factor_specs
 from tpu_engine.models.spec.shapes import CacheSize
 
 close = functools.partial(np.testing.assert_allclose, rtol=0, atol=3e-5)
@@ -125,6 +126,20 @@ def test_a_shared_prompt_on_a_mesh_trains_as_plain_rows_do(name, kernel, monkeyp
     # Rounding grows with a weight's largest gradient, which is near 1 in the deeper models.
     jax.tree.map(lambda a, b: close(a, b, atol=1e-5 + 1e-4 * np.abs(b).max()), found, expected)
     assert np.abs(expected[1]["layers.o.weight"]).max() > 1e-3
+
+
+@pytest.mark.full
+def test_a_cache_of_latents_is_small_and_has_loras_part():
+    setup, weights = cases.random_model(cases.FAMILIES["glm4_moe_lite"])
+    assert {name: x.shape[2:] for name, x in empty_cache(setup, CacheSize(1, 32, "float32"))["attn"].items()} == {
+        "k": (1, 32, 4),
+        "v": (1, 32, 16),
+    }
+    rng, ids = np.random.default_rng(0), cases.example(14)
+    weights |= {name: 0.3 * rng.standard_normal(x.shape, np.float32) for name, x in factor_specs(setup.arch).items()}
+    setup = replace(setup, lora_scale=1.5)
+    cached = with_cache(setup, weights, rows(8, [ids[:6]]), ids[6:, None])
+    close(cached, hidden_states(setup, weights, rows(14, [ids]))[:, 6:])
 
 
 def test_blockwise_attention_never_holds_all_the_scores():

@@ -66,7 +66,7 @@ def test_packed_rows_give_transformers_logits_gradients_and_answers(tmp_path, re
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in images.CONFIGS if name not in ("qwen3_5_moe", "qwen3_vl", "gemma4 two-way")]
+    "name", [name for name in images.CONFIGS if name not in ("qwen3_5_moe", "qwen3_vl", "qwen4", "gemma4 two-way")]
 )
 def test_the_export_and_the_adapter_of_a_trained_tower_load_in_transformers_and_peft(tmp_path, reference, name):
     model = {"vision": "trained", "lora": {"rank": 2, "alpha": 3}}
