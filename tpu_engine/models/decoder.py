@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -40,8 +41,11 @@ class PerLayerEmbedder(nnx.Module):
         self.project = Linear(setup, weights, "per_layer.project", (None, "embed"))
         self.norm = Norm(setup.arch, weights, "per_layer.norm")
 
-    def __call__(self, ids: Array, embedded: Array, seeds: Array | None) -> Array:
-        """Return [batch, length, layers, width], from the token's row of the table and its ordinary embedding."""
+    def __call__(self, ids: Array, is_stand_in: Array, embedded: Array, seeds: Array | None) -> Array:
+        """Return [batch, length, layers, width], from the token's row of the table and its ordinary embedding.
+
+        The padding's id stands in for an image's tokens. As in PyTorch, they do not train its row.
+        """
         arch = self.setup.arch
         mesh = self.setup.mesh
         assert arch.per_layer
@@ -49,6 +53,7 @@ class PerLayerEmbedder(nnx.Module):
         # The table is half of the model. So it stays where it is: each device looks up its own columns for all tokens.
         rows = constrain(self.table[...][constrain(ids, mesh)].astype(embedded.dtype), mesh, None, None, "embed")
         looked_up = constrain(rows, mesh, "batch", "length").reshape(shape) * arch.per_layer.width**0.5
+        looked_up = jnp.where(is_stand_in[..., None, None], jax.lax.stop_gradient(looked_up), looked_up)
         projected = self.norm((self.project(embedded, seeds) * arch.hidden**-0.5).reshape(shape))
         return (projected + looked_up) * 0.5**0.5
 
@@ -156,7 +161,7 @@ class Decoder(nnx.Module):
             if images:
                 x, ids, context = image_tokens.insert(arch.vision, images, x, context)
         if self.per_layer is not None:
-            context = context._replace(per_layer_inputs=self.per_layer(ids, x, context.seeds))
+            context = context._replace(per_layer_inputs=self.per_layer(ids, ids != tokens.ids, x, context.seeds))
         x = dropout(x, rates.embedding, context.seeds, "embed")
         if self.encoder is not None and has_source:
             x, context, cache = self.encoder(x, context, cache)
