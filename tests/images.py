@@ -30,13 +30,13 @@ OTHERS = {
     "mistral3": (["[IMG_BREAK]", "[IMG]", "[IMG_END]"], "[IMG]", {"patch_size": 2, "size": {"longest_edge": 24}}),
 }
 TWO_WAY = cases.GEMMA4_LARGE | {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
-# With six layers, the last bit of its random weights would move its logits by the tolerance.
-FOUR_LAYERS = cases.GEMMA4_SMALL | {key: cases.GEMMA4[key] for key in ("num_hidden_layers", "layer_types")}
+# A narrow input for each layer is all near zero for some of so many tokens, and its norm then magnifies rounding.
+WIDE_INPUTS = cases.COMMON | cases.GEMMA4_SMALL | {"hidden_size_per_layer_input": 16}
 CONFIGS = {
     **{
         name: cases.FAMILIES[name] for name in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen4", "gemma3", "mistral3")
     },
-    "gemma4": cases.FAMILIES["gemma4"] | {"text_config": cases.COMMON | FOUR_LAYERS},
+    "gemma4": cases.FAMILIES["gemma4"] | {"text_config": WIDE_INPUTS},
     **{name: cases.shallow(name) for name in ("qwen3_5", "qwen3_5_moe")},
     "gemma4 two-way": cases.FAMILIES["gemma4"] | cases.beside(TWO_WAY, cases.GEMMA4_TOWER | {"standardize": True}),
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerKind, LayerOutput, count_weights
-from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec
+from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec, recurrent_specs
 
 if TYPE_CHECKING:
     from jax import Array
@@ -59,11 +59,7 @@ class DeltaNet(LayerKind):
         return {"delta.A_log": rates, "delta.dt_bias": 1.0, "delta_scale.weight": 1.0}
 
     def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
-        matrices = (size.rows, self.heads, self.key_dim, self.value_dim)
-        return {
-            "state": StateSpec(matrices, ("rows", "heads", None, None), "float32"),
-            "recent": StateSpec((size.rows, self.taps - 1, self.channels), ("rows", None, "heads"), size.dtype),
-        }
+        return recurrent_specs(size, (self.heads, self.key_dim, self.value_dim), self.taps, self.channels)
 
     def tp_heads(self) -> int:
         return self.heads

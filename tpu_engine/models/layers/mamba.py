@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tpu_engine.models.layers.kind import LayerCost, LayerInput, LayerKind, LayerOutput, count_weights
-from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec
+from tpu_engine.models.spec.shapes import CacheSize, Spec, StateSpec, recurrent_specs
 
 if TYPE_CHECKING:
     from jax import Array
@@ -67,11 +67,7 @@ class Mamba(LayerKind):
         }
 
     def state_specs(self, size: CacheSize) -> dict[str, StateSpec]:
-        matrices = (size.rows, self.heads, self.head_dim, self.state_dim)
-        return {
-            "state": StateSpec(matrices, ("rows", "heads", None, None), "float32"),
-            "recent": StateSpec((size.rows, self.taps - 1, self.channels), ("rows", None, "heads"), size.dtype),
-        }
+        return recurrent_specs(size, (self.heads, self.head_dim, self.state_dim), self.taps, self.channels)
 
     def tp_heads(self) -> int:
         return self.heads

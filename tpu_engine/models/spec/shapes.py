@@ -36,3 +36,11 @@ class CacheSize(NamedTuple):
     slots: int  # A row has at most this many tokens.
     dtype: str  # The model computes in this type.
     int8: bool = False  # If true, state that grows with the length is rounded to int8.
+
+
+def recurrent_specs(size: CacheSize, matrices: tuple[int, int, int], taps: int, channels: int) -> dict[str, StateSpec]:
+    """Describe a recurrent layer's state: a matrix for each head, and the last inputs of its convolution."""
+    return {
+        "state": StateSpec((size.rows, *matrices), ("rows", "heads", None, None), "float32"),
+        "recent": StateSpec((size.rows, taps - 1, channels), ("rows", None, "heads"), size.dtype),
+    }

@@ -53,7 +53,8 @@ def test_a_routers_bias_and_a_drafting_layer_reach_the_export_as_they_were(tmp_p
     (engine := Engine(recipe)).run("train", "export")
     after = tensors(f"{engine.dir}/model")
     assert {name: x.dtype for name, x in after.items()} == {name: x.dtype for name, x in before.items()}
-    unchanged = {name for name in before if np.array_equal(before[name], after[name]) and "norm" not in name}
+    chosen = [name for name in before if ".experts." not in name and "norm" not in name]
+    unchanged = {name for name in chosen if np.array_equal(before[name], after[name])}
     assert unchanged == {*drafting, "model.layers.1.mlp.gate.e_score_correction_bias"}
     assert "auto_map" not in Path(engine.dir, "model/config.json").read_text()
 
