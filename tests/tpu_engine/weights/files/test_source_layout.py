@@ -65,7 +65,7 @@ def test_a_quantized_checkpoint_is_expanded_as_transformers_does(tmp_path, refer
     ("changes", "message"),
     [
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'.*use the model that this one was made from"),
-        ({"model_type": "qwen3_next"}, "the nearest in name is qwen3.*These are supported: falcon, gemma2"),
+        ({"model_type": "qwen3_next"}, "the nearest in name is qwen3.*These are supported: .*falcon, gemma2"),
     ],
 )
 def test_a_model_that_is_not_read_gets_a_way_on(changes, message):
