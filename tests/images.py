@@ -31,7 +31,8 @@ OTHERS = {
 }
 TWO_WAY = cases.GEMMA4_LARGE | {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
 # A narrow input for each layer is all near zero for some of so many tokens, and its norm then magnifies rounding.
-WIDE_INPUTS = cases.COMMON | cases.GEMMA4_SMALL | {"hidden_size_per_layer_input": 16}
+FOUR_LAYERS = {key: cases.GEMMA4[key] for key in ("num_hidden_layers", "layer_types")}
+WIDE_INPUTS = cases.COMMON | cases.GEMMA4_SMALL | FOUR_LAYERS | {"hidden_size_per_layer_input": 16}
 CONFIGS = {
     **{
         name: cases.FAMILIES[name] for name in ("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen4", "gemma3", "mistral3")

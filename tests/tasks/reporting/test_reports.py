@@ -119,7 +119,7 @@ def test_a_rejected_grpo_sweep_and_its_winners_report(tmp_path, quick_flows, pre
 
         assert page.locator(".cost").inner_text() == "Cost: 12.5 chip-hours"
         assert "Share of answers cut off" in svg_of(page.get_by_alt_text("truncated by step").get_attribute("src"))
-        for step, note in zip((1, 3), page.locator(".note").all_text_contents(), strict=True):
+        for step, note in zip((1, 3), page.locator(".note", has_text="Prompt:").all_text_contents(), strict=True):
             lines = Path(winner["run_dir"], f"rollouts/{step}.jsonl").read_text().splitlines()
             share, _, prompt = note.partition("\nPrompt: ")
             group = [row for row in map(json.loads, lines) if row["messages"][0]["content"] == prompt]

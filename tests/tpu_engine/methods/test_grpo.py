@@ -13,6 +13,7 @@ from tpu_engine.generation.graders import functions
 from tpu_engine.methods import sampling_source
 from tpu_engine.methods.grpo.warning_signs import WarningSigns
 from tpu_engine.methods.sampling_source import SamplingSource
+from tpu_engine.methods.user_imports import sampling_code
 from tpu_engine.protocol.events import StepEvent, parse_event
 from tpu_engine.storage import rollouts, runs
 from tpu_engine.training.episode_log import log_episodes
@@ -53,7 +54,9 @@ def test_groups_are_graded_while_the_rest_are_sampled(tmp_path, monkeypatch):
         return [len(prompt) for prompt in prompts]
 
     monkeypatch.setattr(SamplingSource, "_groups_as_they_end", held_back)
-    monkeypatch.setattr(sampling_source, "load_all_named", lambda names, _: dict.fromkeys(names, grade))
+    monkeypatch.setattr(
+        sampling_source, "load_sampling_code", lambda recipe: dict.fromkeys(sampling_code(recipe), grade)
+    )
     (engine := Engine(recipe)).run("train")
     assert [len(notes) for notes in calls] == [8] * 4
     assert all(notes == notes[:1] * 4 + notes[-1:] * 4 for notes in calls)

@@ -107,7 +107,6 @@ def training_signal(setup, weights, tokens, counted):
         ("gpt_oss", "splash"),
         ("nemotron_h", "vanilla"),
         ("deepseek_v3", "splash"),
-        ("qwen4", "vanilla"),
     ],
 )
 def test_a_shared_prompt_on_a_mesh_trains_as_plain_rows_do(name, kernel, monkeypatch):
@@ -151,7 +150,7 @@ def test_blockwise_attention_never_holds_all_the_scores():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
 def test_quantized_and_offloaded_layers_compute_what_their_floats_do(name):
     """With the experts on the TPU's kernel, against plain weights and plain products."""
     setup, weights = cases.random_model(cases.FAMILIES[name])

@@ -69,7 +69,15 @@ def test_every_gradient_and_greedy_output(name, tmp_path, reference):
     assert generate(setup, weights, [ids.tolist()], Sampling(8))[0].ids == greedy
 
 
-@pytest.mark.parametrize("name", [name for name in cases.FAMILIES if name not in cases.PRESETS])
+# The last three are named as their relatives with and without a tower are.
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in cases.FAMILIES
+        if name not in (*cases.PRESETS, "qwen4_text", "qwen4_moe_text", "qwen3_5_moe_text")
+    ],
+)
 def test_adapters_load_in_peft(name, tmp_path, reference):
     """The decoders as reward models, so that each family's score head is compared too."""
     scores, source, adapter = name in cases.CLASSIFIERS, str(tmp_path / "model"), str(tmp_path / "adapter")

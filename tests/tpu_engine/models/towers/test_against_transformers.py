@@ -39,7 +39,7 @@ def assert_logits(found, expected):
         np.testing.assert_allclose(found[tuple(ids)], logits, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", images.CONFIGS)
+@pytest.mark.parametrize("name", [name for name in images.CONFIGS if name != "qwen4"])  # It has Qwen3.5's tower.
 def test_packed_rows_give_transformers_logits_gradients_and_answers(tmp_path, reference, name):
     recipe = images.write_project(tmp_path, name, reference, model={"vision": "trained"}, data={"packing": True})
     source, talks = str(tmp_path / "model"), images.conversations(tmp_path)

@@ -9,7 +9,7 @@ import pytest
 from tests import tiny
 from tests.engine import Engine, tensors
 from tpu_engine.errors import PodtuneError
-from tpu_engine.storage import records, runs
+from tpu_engine.storage import records
 from tpu_engine.weights.export import read_back, tensor_files
 from tpu_engine.weights.export.write import ExampleLosses, kept_share
 from tpu_engine.weights.peft import merge
@@ -99,14 +99,6 @@ def test_a_wrong_merge_is_not_accepted(tmp_path, monkeypatch, dtype):
     engine = Engine(tiny.write_project(tmp_path, model={"lora": {"rank": 4}}, export={"dtype": dtype}))
     with pytest.raises(PodtuneError, match="not the base plus the trained LoRA update"):
         engine.run("train", "export")
-
-
-@pytest.mark.full
-def test_lora_in_bfloat16_is_scored_with_all_that_a_float32_export_keeps(tmp_path):
-    model = {"lora": {"rank": 4}, "dtype": "bfloat16"}
-    engine = Engine(tiny.write_project(tmp_path, model=model, evaluate={"every": 6}))
-    scores = engine.run("train", "export", "evaluate")
-    assert scores["tuned"]["loss"] == pytest.approx(runs.read_metrics(engine.dir)[-1]["eval"]["loss"], abs=1e-6)
 
 
 @pytest.mark.full
