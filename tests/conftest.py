@@ -32,7 +32,7 @@ for name, value in {"compilation_cache_dir": COMPILED, "persistent_cache_min_com
 pytest_plugins = ["tests.quick_compiles", "tests.standins.gcs"]
 pytest_plugins += ["tests.standins.prefect_server"]
 pytest_plugins += ["tests.standins.sshd", "tests.standins.tpu_api", "tests.standins.kubernetes"]
-pytest_plugins += ["tests.reference.fixture"]
+pytest_plugins += ["tests.reference.environment", "tests.reference.fixture"]
 pytest_plugins += ["tests.standins.hub", "tests.standins.endpoint"]
 pytest_plugins += ["tests.inprocess", "tests.shared_steps", "tests.order", "tests.skips"]
 

@@ -12,6 +12,7 @@ from benchmarks import accelerator
 from benchmarks.accelerator import Comparison, case_for, has_failed, run_side, table_row
 from benchmarks.peers import with_podtune
 from benchmarks.peers.measuring import MARK
+from tests.reference.environment import reference_python
 from tpu_engine.hardware import sharding
 from tpu_engine.hardware.specs import H100
 from tpu_engine.weights.export.write import in_float32
@@ -22,7 +23,7 @@ OURS = {"tokens": 3000, "seconds": 1, "peak_gib": 20, "mfu": 0.3, "trained_weigh
 @pytest.mark.full
 def test_both_sides_do_the_same_work_and_are_compared(capsys, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    python = accelerator.ROOT / ".venv-reference/bin/python"
+    python = reference_python()
     assert accelerator.main(["--tiny", "--models", "experts", "--torch-python", str(python), "--seconds", "1100"]) == 0
     report = capsys.readouterr().out
     assert "kernel agrees with plain attention" in report

@@ -25,6 +25,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tests.offline  # noqa: F401
+from tests.reference.environment import trl_templates
 from tests.tpu_engine.data.chat import test_trl_templates
 from tests.tpu_engine.data.layouts import test_keys
 from tests.tpu_engine.data.workshop import WITH_TOOLS, Workshop, make_model, make_tokenizer
@@ -67,8 +68,7 @@ class Fuzzer:
         self.random = random.Random(seed)
         self.shop = Workshop(folder, make_model(folder / "model", template=WITH_TOOLS))
         templates = [WITH_TOOLS, *(recipe_template(Data(chat_template=name)) for name in ("chatml", "mistral"))]
-        for found in test_trl_templates.FOLDERS:
-            templates += [file.read_text() for file in self.random.sample(sorted(found.glob("*.jinja")), 40)]
+        templates += [file.read_text() for file in self.random.sample(sorted(trl_templates().glob("*.jinja")), 40)]
         self.encoders = [TextEncoder(make_tokenizer(template), Data()) for template in templates]
         self.case: Any = None
 

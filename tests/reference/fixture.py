@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.reference.environment import reference_python
+
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="session")
 def reference():
-    python = ROOT / ".venv-reference" / "bin" / "python"
-    assert python.exists(), "`make test-full` builds the reference venv"
+    python = reference_python()
     env = os.environ | {"OMP_NUM_THREADS": "1"}  # Its idle threads spin, which starves tests that run beside it.
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([python, "-m", "tests.reference"], cwd=ROOT, env=env, **pipes) as server:

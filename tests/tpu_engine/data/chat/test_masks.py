@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.reference.environment import trl_templates
 from tests.tpu_engine.data.workshop import (
     PLAIN,
     WITH_TOOLS,
@@ -245,10 +246,8 @@ def answers(tokenizer, examples):
 
 def real(name, **options):
     """A publisher's template, from TRL's package, on a small tokenizer that has its special tokens."""
-    found = list(Path(__file__).parents[4].glob(f".venv-reference/lib/*/site-packages/trl/chat_templates/{name}.jinja"))
-    if not found:
-        pytest.skip("TRL is not installed in .venv-reference")
-    specials = re.findall(r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", template := found[0].read_text())
+    template = (trl_templates() / f"{name}.jinja").read_text()
+    specials = re.findall(r"<\|\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", template)
     return encoder_for(template, specials=tuple(sorted(set(specials))), **options)
 
 

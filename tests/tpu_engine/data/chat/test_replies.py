@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.tpu_engine.data.chat.test_trl_templates import FOLDERS, tokenizer_for
+from tests.reference.environment import trl_templates
+from tests.tpu_engine.data.chat.test_trl_templates import tokenizer_for
 from tests.tpu_engine.data.layouts.test_labels import template
 from tests.tpu_engine.data.workshop import PLAIN, assistant, make_tokenizer, user
 from tpu_engine.data.chat.call_arguments import typed
@@ -107,7 +108,7 @@ def test_the_bundled_templates(name, kind):
 @pytest.mark.full
 def test_every_template_of_trl_that_is_accepted():
     read_right, wrong = 0, []
-    for file in sorted(FOLDERS[0].glob("*.jinja")):
+    for file in sorted(trl_templates().glob("*.jinja")):
         chat = ChatFormat(tokenizer_for(file.read_text()), Data())
         for kind, turn in TURNS.items():
             if file.name.startswith(UNESCAPED) and "tool_calls" in turn:
@@ -128,7 +129,7 @@ def test_every_template_of_trl_that_is_accepted():
 @pytest.mark.parametrize("family", ["nemotron_3", "glm4", "deepseekv3", "qwen3_8", "muse_glimmer"])
 def test_these_families_templates_refuse_nothing(family, tmp_path):
     """GLM stops at tokens that its generation config lists, and DeepSeek's tools are described in the prompt."""
-    files = [file for file in FOLDERS[0].glob(f"{family}*.jinja") if not file.name.startswith(DROPS_CALLS)]
+    files = [file for file in trl_templates().glob(f"{family}*.jinja") if not file.name.startswith(DROPS_CALLS)]
     assert files
     for file in files:
         tokenizer = tokenizer_for(file.read_text())

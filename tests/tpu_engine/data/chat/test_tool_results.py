@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from tests.tpu_engine.data.chat.test_trl_templates import CALLING, FOLDERS, RESULT, TOOLS, tokenizer_for
+from tests.reference.environment import trl_templates
+from tests.tpu_engine.data.chat.test_trl_templates import CALLING, RESULT, TOOLS, tokenizer_for
 from tests.tpu_engine.data.workshop import PLAIN, make_tokenizer, user
 from tpu_engine.data.chat.call_formats import ToolCall
 from tpu_engine.data.chat.format import ChatFormat
@@ -18,7 +19,7 @@ QWEN_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>
 
 
 def format_of(name, tags=()):
-    tokenizer = tokenizer_for((FOLDERS[0] / f"{name}.jinja").read_text())
+    tokenizer = tokenizer_for((trl_templates() / f"{name}.jinja").read_text())
     tokenizer.add_tokens([AddedToken(tag, special=False) for tag in tags])
     return ChatFormat(tokenizer, Data())
 
@@ -60,7 +61,7 @@ def test_a_call_is_read_and_answered(name, turn, following):
 @pytest.mark.full
 def test_every_template_that_calls_ends_a_conversation_with_these_tokens():
     working = 0
-    for file in sorted(FOLDERS[0].glob("*.jinja")):
+    for file in sorted(trl_templates().glob("*.jinja")):
         try:
             chat = format_of(file.stem)
             check_calls_work(chat)

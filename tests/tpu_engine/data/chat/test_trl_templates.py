@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 
 import jinja2
 import pytest
 
+from tests.reference.environment import trl_templates
 from tests.tpu_engine.data.chat.test_masks import encode_all
 from tests.tpu_engine.data.workshop import assistant, make_tokenizer, runs, user
 from tpu_engine.data.chat.tokenizer import stop_ids
@@ -15,7 +15,6 @@ from tpu_engine.data.record import BadRow
 from tpu_engine.errors import BadInput
 from tpu_engine.recipe.data import Data
 
-FOLDERS = list(Path(__file__).parents[4].glob(".venv-reference/lib/*/site-packages/trl/chat_templates"))
 TAG = re.compile(r"<[|｜][^<>\s'\"]+>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]")
 CALL = {"type": "function", "id": "call00001", "function": {"name": "tide", "arguments": {"port": "Leith"}}}
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
@@ -99,7 +98,7 @@ def check(name, tokenizer, encoder, kind):
 @pytest.mark.full
 def test_labels_are_right_or_the_template_is_refused_with_a_remedy():
     outcomes, wrong = Counter(), []
-    for file in sorted(FOLDERS[0].glob("*.jinja")):
+    for file in sorted(trl_templates().glob("*.jinja")):
         tokenizer = tokenizer_for(file.read_text())
         encoder = TextEncoder(tokenizer, Data())
         for kind in ROWS:

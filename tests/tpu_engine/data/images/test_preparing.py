@@ -11,7 +11,7 @@ from tasks.checks.pinning import pin_recipe
 from tasks.reporting.audit_report import markdown
 from tests import images, tiny
 from tests.images import chat, question
-from tests.tpu_engine.data.chat.test_trl_templates import FOLDERS
+from tests.reference.environment import trl_templates
 from tests.tpu_engine.models import cases
 from tpu_engine.data.chat.tokenizer import load_tokenizer
 from tpu_engine.data.images.patches import patches_of
@@ -173,6 +173,7 @@ def test_the_audit_counts_image_tokens_and_shows_thumbnails(tmp_path):
     assert shown.count("](data:image/jpeg;base64,") == 3 and "![40 x 24 pixels, 15 tokens]" in shown
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "template", "tokens"),
     [
@@ -187,14 +188,12 @@ def test_the_audit_counts_image_tokens_and_shows_thumbnails(tmp_path):
 @pytest.mark.parametrize("parts", [("look ", {}), ({}, " a\n", {}), ({},)])
 def test_a_familys_own_template_places_the_images(tmp_path, name, template, tokens, parts):
     """These trim the text beside an image, add line breaks, or move the image to the front."""
-    if not FOLDERS:
-        pytest.skip("needs the reference environment")
     recipe = images.write_project(tmp_path, name)
     tokenizer = load_tokenizer(tmp_path / "model", Data())
     tokenizer.add_special_tokens(
         {"bos_token": "<|endoftext|>", "extra_special_tokens": tokens, "eos_token": (tokens or ["<|im_end|>"])[-1]}
     )
-    tokenizer.chat_template = (FOLDERS[0] / f"{template}.jinja").read_text()
+    tokenizer.chat_template = (trl_templates() / f"{template}.jinja").read_text()
     tokenizer.save_pretrained(tmp_path / "model")
     (tmp_path / "model/generation_config.json").unlink()
     config = json.loads((tmp_path / "model/config.json").read_text())

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.engine import Engine, whole_gradient
-from tests.tpu_engine.data.chat.test_trl_templates import FOLDERS
+from tests.reference.environment import trl_templates
 from tests.tpu_engine.generation.episodes.agents import add_tokens, follow
 from tests.tpu_engine.methods.test_against_trl import assert_matches
 from tpu_engine.methods.grpo.rollouts import Groups
@@ -59,7 +59,7 @@ def test_episodes(tmp_path, monkeypatch, reference, template, write_call, openin
     folder = tiny.write_model(tmp_path / "model", vocab_size=272, max_position_embeddings=4096)
     tags = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
     add_tokens(folder, tags, special=False)
-    shutil.copy(FOLDERS[0] / f"{template}.jinja", folder / "chat_template.jinja")
+    shutil.copy(trl_templates() / f"{template}.jinja", folder / "chat_template.jinja")
     file = shutil.copy(Path(__file__).with_name("harbour.py"), tmp_path)
     tiny.write_rows(tmp_path / "train.jsonl", ROWS)
 

@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from tests.engine import Engine, assert_same, tensors
+from tests.reference.environment import reference_packages
 from tests.reference.fixture import ROOT
 from tests.tpu_engine.models import cases
 from tpu_engine.errors import BadInput
@@ -62,6 +63,7 @@ def test_a_routers_bias_and_a_drafting_layer_reach_the_export_as_they_were(tmp_p
 READ_WITH_TORCH = """
 import pickle, sys
 from tests.tpu_engine.models import cases
+from tests.reference.environment import reference_packages
 from tpu_engine.errors import BadInput
 sys.path.append(sys.argv[1])
 import torch
@@ -90,7 +92,7 @@ def test_pickles_are_read_with_torch_and_never_run(tmp_path, reference):
     with pytest.raises(BadInput, match=r"pytorch_model\.bin.*podtune\[torch\]"):
         cases.read_model(folders[0])
 
-    packages = next((ROOT / ".venv-reference/lib").glob("*/site-packages"))
+    packages = reference_packages()
     command = [sys.executable, "-c", READ_WITH_TORCH, packages, *folders, cut, code]
     *found, from_cut, from_code = pickle.loads(subprocess.check_output(command, cwd=ROOT))
     for weights, (name, how) in zip(found, forms, strict=True):
