@@ -14,7 +14,7 @@ NO_COMPILER := Warning: libtpu, the TPU compiler, could not be installed. Plans 
 # The tests start hundreds of Pythons, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart server test test-full test-real-models lint docs constraints
+.PHONY: install quickstart server test test-full test-extra test-real-models lint docs constraints
 
 install: $(VENV)/.installed
 
@@ -34,7 +34,11 @@ test: install
 # and whatever else takes over five seconds.
 # Many of these wait on other processes, so it takes three at a time to keep two cores busy.
 test-full: install $(REFERENCE)/.installed $(KUBERNETES)/bin/kube-apiserver
-	$(PYTEST) -n 3 -m full --durations 10
+	$(PYTEST) -n 3 -m "full and not extra" --durations 10
+
+# Costly variants of those tests, for which CI has no time.
+test-extra: install $(REFERENCE)/.installed
+	$(PYTEST) -n 2 -m extra
 
 # Real models are trained, served and compared with PyTorch, which takes too long for CI.
 test-real-models: install $(REFERENCE)/.installed

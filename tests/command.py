@@ -32,8 +32,10 @@ def killed_when(moment, *words):
     """Runs the command until `moment()` holds, then sends SIGKILL to all its processes."""
     flow = subprocess.Popen(command_line(*words), stdout=subprocess.DEVNULL)
     try:
+        asked_at = time.thread_time()
         while not moment():
             assert flow.poll() is None
-            time.sleep(0.005)
+            time.sleep(0.005 + min(10 * (time.thread_time() - asked_at), 0.1))  # A costly look is taken less often.
+            asked_at = time.thread_time()
     finally:
         kill_tree(flow)

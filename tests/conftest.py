@@ -25,7 +25,12 @@ del os.environ["PJRT_NPROC"]
 # Kept between test runs and shared with children, because compiled programs are most of their time.
 os.environ["PODTUNE_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "podtune")
 COMPILED = os.path.join(os.environ["PODTUNE_CACHE"], "compiled")
-for name, value in {"compilation_cache_dir": COMPILED, "persistent_cache_min_compile_time_secs": 0}.items():
+JAX_SETTINGS = {
+    "compilation_cache_dir": COMPILED,
+    "persistent_cache_min_compile_time_secs": 0,
+    "traceback_in_locations_limit": 0,  # Noting where each operation was written slows lowering.
+}
+for name, value in JAX_SETTINGS.items():
     jax.config.update(f"jax_{name}", value)
     os.environ[f"JAX_{name.upper()}"] = str(value)
 

@@ -22,7 +22,7 @@ OPTIMISED = ("test_smollm2.py", "quickstart")  # In the ids of tests with large 
 
 def compiler_env(shares_programs=False):
     """For a stand-in host, which inherits nothing. If it does not share our programs, the store keeps its own."""
-    names = [VARIABLE, "XLA_FLAGS", "OPENBLAS_NUM_THREADS"]
+    names = [VARIABLE, "JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "XLA_FLAGS", "OPENBLAS_NUM_THREADS"]
     if shares_programs:
         names += ["JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"]
     return {name: os.environ[name] for name in names if name in os.environ}

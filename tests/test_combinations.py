@@ -35,7 +35,7 @@ from tpu_engine.serving.api import make_api
 pytestmark = pytest.mark.full
 
 # They all train, and differ the most. Among them are images, and a user's optimizer and method.
-USUAL_SEEDS = [0, 3, 9, 24, 28]
+USUAL_SEEDS = [0, 9, 24, 28, 453]
 SEEDS = range(int(os.environ["COMBINATIONS"])) if "COMBINATIONS" in os.environ else USUAL_SEEDS
 NEW_TOKENS = 6
 FAMILIES = [name for name in cases.FAMILIES if name not in (*cases.PRESETS, "t5") and "_vl" not in name]

@@ -12,6 +12,7 @@ from tpu_engine.storage import rollouts
 
 
 @pytest.mark.full
+@pytest.mark.extra
 def test_two_processes_resume_to_the_same_bits_and_play_the_episodes_of_one(tmp_path):
     grpo = {"environment": "agent.py:Counter", "max_turns": 4, "resample": 1}
     train = {"steps": 8, "save_every": 2, "learning_rate": 1e-4}

@@ -8,6 +8,7 @@ from tests import tiny
 from tests.command import killed_when
 from tests.engine import Engine
 from tests.inprocess import podtune_here
+from tests.marks import extra
 from tpu_engine.storage import runs
 
 pytestmark = [pytest.mark.full, pytest.mark.usefixtures("prefect_server")]
@@ -37,7 +38,7 @@ def test_rlhf_resumes_at_the_run_that_failed_and_align_reuses_its_first(tmp_path
     [
         ("kto", {"model": {"lora": {"rank": 4}, "quantize": "int4"}}),  # It keeps a reference's scores as DPO does.
         ("grpo", {"grpo": {"ratio": "sequence", "baseline": "leave_one_out"}}),
-        ("distill", {"distill": {"on_policy": True}}),
+        extra("distill", {"distill": {"on_policy": True}}),
     ],
 )
 def test_two_processes_resume_exactly_after_a_kill(tmp_path, method, sections):

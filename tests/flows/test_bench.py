@@ -13,6 +13,7 @@ pytestmark = pytest.mark.full
 
 
 @pytest.mark.long
+@pytest.mark.extra
 def test_two_hosts_are_timed_anew_each_time_and_left_free(cluster, gcs, prefect_server, tmp_path):
     recipe = write_project(tmp_path, store=gcs, compute=cluster.compute())
     found = podtune_here("bench", recipe)["bench"]

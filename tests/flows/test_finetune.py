@@ -92,6 +92,7 @@ def test_the_stages_run_one_by_one_and_change_hosts_between(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.extra
 def test_kill_9_in_a_step_and_in_a_save_changes_nothing(tmp_path):
     train = {"steps": 400, "save_every": 40, "learning_rate": 1e-3}
     recipe = tiny.write_project(tmp_path, model={"lora": {"rank": 4, "dropout": 0.1}}, train=train)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.sampling_traffic import a_token
+from tests.marks import extra
 from tests.tpu_engine.generation.whole_pass import assert_same_completions
 from tests.tpu_engine.models import cases
 from tpu_engine.generation.sampler import Shape, engine_for, generate, in_order, sequences_of
@@ -45,8 +46,8 @@ def random_weights(model):
     [
         slow(cases.FAMILIES["llama"], {"dp": 2, "fsdp": 4}, {}),
         slow(cases.shallow("qwen3_5_moe"), {"fsdp": 4, "sp": 2}, LORA),
-        slow(cases.FAMILIES["gpt_oss"], {"fsdp": 2, "tp": 2}, LORA),
-        slow(cases.FAMILIES["t5"], {"dp": 2, "fsdp": 2, "tp": 2}, {}),
+        extra(cases.FAMILIES["gpt_oss"], {"fsdp": 2, "tp": 2}, LORA),
+        extra(cases.FAMILIES["t5"], {"dp": 2, "fsdp": 2, "tp": 2}, {}),
         slow(
             cases.FAMILIES["nemotron_h"],
             {"fsdp": 2, "tp": 2, "sp": 2},

@@ -10,6 +10,7 @@ import pytest
 from tests import images, tiny
 from tests.engine import Engine, assert_same, tensors, whole_gradient
 from tests.images import question
+from tests.marks import extra, extra_for
 from tests.tpu_engine.models import cases
 from tpu_engine.data.images.columns import image_columns
 from tpu_engine.data.images.patches import PlacedImage
@@ -92,7 +93,7 @@ def test_pairs_that_share_their_images_equal_separate_rows(tmp_path, name, kerne
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("more", [{}, {"grpo.environment": "rewards.py:Desk"}], ids=["plain", "an environment"])
+@pytest.mark.parametrize("more", [{}, extra({"grpo.environment": "rewards.py:Desk"})], ids=["plain", "an environment"])
 def test_a_group_shares_its_images_and_the_trainer_agrees_with_the_sampler(tmp_path, more):
     recipe = write_pairs(tmp_path)
     engine = Engine(recipe, {"method": "grpo", **GRPO, "grpo.rewards": ["rewards.py:widths"], **more})
@@ -154,7 +155,7 @@ OTHERS = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", extra_for(["distill"], OTHERS))
 def test_a_method_trains_exports_and_scores_with_images(tmp_path, name):
     evaluate = {"metrics": ["rewards.py:widths"], "max_new_tokens": 3, "shown_answers": 1}
     recipe = write_pairs(tmp_path, "mistral3", data={"eval": ["eval.jsonl"]}, train={"steps": 2}, evaluate=evaluate)

@@ -13,6 +13,7 @@ from tasks.plan import fit_to_slice
 from tasks.run import Run
 from tests import tiny
 from tests.engine import Engine
+from tests.marks import extra
 from tests.tpu_engine.planning import accelerator
 from tests.tpu_engine.planning.accelerator import NO_HBM
 from tpu_engine.errors import BadInput, Stopped
@@ -122,7 +123,7 @@ def test_a_resumed_run_steps_down_as_before_and_its_reference_too(tmp_path, monk
     ("method", "stages", "functions"),
     [
         ("dpo", STAGES, {"step", "score_examples", "measure_batch", "prefill_chunk", "decode_tokens"}),
-        ("grpo", STAGES[:1], {"step", "prefill_chunk", "decode_tokens", "_reference_log_probs"}),
+        extra("grpo", STAGES[:1], {"step", "prefill_chunk", "decode_tokens", "_reference_log_probs"}),
     ],
     ids=["dpo", "grpo"],
 )

@@ -44,6 +44,7 @@ def ask(client, *parts):
 
 
 @pytest.mark.full
+@pytest.mark.extra
 def test_a_tiny_model_learns_a_shapes_colour_and_tells_it_through_the_openai_client(tmp_path):
     rng = random.Random(0)
     rows = [{"prompt": "Colour?", "completion": COLOURS[i % 3], "image": f"{i}.png"} for i in range(108)]

@@ -7,6 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine, assert_same, tensors
+from tests.marks import extra
 from tests.tpu_engine.models import cases
 from tpu_engine.errors import Stopped
 from tpu_engine.worker import handlers
@@ -59,7 +60,7 @@ def test_a_preset_is_what_its_description_says(preset, reference):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["gemma2", "t5", "qwen3_5_text"])
+@pytest.mark.parametrize("name", [extra("gemma2"), "t5", "qwen3_5_text"])
 def test_a_known_family_from_scratch_loads_in_transformers(tmp_path, reference, name):
     if name != "gemma2":  # Its source is a config, as any family's may be.
         config = cases.FAMILIES[name] if name == "t5" else cases.shallow(name)

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.engine import Engine, whole_gradient
+from tests.marks import extra
 from tests.reference.environment import trl_templates
 from tests.tpu_engine.generation.episodes.agents import add_tokens, follow
 from tests.tpu_engine.methods.test_against_trl import assert_matches
@@ -46,7 +47,7 @@ def as_tags(name, arguments):
 @pytest.mark.parametrize(
     ("template", "write_call", "opening", "loss"),
     [
-        ("qwen3", as_json, "<think>\nHm.\n</think>\n\n", "dapo"),
+        extra("qwen3", as_json, "<think>\nHm.\n</think>\n\n", "dapo"),
         ("qwen3_5_think", as_tags, "Hm.\n</think>\n\n", "grpo"),
     ],
     ids=["qwen3", "qwen3.5"],

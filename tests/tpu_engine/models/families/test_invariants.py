@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.engine import as_floats
-from tests.marks import quick_only_for
+from tests.marks import extra, quick_only_for
 from tests.tpu_engine.models import cases
 from tests.tpu_engine.models.cases import placed, rows
 from tpu_engine.models import families
@@ -96,12 +96,12 @@ def training_signal(setup, weights, tokens, counted):
     ("name", "kernel"),
     [
         ("gemma2", "splash"),
-        ("mistral", "splash"),
-        ("gemma3_text", "sdpa"),
+        extra("mistral", "splash"),
+        extra("gemma3_text", "sdpa"),
         ("mpt", "sdpa"),
-        ("falcon", "blockwise"),
-        ("gpt2", "blockwise"),
-        ("mixtral", "vanilla"),
+        extra("falcon", "blockwise"),
+        extra("gpt2", "blockwise"),
+        extra("mixtral", "vanilla"),
         ("qwen3_5_moe", "vanilla"),
         ("gemma4", "blockwise"),
         ("gpt_oss", "splash"),
@@ -150,7 +150,7 @@ def test_blockwise_attention_never_holds_all_the_scores():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", extra("gemma4"), "gpt_oss"])
 def test_quantized_and_offloaded_layers_compute_what_their_floats_do(name):
     """With the experts on the TPU's kernel, against plain weights and plain products."""
     setup, weights = cases.random_model(cases.FAMILIES[name])

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.engine import Engine, tensors
+from tests.marks import extra, extra_for
 from tests.tpu_engine.models import cases
 from tpu_engine.generation.sampler import generate
 from tpu_engine.generation.sequences import Sampling
@@ -49,9 +50,10 @@ WITH_PARTS_OF_THEIR_OWN = (
     *("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "gemma4", "gemma4_text", "gpt_oss", "ministral3", "phi3"),
     *("olmo3", "smollm3", "nemotron_h", "deepseek_v3", "glm4_moe_lite", "glm4_moe", "muse_glimmer"),
 )
+SHARING_THEIR_PARTS = ("qwen3_5", "qwen4", "gemma4_text", "glm4_moe_lite")
 
 
-@pytest.mark.parametrize("name", WITH_PARTS_OF_THEIR_OWN)
+@pytest.mark.parametrize("name", extra_for(SHARING_THEIR_PARTS, WITH_PARTS_OF_THEIR_OWN))
 def test_every_gradient_and_greedy_output(name, tmp_path, reference):
     source, out = str(tmp_path / "model"), str(tmp_path / "gradients")
     ids = np.random.default_rng(0).integers(3, 250, 150)  # This is more than a chunk of any recurrent layer.
@@ -121,7 +123,9 @@ NO_DROPOUT = {
 
 
 # The other families have no part that these lack.
-@pytest.mark.parametrize("name", ["gemma3_text", "gpt2", "gptj", "falcon", "opt 350m", "mixtral", "t5", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "falcon", "mixtral", "t5", "gemma4", *map(extra, ("gemma3_text", "gptj", "opt 350m"))]
+)
 def test_training_and_its_export(name, tmp_path, reference):
     """Packed, sharded and recomputed, against PyTorch on one example at a time."""
     sections = {"train": {"steps": 2, "batch_size": 32, "remat": "full"}, "compute": {"mesh": {"tp": 2}}}

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests import images
 from tests.engine import Engine, assert_same, tensors, whole_gradient
+from tests.marks import extra_for
 from tests.tpu_engine.models import cases
 from tpu_engine.data.rows import Rows
 from tpu_engine.generation.sampler import generate
@@ -39,7 +40,7 @@ def assert_logits(found, expected):
         np.testing.assert_allclose(found[tuple(ids)], logits, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in images.CONFIGS if name != "qwen4"])  # It has Qwen3.5's tower.
+@pytest.mark.parametrize("name", extra_for(["qwen3_vl", "qwen3_5_moe", "qwen4"], images.CONFIGS))
 def test_packed_rows_give_transformers_logits_gradients_and_answers(tmp_path, reference, name):
     recipe = images.write_project(tmp_path, name, reference, model={"vision": "trained"}, data={"packing": True})
     source, talks = str(tmp_path / "model"), images.conversations(tmp_path)
@@ -65,9 +66,7 @@ def test_packed_rows_give_transformers_logits_gradients_and_answers(tmp_path, re
     assert [each.ids for each in answers] == reference("vision.greedy", folder=source, conversations=prompts, most=6)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in images.CONFIGS if name not in ("qwen3_5_moe", "qwen3_vl", "qwen4", "gemma4 two-way")]
-)
+@pytest.mark.parametrize("name", extra_for(images.CONFIGS.keys() - {"qwen3_vl_moe", "gemma4"}, images.CONFIGS))
 def test_the_export_and_the_adapter_of_a_trained_tower_load_in_transformers_and_peft(tmp_path, reference, name):
     model = {"vision": "trained", "lora": {"rank": 2, "alpha": 3}}
     recipe = images.write_project(tmp_path, name, reference, model=model, train={"steps": 1, "learning_rate": 0.05})

@@ -7,6 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.engine import assert_same
+from tests.marks import extra
 from tests.tpu_engine.models import cases
 from tests.tpu_engine.weights.peft import test_adapters
 from tests.tpu_engine.weights.peft.test_adapters import checked
@@ -42,9 +43,9 @@ def opened(recipe, overrides):
     [
         ("mixtral", {}),
         ("qwen3_moe", {"use_rslora": True}),
-        ("qwen3_5_moe_text", {}),
+        extra("qwen3_5_moe_text", {}),
         ("gpt_oss", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj", "router.weight"]}),
-        ("gemma4_text", {"lora_dropout": 0.1}),
+        extra("gemma4_text", {"lora_dropout": 0.1}),
         ("gemma4", {"kind": "AutoModelForImageTextToText", "idle": TOWERS}),
         ("opt 350m", {}),
         ("deepseek_v3", {}),
