@@ -1,10 +1,15 @@
 import pytest
 
 
+def slow(*values):
+    """A case that `make test-full` runs."""
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def quick_only_for(quick, names):
     """Parameters of which `make test` runs those in `quick`, and `make test-full` the rest."""
     assert set(quick) <= set(names)
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.full) for name in names]
+    return [name if name in quick else slow(name) for name in names]
 
 
 def extra(*values):

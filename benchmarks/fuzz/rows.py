@@ -4,7 +4,7 @@
     python -m benchmarks.fuzz.rows messages --seconds 600 --seed 0
 
 `rows` changes the values and the bytes of small files, and prepares them. `messages` changes conversations, and renders
-them with a chat template.
+them with a chat template. The templates of TRL come from the reference venv, which `make test-full` builds.
 """
 
 import argparse

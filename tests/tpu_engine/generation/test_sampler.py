@@ -6,6 +6,7 @@ import pytest
 
 from tests import tiny
 from tests.engine import Engine
+from tests.marks import slow
 from tests.tpu_engine.generation.whole_pass import assert_same_completions
 from tests.tpu_engine.models import cases
 from tpu_engine.generation import draws
@@ -85,10 +86,6 @@ def test_the_filters_keep_what_a_sort_would(seed):
         shares = np.exp(row[best].astype(float)) / np.exp(row[best].astype(float)).sum()
         count = len(best) if top_p == 1 else np.searchsorted(shares.cumsum(), top_p) + 1
         assert set(np.flatnonzero(found)) == set(best[:count])
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 @pytest.mark.full

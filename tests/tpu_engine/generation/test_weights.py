@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.sampling_traffic import a_token
-from tests.marks import extra
+from tests.marks import extra, slow
 from tests.tpu_engine.generation.whole_pass import assert_same_completions
 from tests.tpu_engine.models import cases
 from tpu_engine.generation.sampler import Shape, engine_for, generate, in_order, sequences_of
@@ -21,10 +21,6 @@ from tpu_engine.weights.sharded_model import ShardedModel
 PROMPTS = [[1, 50, 0, 60], [1, 0], [*range(3, 40), 0]]
 SAMPLING = Sampling(8, temperature=1.0, top_k=20, top_p=0.9, group=2)
 LORA = {"lora": {"rank": 2}}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def model_on(config, axes, settings):

@@ -63,7 +63,6 @@ def test_a_routers_bias_and_a_drafting_layer_reach_the_export_as_they_were(tmp_p
 READ_WITH_TORCH = """
 import pickle, sys
 from tests.tpu_engine.models import cases
-from tests.reference.environment import reference_packages
 from tpu_engine.errors import BadInput
 sys.path.append(sys.argv[1])
 import torch

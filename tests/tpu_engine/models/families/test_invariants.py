@@ -107,6 +107,7 @@ def training_signal(setup, weights, tokens, counted):
         ("gpt_oss", "splash"),
         ("nemotron_h", "vanilla"),
         ("deepseek_v3", "splash"),
+        extra("qwen4", "vanilla"),
     ],
 )
 def test_a_shared_prompt_on_a_mesh_trains_as_plain_rows_do(name, kernel, monkeypatch):
@@ -150,7 +151,7 @@ def test_blockwise_attention_never_holds_all_the_scores():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["qwen3_5_moe", extra("gemma4"), "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", extra("gemma4"), "gpt_oss", extra("nemotron_h")])
 def test_quantized_and_offloaded_layers_compute_what_their_floats_do(name):
     """With the experts on the TPU's kernel, against plain weights and plain products."""
     setup, weights = cases.random_model(cases.FAMILIES[name])

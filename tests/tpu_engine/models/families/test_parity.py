@@ -71,15 +71,11 @@ def test_every_gradient_and_greedy_output(name, tmp_path, reference):
     assert generate(setup, weights, [ids.tolist()], Sampling(8))[0].ids == greedy
 
 
-# The last three are named as their relatives with and without a tower are.
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name in cases.FAMILIES
-        if name not in (*cases.PRESETS, "qwen4_text", "qwen4_moe_text", "qwen3_5_moe_text")
-    ],
-)
+NAMED_AS_THEIR_RELATIVES = ("qwen4_text", "qwen4_moe_text", "qwen3_5_moe_text")
+PRETRAINED_FAMILIES = [name for name in cases.FAMILIES if name not in cases.PRESETS]
+
+
+@pytest.mark.parametrize("name", extra_for(NAMED_AS_THEIR_RELATIVES, PRETRAINED_FAMILIES))
 def test_adapters_load_in_peft(name, tmp_path, reference):
     """The decoders as reward models, so that each family's score head is compared too."""
     scores, source, adapter = name in cases.CLASSIFIERS, str(tmp_path / "model"), str(tmp_path / "adapter")
