@@ -103,6 +103,8 @@ class ChatRenderer:
         while pending or not passages:
             turns = given[: pending[-1] + 1] if passages else given
             text, spans = self._spans(self._conversation(turns, tools), pending, prompted)
+            if passages and pending[-1] not in spans:  # It is the last turn now, so no shorter passage can hold it.
+                raise BadRow("template_error", f"turn {pending[-1] + 1} is empty as the chat template writes it")
             passages.append(Passage(text, [span for own in spans.values() for span in own]))
             pending = [i for i in pending if i not in spans]
         if BREAK in passages[0].text:

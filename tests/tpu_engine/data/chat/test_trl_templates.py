@@ -109,3 +109,11 @@ def test_labels_are_right_or_the_template_is_refused_with_a_remedy():
     print(outcomes)
     assert not wrong, "\n".join(wrong)
     assert outcomes["as TRL"] > 200 and outcomes["refused"] < outcomes.total() / 5
+
+
+@pytest.mark.full
+@pytest.mark.timeout(60)
+def test_an_answer_that_is_only_a_reasoning_tag_is_dropped():
+    encoder = TextEncoder(tokenizer_for((trl_templates() / "muse_glimmer.jinja").read_text()), Data())
+    with pytest.raises(BadRow, match="turn 2 is empty as the chat template writes it"):
+        encode_all(encoder, {"messages": [user("FIRST"), assistant("</think>")]})
