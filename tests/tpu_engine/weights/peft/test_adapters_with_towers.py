@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests import tiny
 from tests.engine import assert_same, tensors
+from tests.marks import extra
 from tests.tpu_engine.models import cases
 from tests.tpu_engine.weights.peft.test_adapters import TABLES, checked
 from tpu_engine.errors import BadInput
@@ -90,6 +91,9 @@ def test_pefts_all_linear_adapter_is_merged_as_peft_does(tmp_path, reference, na
         ("gemma4", {}, "AutoPeftModelForCausalLM"),
         ("mistral3", {}, "AutoPeftModel"),
         ("qwen2_5_vl", {}, "AutoPeftModel"),
+        extra("qwen4", {"also_train": TABLES}, "AutoPeftModelForCausalLM"),
+        extra("qwen4_moe", {"targets": ["all-linear", "experts"]}, "AutoPeftModelForCausalLM"),
+        extra("muse_glimmer", {}, "AutoPeftModel"),
     ],
 )
 def test_pefts_automatic_loader_gives_the_tuned_model(tmp_path, reference, name, lora, loader):
